@@ -1,0 +1,34 @@
+"""What the NVIDIA driver reports, asked without CuPy so that we can say what to install."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import sys
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    cuda_major: int
+    gpus: tuple[str, ...]
+
+
+@functools.cache
+def find_driver() -> Driver | None:
+    """The driver and its visible GPUs, or None where there is none."""
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    count, version = ctypes.c_int(), ctypes.c_int()
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+        return None
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    names = []
+    for index in range(count.value):
+        handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        cuda.cuDeviceGet(ctypes.byref(handle), index)
+        cuda.cuDeviceGetName(name, len(name), handle)
+        names.append(name.value.decode(errors="replace"))
+    return Driver(version.value // 1000, tuple(names))

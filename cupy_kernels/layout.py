@@ -1,0 +1,87 @@
+"""Codes to bytes and back, and bytes to weights."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
+
+E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+
+# CUTLASS's SM80 layout is one permutation of these axes: rows interleave every 64 columns, and
+# columns follow the order in which a tensor core's threads load them.
+_SM80_ORDER = (0, 2, 1, 3, 5, 6, 4)
+
+
+def _sm80_axes(bits: int, columns: int) -> tuple[int, ...]:
+    return (-1, 4, columns // 64, 2, 4, 4, 2) if bits == 4 else (-1, 2, columns // 64, 4, 2, 4, 2)
+
+
+def pack_bits(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Join the codes of the last axis into bytes, low bits first, with zeros to fill the last byte."""
+    if bits == 8:
+        return codes
+    if bits == 4 and codes.shape[-1] % 2 == 0:
+        pairs = np.ascontiguousarray(codes).view("<u2")
+        return (pairs | pairs >> 4).astype(np.uint8)
+    planes = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(planes.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
+
+
+def unpack_bits(data: np.ndarray, bits: int, count: int) -> np.ndarray:
+    if bits == 8:
+        return data[..., :count]
+    if bits == 4:
+        wide = data.astype("<u2", order="C")
+        return ((wide | wide << 4) & 0x0F0F).view(np.uint8)[..., :count]
+    planes = np.unpackbits(data, axis=-1, count=count * bits, bitorder="little")
+    return np.packbits(planes.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
+
+
+def pack(codes: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """[..., N, K] unsigned codes as the scheme's bytes."""
+    if scheme.layout == "n-packed":
+        codes = codes.swapaxes(-1, -2)
+    elif scheme.layout == "sm80":
+        codes = codes.reshape(_sm80_axes(scheme.bits, codes.shape[-1])).transpose(_SM80_ORDER).reshape(codes.shape)
+    return pack_bits(codes, scheme.bits)
+
+
+def unpack(data: np.ndarray, shape: Shape, scheme: Scheme) -> np.ndarray:
+    """The [count, N, K] codes in the scheme's bytes, whatever shape those are declared with."""
+    rows, columns = shape
+    data = data.view(np.uint8)
+    if scheme.layout == "n-packed":
+        return unpack_bits(data.reshape(-1, columns, rows // 2), 4, rows).swapaxes(1, 2)
+    codes = unpack_bits(data.reshape(-1, rows, columns * scheme.bits // 8), scheme.bits, columns)
+    if scheme.layout == "sm80":
+        axes = _sm80_axes(scheme.bits, columns)
+        stored = codes.reshape([axes[axis] for axis in _SM80_ORDER])
+        return stored.transpose(np.argsort(_SM80_ORDER)).reshape(codes.shape)
+    return codes
+
+
+def decode(packed: Packed, shape: Shape, scheme: Scheme) -> np.ndarray:
+    """The [count, N, K] float32 weights that the operator computes with."""
+    rows, columns = shape
+    codes = unpack(packed.codes, shape, scheme)
+    if scheme.grid == "int":
+        weights = codes.astype(np.float32)
+    else:
+        weights = np.ascontiguousarray((E4M3_VALUES if scheme.grid == "fp8" else E2M1_VALUES)[codes])
+    with np.errstate(invalid="ignore", over="ignore"):
+        if packed.scales is not None and scheme.grid == "fp8":
+            assert scheme.block is not None
+            weights *= packed.scales.repeat(scheme.block, 1).repeat(scheme.block, 2)[:, :rows, :columns]
+        elif packed.scales is not None:
+            blocks = weights.reshape(len(weights), rows, -1, scheme.block or columns)
+            if packed.zero_points is not None:
+                blocks -= unpack_bits(packed.zero_points, scheme.bits, blocks.shape[2])[..., None]
+            elif scheme.grid == "int":
+                blocks -= scheme.middle_code
+            blocks *= packed.scales.astype(np.float32).reshape(*blocks.shape[:3], 1)
+        if packed.global_scales is not None:
+            weights *= packed.global_scales.reshape(-1, 1, 1)
+    return weights

@@ -1,0 +1,199 @@
+// What every quantizing kernel shares: a thread owns 32 consecutive weights of one row.
+//
+// The launcher puts its constants above this text and one format's file below it. No header is
+// included, so NVRTC alone compiles it.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+enum FloatType { F32, F16, BF16 };
+
+constexpr int GROUP = 32;
+constexpr int LANES_PER_ROW = 8;
+constexpr int TILE_COLUMNS = GROUP * LANES_PER_ROW;
+constexpr int THREADS = TILE_ROWS * LANES_PER_ROW;
+constexpr int SOURCE_BYTES = SOURCE_TYPE == F32 ? 4 : 2;
+constexpr int PER_VECTOR = 16 / SOURCE_BYTES;
+constexpr u32 INFINITY_BITS = 0x7F800000u;
+constexpr float SMALLEST_SCALE = 0x1p-100f;
+
+// One strided source matrix, and the output rows that it fills. Beyond its size it reads as zeros.
+struct Piece {
+  i64 address, row_stride, column_stride;  // in bytes
+  i64 rows, columns;
+  i64 matrix, first_row, row_step;
+};
+
+// The padded output: every piece fills `piece_rows` of a matrix's `rows`.
+struct Extent {
+  int piece_rows, rows, columns;
+};
+
+template <int TYPE>
+__device__ __forceinline__ float widen(u16 bits) {
+  float value = __uint_as_float(u32(bits) << 16);
+  if (TYPE == F16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+template <int TYPE>
+__device__ __forceinline__ u16 narrow(float value) {
+  const u32 bits = __float_as_uint(value);
+  u16 rounded = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  if (TYPE == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+  return rounded;
+}
+
+__device__ __forceinline__ float read_weight(const u8* at) {
+  return SOURCE_TYPE == F32 ? *(const float*)at : widen<SOURCE_TYPE>(*(const u16*)at);
+}
+
+// Combines a value over LANES neighbouring threads; each of them gets the result.
+template <int LANES, class T, class Combine>
+__device__ __forceinline__ T across(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2)
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFFu, value, distance));
+  return value;
+}
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Largest {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+struct Tile {
+  const Piece piece;
+  const Extent extent;
+  int top, left;    // the tile's corner in the piece
+  int row, column;  // this thread's weights in the piece
+  float w[GROUP];
+
+  // Neighbouring thread blocks take neighbouring bytes of the source.
+  __device__ Tile(const Piece* pieces, Extent extent, bool whole_rows = false)
+      : piece(pieces[blockIdx.y]), extent(extent) {
+    const u32 down = (extent.piece_rows + TILE_ROWS - 1) / TILE_ROWS;
+    const u32 wide = whole_rows ? 1 : (extent.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    top = (TRANSPOSED ? blockIdx.x % down : blockIdx.x / wide) * TILE_ROWS;
+    row = top + threadIdx.x / LANES_PER_ROW;
+    move_to((TRANSPOSED ? blockIdx.x / down : blockIdx.x % wide) * TILE_COLUMNS);
+  }
+
+  __device__ void move_to(int first_column) {
+    left = first_column;
+    column = left + threadIdx.x % LANES_PER_ROW * GROUP;
+  }
+
+  __device__ bool in_output() const { return row < extent.piece_rows && column < extent.columns; }
+  __device__ int row_in_matrix() const { return piece.first_row + row * piece.row_step; }
+  __device__ i64 output_row() const { return piece.matrix * extent.rows + row_in_matrix(); }
+
+  __device__ const u8* address_of(int r, int c) const {
+    return (const u8*)piece.address + r * piece.row_stride + c * piece.column_stride;
+  }
+
+  __device__ __forceinline__ void load() {
+    const i64 near = TRANSPOSED ? piece.row_stride : piece.column_stride;
+    const i64 far = TRANSPOSED ? piece.column_stride : piece.row_stride;
+    const bool vectors = near == SOURCE_BYTES && (piece.address | far) % 16 == 0;
+    if (TRANSPOSED && vectors && piece.rows % PER_VECTOR == 0) {
+      load_through_shared_memory();
+    } else if (!TRANSPOSED && vectors && row < piece.rows && column + GROUP <= piece.columns) {
+      load_vectors();
+    } else {
+#pragma unroll
+      for (int i = 0; i < GROUP; ++i)
+        w[i] = row < piece.rows && column + i < piece.columns ? read_weight(address_of(row, column + i)) : 0.f;
+    }
+  }
+
+  __device__ __forceinline__ void load_vectors() {
+    const uint4* source = (const uint4*)address_of(row, column);
+#pragma unroll
+    for (int v = 0; v < GROUP / PER_VECTOR; ++v) {
+      const uint4 vector = __ldg(source + v);
+      const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (int i = 0; i < PER_VECTOR; ++i)
+        w[v * PER_VECTOR + i] = SOURCE_TYPE == F32 ? __uint_as_float(words[i % 4])
+                                                   : widen<SOURCE_TYPE>(words[i / 2] >> i % 2 * 16);
+    }
+  }
+
+  // [K, N] sources are read along N and turned round. One spare vector a group spreads the banks.
+  __device__ __forceinline__ void load_through_shared_memory() {
+    constexpr int PER_COLUMN = TILE_ROWS / PER_VECTOR, PER_GROUP = GROUP * PER_COLUMN + 1;
+    constexpr int PER_THREAD = GROUP / PER_VECTOR;
+    __shared__ uint4 staged[TRANSPOSED ? LANES_PER_ROW * PER_GROUP : 1];
+    uint4 vectors[PER_THREAD];
+#pragma unroll
+    for (int v = 0; v < PER_THREAD; ++v) {
+      const int slot = v * THREADS + threadIdx.x;
+      const int r = top + slot % PER_COLUMN * PER_VECTOR, c = left + slot / PER_COLUMN;
+      vectors[v] = r < piece.rows && c < piece.columns ? __ldg((const uint4*)address_of(r, c)) : uint4{0, 0, 0, 0};
+    }
+    __syncthreads();  // the last tile may still be being read
+#pragma unroll
+    for (int v = 0; v < PER_THREAD; ++v) {
+      const int slot = v * THREADS + threadIdx.x;
+      staged[slot + slot / (GROUP * PER_COLUMN)] = vectors[v];
+    }
+    __syncthreads();
+    const u8* mine = (const u8*)(staged + threadIdx.x % LANES_PER_ROW * PER_GROUP) + (row - top) * SOURCE_BYTES;
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) w[i] = read_weight(mine + i * TILE_ROWS * SOURCE_BYTES);
+  }
+
+  // The weight of largest magnitude as a key that orders by magnitude, then by being negative.
+  // Unlike fmaxf, it lets no NaN slip through.
+  template <int COUNT>
+  __device__ __forceinline__ u32 peak_key(int first) const {
+    u32 key = 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const u32 bits = __float_as_uint(w[first + i]);
+      key = max(key, __funnelshift_l(bits, bits, 1));
+    }
+    return key;
+  }
+};
+
+// A thread's 32 codes, in the order that the layout stores them.
+struct Codes {
+  u32 words[BITS] = {};
+
+  __device__ static constexpr int position(int i) {
+    if (!SM80) return i;
+    return BITS == 4 ? i % 8 / 2 * 8 + i % 2 * 4 + i / 8 : i / 16 * 16 + i % 8 / 2 * 4 + i % 2 * 2 + i % 16 / 8;
+  }
+
+  __device__ __forceinline__ void put(int i, u32 code) {
+    const int word = position(i) * BITS / 32, shift = position(i) * BITS % 32;
+    words[word] += code << shift;
+    if (shift + BITS > 32) words[word + 1] += code >> (32 - shift);
+  }
+
+  __device__ __forceinline__ void store(u8* codes, const Tile& tile) const {
+    constexpr int WOVEN = 16 / BITS;  // rows that the SM80 layout interleaves, 64 columns at a time
+    const i64 row = tile.output_row(), columns = tile.extent.columns;
+    const int column = tile.column;
+    const i64 index = SM80 ? row / WOVEN * WOVEN * columns + (column / 64 * WOVEN + row % WOVEN) * 64 + column % 64
+                           : row * columns + column;
+    u32* out = (u32*)codes + index / GROUP * BITS;
+    if constexpr (BITS % 4 == 0) {
+#pragma unroll
+      for (int i = 0; i < BITS; i += 4) *(uint4*)(out + i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    } else {
+#pragma unroll
+      for (int i = 0; i < BITS; ++i) out[i] = words[i];
+    }
+  }
+};

@@ -1,0 +1,80 @@
+"""integer.cu in NumPy. Blocks are columns here, so that every reduction adds whole rows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.scheme import SMALLEST_SCALE, Array, Scheme
+
+F = np.float32
+
+
+def _at_least(values: Array, floor: float) -> Array:
+    return np.copysign(np.maximum(np.abs(values), F(floor)), values)
+
+
+def _zero_point(low: Array, ratio: Array, reach: float, scheme: Scheme) -> Array:
+    """The code of 0 that clips both ends of the block alike."""
+    if not scheme.zero_points:
+        return F(scheme.middle_code)
+    return np.clip(np.rint(-low * ratio - (F(reach) - F(scheme.top_code)) * F(0.5)), 0, scheme.top_code)
+
+
+def to_steps(blocks: Array, ratio: Array, zero: Array, scheme: Scheme, out: Array = None) -> Array:
+    """Each weight as a whole number of steps from the zero point."""
+    steps = np.multiply(blocks, ratio, out=out)
+    np.rint(steps, out=steps)
+    return np.clip(steps, -zero, F(scheme.top_code) - zero, out=steps)
+
+
+def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tuple[Array, Array]:
+    """The stored scale, as float32, and the zero point of each column of `blocks`.
+
+    The search minimises the squared error, weighted by `importance` if that is given.
+    """
+    low, high = np.minimum(blocks.min(axis=0), F(0)), np.maximum(blocks.max(axis=0), F(0))
+    if scheme.zero_points:
+        extent = high - low
+    elif scheme.signed_scales:
+        extent = -np.where(high > -low, high, low)
+    else:
+        extent = np.maximum(-low, high * F(scheme.middle_code / (scheme.middle_code - 1)))
+    empty, spoilt = extent == 0, ~(np.isfinite(low) & np.isfinite(high))
+    extent = _at_least(extent, SMALLEST_SCALE)
+    per_extent = F(1) / extent
+    scale = extent * F(1 / scheme.nominal_reach)
+    zero = _zero_point(low, per_extent * F(scheme.nominal_reach), scheme.nominal_reach, scheme)
+    if scheme.search:
+        best = np.zeros_like(extent)
+        steps = np.empty_like(blocks)
+        for reach in scheme.candidates:
+            ratio = per_extent * F(reach)
+            candidate_zero = _zero_point(low, ratio, reach, scheme)
+            to_steps(blocks, ratio, candidate_zero, scheme, steps)
+            weighted = steps if importance is None else steps * importance
+            overlap = np.einsum("ij,ij->j", weighted, blocks)
+            refit = overlap / np.einsum("ij,ij->j", weighted, steps)
+            explained = (overlap * per_extent) * (refit * per_extent)
+            better = explained > best
+            best, scale = np.where(better, explained, best), np.where(better, refit, scale)
+            if scheme.zero_points:
+                zero = np.where(better, candidate_zero, zero)
+    return store_scales(np.where(spoilt, F("nan"), scale), empty, scheme), zero
+
+
+def store_scales(scale: Array, empty: Array, scheme: Scheme) -> Array:
+    """Round to the scale's type. Only an all-zero block gets 0, so that an underflow shows."""
+    stored = _at_least(scale, scheme.smallest_scale).astype(scheme.scale_type).astype(F)
+    return np.where(empty, F(0), stored)
+
+
+def reciprocal(scale: Array) -> Array:
+    return np.where(scale == 0, F(0), F(1) / np.where(scale == 0, F(1), scale))
+
+
+def quantize_blocks(blocks: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Codes in the shape of `blocks`, which is overwritten, and each column's scale and zero point."""
+    scale, zero = choose_scales(blocks, scheme)
+    steps = to_steps(blocks, reciprocal(scale), zero, scheme, blocks)
+    steps += zero
+    return steps.astype(np.uint8), scale.astype(scheme.scale_type), np.asarray(zero).astype(np.uint8)
