@@ -1,0 +1,1 @@
+"""Graph in, MoeLayer or Refusal out. Knows nothing of quantization. Internal to onnx_qmoe."""

@@ -1,0 +1,136 @@
+"""The small constants of a graph, through the arithmetic that exporters leave unfolded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph import attribute, memoized, op_of, operand, operands, optional_operand
+
+LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
+_DEEPEST_FOLD = 16
+
+
+@memoized
+def stored(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or of a Constant node."""
+    if value.const_value is not None:
+        return value.const_value
+    node = value.producer()
+    if node is None or op_of(node) != "Constant" or len(node.attributes) != 1 or "sparse_value" in node.attributes:
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def _axes(node: ir.Node, axes: np.ndarray | None) -> tuple[int, ...] | None:
+    listed = attribute(node, "axes") if axes is None else axes.ravel().tolist()
+    return None if listed is None else tuple(listed)
+
+
+def _reshape(_: ir.Node, data: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return data.reshape([size or data.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+def _divide(_: ir.Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.trunc(left / right).astype(left.dtype) if left.dtype.kind in "iu" else left / right
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "Identity": lambda _, data: data,
+    "Cast": lambda node, data: data.astype(ir.DataType(attribute(node, "to")).numpy()),
+    "Reshape": _reshape,
+    "Squeeze": lambda node, data, axes=None: data.squeeze(_axes(node, axes)),
+    "Unsqueeze": lambda node, data, axes=None: np.expand_dims(data, _axes(node, axes) or ()),
+    "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
+    "Gather": lambda node, data, indices: np.take(data, indices, attribute(node, "axis", 0)),
+    "Range": lambda _, start, stop, step: np.array(range(int(start), int(stop), int(step))[:LARGEST_CONSTANT]),
+    "Neg": lambda _, data: -data,
+    "Sqrt": lambda _, data: np.sqrt(data),
+    "Add": lambda _, left, right: left + right,
+    "Sub": lambda _, left, right: left - right,
+    "Mul": lambda _, left, right: left * right,
+    "Div": _divide,
+}
+
+
+@memoized
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The value's contents, if they are small and the same on every run."""
+    return None if value is None else _fold(value, _DEEPEST_FOLD)
+
+
+def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
+    if (tensor := stored(value)) is not None:
+        return tensor.numpy() if tensor.size <= LARGEST_CONSTANT and tensor.dtype != ir.DataType.STRING else None
+    node = value.producer()
+    if node is None or not depth:
+        return None
+    if op_of(node) == "CastLike" and depth == _DEEPEST_FOLD:  # the right number, though not in the right type
+        return _fold(operand(node, 0), depth - 1)
+    if op_of(node) not in _FOLDS or (op_of(node) == "Range" and not _is_short_range(node)):
+        return None
+    inputs = []
+    for source in operands(node):
+        if (contents := _fold(source, depth - 1)) is None:
+            return None
+        inputs.append(contents)
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(_FOLDS[node.op_type](node, *inputs))
+    except (ValueError, IndexError, TypeError, OverflowError):
+        return None
+
+
+def _is_short_range(node: ir.Node) -> bool:
+    bounds = [constant(value) for value in node.inputs]
+    return all(b is not None and b.size == 1 and b.dtype.kind == "i" and abs(b.item()) < 1 << 15 for b in bounds)
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    contents = constant(value)
+    return float(contents.ravel()[0]) if contents is not None and contents.size == 1 else None
+
+
+def integers(value: ir.Value | None) -> list[int] | None:
+    contents = constant(value)
+    return contents.ravel().tolist() if contents is not None and contents.dtype.kind in "iu" else None
+
+
+def axes_of(node: ir.Node) -> list[int] | None:
+    """A node's axes, which moved from an attribute to input 1 in different opsets."""
+    axes = optional_operand(node, 1)
+    return integers(axes) if axes is not None else list(attribute(node, "axes", [])) or None
+
+
+def is_about(value: ir.Value | None, expected: float) -> bool:
+    """Whether the value is this number, rounded to any of the float types."""
+    found = scalar(value)
+    types = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    return found is not None and any(
+        math.isclose(found, float(np.asarray(expected).astype(dtype.numpy())), rel_tol=1e-5) for dtype in types
+    )
+
+
+def filling(value: ir.Value | None) -> float | None:
+    """The one number that a tensor of any shape is filled with."""
+    while value is not None:
+        if (tensor := stored(value)) is not None and tensor.dtype != ir.DataType.STRING:
+            contents = tensor.numpy()
+            return float(contents.flat[0]) if contents.size and (contents == contents.flat[0]).all() else None
+        if (found := scalar(value)) is not None:
+            return found
+        node = value.producer()
+        if node is not None and op_of(node) == "ConstantOfShape":
+            fill = attribute(node, "value")
+            return 0.0 if fill is None else float(fill.numpy().flat[0])
+        value = operand(node, 0) if node is not None and op_of(node) in _KEEP_FILLING else None
+    return None
+
+
+_KEEP_FILLING = frozenset(
+    {"Expand", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Identity", "Transpose", "Gather", "GatherND"}
+)

@@ -1,0 +1,118 @@
+"""Searches a model for MoE layers, and for whatever looks like one but is not."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.assembly import Member, anchors_of, decomposed_layer, fused_layer
+from onnx_qmoe.rules.combine import first_steps
+from onnx_qmoe.rules.cores import Core, core_ending_in, upstream
+from onnx_qmoe.rules.dispatch import dispatch_of
+from onnx_qmoe.rules.forms import RULES
+from onnx_qmoe.rules.graph import op_of, operands, remembering
+from onnx_qmoe.rules.layer import Finding, Mismatch, Refusal, RoutedAttention
+from onnx_qmoe.rules.naming import identify
+from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
+from onnx_qmoe.rules.shapes import dims
+from onnx_qmoe.rules.weights import is_static
+
+_UNKNOWN_ROUTING = Mismatch(
+    "these look like experts, but nothing shows that each token uses a fixed top k of them",
+    "QMoE cannot express expert-choice, threshold or soft routing; leave the layer in float with --exclude",
+)
+_UNKNOWN_EXPERTS = Mismatch(
+    "these weights are routed like experts, but do not form a product, an activation and a product",
+    "leave them in float with --exclude",
+)
+
+
+def find(model: ir.Model) -> list[Finding]:
+    """Every finding, in the order in which the model runs. The nodes must be sorted."""
+    with remembering():
+        nodes = list(model.graph.all_nodes())
+        findings = [_fused(node) for node in nodes if op_of(node) == "com.microsoft.MoE"]
+        products = [product_of(node.outputs[0]) for node in nodes if op_of(node) in PRODUCTS and node.outputs]
+        findings += _decomposed(list(filter(None, products)))
+        order = {node: position for position, node in enumerate(nodes)}
+        return sorted(findings, key=lambda finding: order[finding.node])
+
+
+def _refusal(mismatch: Mismatch, anchors: Iterable[ir.Value], node: ir.Node) -> Refusal:
+    fields = identify(anchors, node) | {"node": mismatch.node or node}
+    return Refusal(**fields, reason=mismatch.reason, remedy=mismatch.remedy)
+
+
+def _fused(node: ir.Node) -> Finding:
+    try:
+        return fused_layer(node)
+    except Mismatch as mismatch:
+        return _refusal(mismatch, filter(is_static, operands(node)[2:]), node)
+
+
+def _decomposed(products: Sequence[Product]) -> Iterator[Finding]:
+    groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
+    unclaimed: dict[ir.Value, list[Core]] = defaultdict(list)
+    cores = list(filter(None, map(core_ending_in, products)))
+    first = {product for core in cores if core.activation for product in core.first_products}
+    for core in cores:
+        if core.activation is None and core.down.products[0] in first:
+            continue
+        dispatch = dispatch_of(core.up.products[0].data)
+        if claim := next(filter(None, (rule(core, dispatch) for rule in RULES)), None):
+            groups[dispatch.x, claim.choice, core.output.graph].append(Member(core, claim))
+        elif core.activation or _is_stack(core.down.products[0]):
+            unclaimed[dispatch.x].append(core)
+
+    taken: set[Product] = set()
+    for (x, _, _), members in groups.items():
+        cores = [member.core for member in members]
+        taken.update(product for core in cores for product in core.products)
+        try:
+            yield decomposed_layer(x, members)
+        except Mismatch as mismatch:
+            yield _refusal(mismatch, anchors_of(cores), cores[-1].down.products[-1].node)
+    claimed_inputs = {x for x, _, _ in groups}
+    for x, cores in unclaimed.items():
+        if cores := _suspects(cores, beside_a_layer=x in claimed_inputs):
+            taken.update(product for core in cores for product in core.products)
+            yield _refusal(_UNKNOWN_ROUTING, anchors_of(cores), cores[-1].down.products[-1].node)
+    yield from _routed_products([product for product in products if product not in taken])
+
+
+def _is_stack(product: Product) -> bool:
+    shape = dims(product.weights.anchor) or ()
+    return len(shape) > 2 and any(size != 1 for size in shape[:-2])
+
+
+def _suspects(cores: list[Core], beside_a_layer: bool) -> list[Core]:
+    """Of the unclaimed cores on one input, those that look like experts rather than dense or shared MLPs."""
+    stacks = [core for core in cores if _is_stack(core.down.products[0]) and _is_stack(core.up.products[0])]
+    weighted = [
+        core
+        for core in cores
+        if dispatch_of(core.up.products[0].data).origins or not all(map(is_static, first_steps(core.output)[0]))
+    ]
+    return stacks or (weighted if len(weighted) > (2 if beside_a_layer else 1) else [])
+
+
+def _routed_products(products: Sequence[Product]) -> Iterator[Finding]:
+    """Leftover products whose rows or matrices are chosen at run time, grouped by what chooses them."""
+    groups: dict[object, list[Product]] = defaultdict(list)
+    for product in products:
+        dispatch = dispatch_of(product.data)
+        if product.weights.selector is not None and _is_stack(product):
+            groups[product.weights.selector].append(product)
+        elif dispatch.origins:
+            origin = dispatch.origins[0]
+            groups[dispatch.x if origin.op_type == "NonZero" else origin].append(product)
+    for group in groups.values():
+        anchors, node = [product.weights.anchor for product in group], group[-1].node
+        if len(group) == 1 and not _is_stack(group[0]):
+            continue
+        if any(upstream(product.data)[1] for product in group):
+            yield RoutedAttention(**identify(anchors, node))
+        else:
+            yield _refusal(_UNKNOWN_EXPERTS, anchors, node)

@@ -1,0 +1,21 @@
+"""sum over e of D[:, e] * expert_e(x) -> every expert runs on every token; D is zero outside the top k.
+
+The experts may be a loop, a stack of outputs, a batched MatMul or an Einsum, and D may scale their
+inputs instead of their outputs.
+"""
+
+from __future__ import annotations
+
+from onnx_qmoe.rules.combine import first_steps
+from onnx_qmoe.rules.cores import Core
+from onnx_qmoe.rules.dispatch import Dispatch
+from onnx_qmoe.rules.forms.claim import Claim
+from onnx_qmoe.rules.masks import weighting_of
+
+
+def claim(core: Core, dispatch: Dispatch) -> Claim | None:
+    factors, place = first_steps(core.output)
+    for factor in (*dispatch.factors, *factors):
+        for mask in weighting_of(factor).masks:
+            return Claim("dense", mask.choice, mask.dense, place if mask.expert is None else mask.expert, mask.depth)
+    return None

@@ -1,0 +1,69 @@
+"""com.microsoft.MoE -> the node says everything itself, so nothing is left to prove."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph import attribute, operand, optional_operand
+from onnx_qmoe.rules.layer import Activation, Expert, Linear, Mismatch, Routing
+from onnx_qmoe.rules.weights import is_static, slices_of
+
+_PLAIN: dict[str, Any] = {"relu": "relu", "gelu": "gelu_tanh", "silu": "silu", "relu2": "relu2", "identity": "identity"}
+_GATED: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu_tanh"}
+_UNFUSED = "export the layer without the fused MoE operator"
+
+
+def activation_of(node: ir.Node, has_fc3: bool = False) -> Activation:
+    """The activation of a MoE or QMoE node."""
+    name, fusion = attribute(node, "activation_type", "relu"), attribute(node, "swiglu_fusion", 0)
+    if attribute(node, "swiglu_limit_after_activation"):
+        raise Mismatch("it clamps after the activation, which only the CUDA provider does", _UNFUSED, node)
+    if name == "swiglu" and (fusion or has_fc3):
+        numbers = [attribute(node, "activation_alpha", 1.0), attribute(node, "activation_beta", 0.0)]
+        limit = attribute(node, "swiglu_limit", math.inf)
+        if limit > 0:
+            return Activation("silu", True, numbers[0], numbers[1], limit if limit < 3e38 else math.inf)
+    elif (name == "geglu" and fusion) or (name == "silu" and has_fc3):
+        return Activation(_GATED.get(name, "silu"), True)
+    elif name in _PLAIN and not fusion and not has_fc3:
+        return Activation(_PLAIN[name], False)
+    raise Mismatch(f"the providers disagree on its {name} activation with these attributes", _UNFUSED, node)
+
+
+def routing_of(node: ir.Node) -> Routing:
+    if attribute(node, "use_sparse_mixer"):
+        raise Mismatch("it sets use_sparse_mixer, which QMoE ignores", _UNFUSED, node)
+    normalized = bool(attribute(node, "normalize_routing_weights", 0))
+    return Routing("logits", operand(node, 1), attribute(node, "k", 1), normalized=normalized)
+
+
+def _linears(node: ir.Node, index: int, rows: slice) -> list[Linear]:
+    weights, bias = operand(node, index), optional_operand(node, index + 1)
+    if not all(is_static(value) for value in (weights, bias) if value is not None):
+        raise Mismatch("its weights are computed at run time", "store the weights as initializers", node)
+    matrices = slices_of(weights)
+    biases = [None] * len(matrices) if bias is None else slices_of(bias)
+    if not matrices or len(matrices[0].shape) != 2 or len(biases) != len(matrices):
+        raise Mismatch("its weights are not one matrix and one bias an expert", _UNFUSED, node)
+    return [Linear(matrix, vector, rows) for matrix, vector in zip(matrices, biases, strict=True)]
+
+
+def experts_of(node: ir.Node) -> tuple[list[Expert], Activation]:
+    has_fc3 = optional_operand(node, 6) is not None
+    activation, every = activation_of(node, has_fc3), slice(None)
+    whole, downs = _linears(node, 2, every), _linears(node, 4, every)
+    gates: list[Any] = [None] * len(whole)
+    ups = whole
+    if has_fc3:
+        gates, ups = whole, _linears(node, 6, every)
+    elif activation.gated:
+        half = whole[0].shape[0] // 2
+        interleaved = attribute(node, "swiglu_fusion") == 1
+        halves = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+        gates, ups = (_linears(node, 2, rows) for rows in halves)
+    if not len(gates) == len(ups) == len(downs):
+        raise Mismatch("its weights hold different numbers of experts", _UNFUSED, node)
+    return [Expert(*linears) for linears in zip(gates, ups, downs, strict=True)], activation

@@ -1,0 +1,18 @@
+"""expert_e(x) * sum(w * (ids == e)) -> every expert runs on every token, and a mask keeps the chosen ones."""
+
+from __future__ import annotations
+
+from onnx_qmoe.rules.combine import first_steps
+from onnx_qmoe.rules.cores import Core
+from onnx_qmoe.rules.dispatch import Dispatch
+from onnx_qmoe.rules.forms.claim import Claim
+from onnx_qmoe.rules.masks import weighting_of
+
+
+def claim(core: Core, dispatch: Dispatch) -> Claim | None:
+    factors, place = first_steps(core.output)
+    for factor in factors:
+        for mask in weighting_of(factor).masks:
+            if not mask.dense:
+                return Claim("masked-loop", mask.choice, False, place if mask.expert is None else mask.expert, mask.depth)
+    return None

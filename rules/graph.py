@@ -1,0 +1,109 @@
+"""Small questions about nodes and values, and a memo that lasts for one search."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+Key = TypeVar("Key", bound=Hashable)
+Result = TypeVar("Result")
+
+FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE})
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+GATHERS = frozenset({"Gather", "GatherND", "GatherElements", "Compress"})
+SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+CASTS = frozenset({"Cast", "CastLike"})
+MEASURES = frozenset({"Shape", "Size"})
+
+_memos: contextvars.ContextVar[dict[Any, dict[Any, Any]] | None] = contextvars.ContextVar("memos", default=None)
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Within this block the graph does not change, so `memoized` functions may keep their answers."""
+    token = _memos.set({})
+    try:
+        yield
+    finally:
+        _memos.reset(token)
+
+
+def memoized(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
+    @functools.wraps(function)
+    def remembered(key: Key) -> Result:
+        memos = _memos.get()
+        if memos is None:
+            with remembering():
+                return remembered(key)
+        memo = memos.get(function)
+        if memo is None:
+            memo = memos[function] = {}
+        if key not in memo:
+            memo[key] = function(key)
+        return memo[key]
+
+    return remembered
+
+
+def op_of(node: ir.Node | None) -> str:
+    """The operator, prefixed with its domain unless that is ONNX's own."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that produces the value, if it is one of these operators."""
+    node = value.producer() if value is not None else None
+    return node if op_of(node) in ops else None
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = optional_operand(node, index)
+    if value is None:
+        raise MalformedGraphError(f"{describe(node)} lacks its input {index}")
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None or found.value is None else found.value
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that use a value's contents, not only its shape or type."""
+    return list(
+        dict.fromkeys(
+            node
+            for node, index in value.uses()
+            if node.op_type not in MEASURES and (node.op_type, index) != ("CastLike", 1)
+        )
+    )
+
+
+def describe(node: ir.Node) -> str:
+    name = node.name or next((value.name for value in node.outputs if value.name), None)
+    return f"{node.op_type} '{name}'" if name else node.op_type
+
+
+@memoized
+def positions(graph: ir.Graph) -> dict[ir.Node, int]:
+    return {node: position for position, node in enumerate(graph)}
+
+
+class MalformedGraphError(ValueError):
+    """The graph breaks the rules of ONNX itself."""

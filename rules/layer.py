@@ -1,0 +1,140 @@
+"""What the rules find. Nothing here tells which exporter wrote the graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Literal
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.views import Weight
+
+if TYPE_CHECKING:
+    from onnx_qmoe.rules.region import Region
+
+
+class Mismatch(Exception):
+    """Something that is part of an MoE layer does not fit the rules."""
+
+    def __init__(self, reason: str, remedy: str, node: ir.Node | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy, self.node = reason, remedy, node
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """`f(min(gate, limit)) * (clip(up, -limit, limit) + beta)` if gated, else `f(up)`.
+
+    For "silu", `f(g)` is `g * sigmoid(alpha * g)`.
+    """
+
+    function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "identity"]
+    gated: bool
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float = math.inf
+
+    def __str__(self) -> str:
+        gated = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
+        return gated[self.function] + ("_clamped" if self.limit < math.inf else "") if self.gated else self.function
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Linear:
+    """One projection of one expert: some rows of an operand that the graph multiplies by."""
+
+    operand: Weight  # [N, K]
+    operand_bias: Weight | None = None  # [N]
+    rows: slice = dataclasses.field(default_factory=lambda: slice(None))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.operand.shape
+        return len(range(rows)[self.rows]), columns
+
+    @property
+    def matrix(self) -> Weight:
+        return self.operand.taken(0, self.rows)
+
+    @property
+    def bias(self) -> Weight | None:
+        return self.operand_bias and self.operand_bias.taken(0, self.rows)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Expert:
+    gate: Linear | None
+    up: Linear
+    down: Linear
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """Which experts each token uses, and with what weight.
+
+    `choice` holds expert ids [.., k]; or a mask [.., E] with at most k non-zeros a row; or logits
+    [.., E], of which the top k are taken and weighted by their softmax.
+    """
+
+    kind: Literal["ids", "mask", "logits"]
+    choice: ir.Value
+    k: int
+    weights: ir.Value | None = None  # never negative; None means 1
+    by_expert: bool = False  # weights are [.., E], not [.., k]
+    scales_input: bool = False  # the weight multiplies the expert's input instead of its output
+    distinct: bool = True  # no token lists an expert twice
+    stray_ids: tuple[int, ...] = ()  # of -1 and E, those that an id might be
+    normalized: bool = False  # each token's weights sum to 1
+    scores: ir.Value | None = None  # some [.., E] tensor, for its shape
+    logits: ir.Value | None = None  # if the weights are proportional to the softmax of the top k of these
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finding:
+    """Something in the graph that holds expert weights."""
+
+    name: str
+    aliases: tuple[str, ...]  # the names of its weights, for the user's patterns
+    node: ir.Node
+    weight_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MoeLayer(Finding):
+    """`y = sum over chosen experts e of weight[e] * expert_e(x)`, plus any addends."""
+
+    form: str
+    x: ir.Value
+    y: ir.Value
+    routing: Routing
+    experts: tuple[Expert, ...]
+    activation: Activation
+    dtype: ir.DataType  # what the experts compute in
+    addends: tuple[ir.Value, ...] = ()  # terms in the same sum, such as a shared expert
+    region: Region | None = None  # what is left to prove; None if the rule accounted for everything
+
+    @property
+    def hidden(self) -> int:
+        return self.experts[0].up.shape[1]
+
+    @property
+    def intermediate(self) -> int:
+        return self.experts[0].up.shape[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Refusal(Finding):
+    """Experts that cannot be rewritten: why, and what the user can do."""
+
+    reason: str
+    remedy: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RoutedAttention(Finding):
+    """Routed projections around an attention. They are no MoE MLP, and stay as they are."""

@@ -1,0 +1,92 @@
+"""Looking through nodes that move values without changing them."""
+
+from __future__ import annotations
+
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.constants import constant, integers
+from onnx_qmoe.rules.graph import MEASURES, RESHAPES, attribute, maker, memoized, op_of, operand, operands
+from onnx_qmoe.rules.shapes import keeps_values
+
+# What may compute indices, masks and shapes inside a region. The proof checks what they add up to.
+INDEX_OPS = RESHAPES | MEASURES | {
+    *"Add Sub Mul Div Mod Neg Abs Sign Floor Ceil Min Max Clip Sum Where Cast CastLike CumSum Range OneHot".split(),
+    *"Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor Not NonZero TopK Compress ConstantOfShape".split(),
+    *"Gather GatherND GatherElements ScatterND ScatterElements Slice Split Concat Expand Tile Transpose Pad".split(),
+    *"ReduceSum ReduceMax ReduceMin ReduceProd SplitToSequence SequenceAt".split(),
+}  # fmt: skip
+
+
+def is_no_op(node: ir.Node) -> bool:
+    """Whether the node passes its first input on, in the same shape."""
+    op = op_of(node)
+    if op == "Transpose":
+        return list(attribute(node, "perm", [1])) == list(range(len(attribute(node, "perm", []))))
+    return op == "Identity" or (op in ("Concat", "Max", "Min", "Sum") and len(node.inputs) == 1) or keeps_values(node)
+
+
+def keeps_order(node: ir.Node) -> bool:
+    """Whether the node passes its first input on, at most reshaped."""
+    return op_of(node) in RESHAPES or is_no_op(node)
+
+
+def only_moves(node: ir.Node) -> bool:
+    """Whether the node rearranges or repeats its first input."""
+    return op_of(node) in ("Transpose", "Expand", "Tile") or keeps_order(node)
+
+
+def through_no_ops(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
+    while (node := value.producer()) is not None and is_no_op(node):
+        seen.append(node)
+        value = operand(node, 0)
+    return value
+
+
+def through_moves(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
+    while (node := value.producer()) is not None and only_moves(node):
+        seen.append(node)
+        value = operand(node, 0)
+    return value
+
+
+def picked_index(value: ir.Value) -> int | None:
+    """If the value is one fixed row or column of its producer's first input, which one."""
+    node = value.producer()
+    if node is None or op_of(node) not in ("Gather", "Slice", "Split"):
+        return None
+    if node.op_type == "Split":
+        return value.index()
+    starts = integers(operand(node, 1))
+    if node.op_type == "Gather":
+        return starts[0] if starts and len(starts) == 1 else None
+    stops = integers(operand(node, 2))
+    single = [start for start, stop in zip(starts or (), stops or (), strict=False) if stop == start + 1]
+    return single[0] if len(single) == 1 else None
+
+
+def is_sort(node: ir.Node) -> bool:
+    """A TopK that orders expert ids. A router's TopK takes the largest."""
+    return op_of(node) == "TopK" and not attribute(node, "largest", 1)
+
+
+@memoized
+def index_origins(index: ir.Value) -> tuple[ir.Node, ...] | None:
+    """The sorts and NonZeros that a row index is computed from; None if other data goes into it."""
+    found: dict[ir.Node, None] = {}
+    pending, seen = [index], {index}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if constant(value) is not None or maker(value, "Range", *MEASURES):
+            continue
+        if node is None or op_of(node) not in INDEX_OPS or (node.op_type == "TopK" and not is_sort(node)):
+            return None
+        if node.op_type in ("TopK", "NonZero"):
+            found[node] = None
+        else:
+            pending += [source for source in operands(node) if source not in seen]
+            seen.update(pending)
+    return tuple(found)
+
+

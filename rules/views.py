@@ -1,0 +1,152 @@
+"""Lazy views of stored tensors: which stored element each index of a view means."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+# The offset that each index along an axis adds. Nearly always a range, which costs no memory.
+Axis: TypeAlias = "range | np.ndarray"
+
+_LONGEST_LISTED_AXIS = 1 << 22
+
+
+def _simplest(offsets: np.ndarray) -> Axis:
+    step = int(offsets[1] - offsets[0]) if len(offsets) > 1 else 1
+    if len(offsets) and step and (np.diff(offsets) == step).all():
+        return range(int(offsets[0]), int(offsets[-1]) + step, step)
+    return offsets
+
+
+def listed(axis: Axis) -> np.ndarray:
+    return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis
+
+
+def _merge(outer: Axis, inner: Axis) -> Axis:
+    if isinstance(outer, range) and isinstance(inner, range) and outer.step == inner.step * len(inner):
+        start = outer.start + inner.start
+        return range(start, start + outer.step * len(outer), inner.step)
+    if len(outer) * len(inner) > _LONGEST_LISTED_AXIS:
+        raise ValueError("a reshape scatters it too finely")
+    return _simplest((listed(outer)[:, None] + listed(inner)).ravel())
+
+
+def _split(axis: Axis, inner_size: int) -> tuple[Axis, Axis]:
+    if isinstance(axis, range):
+        return axis[::inner_size], range(0, axis.step * inner_size, axis.step)
+    table = axis.reshape(-1, inner_size)
+    if (table != table[:, :1] + (table[0] - table[0, 0])).any():
+        raise ValueError("a reshape cuts across its stored order")
+    return _simplest(table[:, 0]), _simplest(table[0] - table[0, 0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class View:
+    """Element [i, j, ...] is element `offset + axes[0][i] + axes[1][j] + ...` of the flattened tensor."""
+
+    tensor: ir.TensorProtocol
+    offset: int
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, tensor: ir.TensorProtocol) -> View:
+        axes, stride = [], 1
+        for size in reversed(tensor.shape.numpy()):
+            axes.append(range(0, size * stride, stride))
+            stride *= size or 1
+        return cls(tensor, 0, tuple(reversed(axes)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes))
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for views of the same elements."""
+        return (id(self.tensor), self.offset, *(a if isinstance(a, range) else a.tobytes() for a in self.axes))
+
+    def transposed(self, order: Sequence[int]) -> View:
+        if sorted(order) != list(range(len(self.axes))):
+            raise ValueError("a transpose does not fit its rank")
+        return View(self.tensor, self.offset, tuple(self.axes[axis] for axis in order))
+
+    def taken(self, axis: int, index: int | slice | np.ndarray) -> View:
+        """NumPy's indexing along one axis: an integer removes the axis."""
+        axes = list(self.axes)
+        if isinstance(index, int):
+            return View(self.tensor, self.offset + int(axes.pop(axis)[index]), tuple(axes))
+        offsets = axes[axis]
+        strided = isinstance(offsets, range) and isinstance(index, slice)
+        axes[axis] = offsets[index] if strided else _simplest(listed(offsets)[index])  # type: ignore[index]
+        return View(self.tensor, self.offset, tuple(axes))
+
+    def reshaped(self, shape: Sequence[int]) -> View:
+        if math.prod(shape) != math.prod(self.shape) or 0 in shape:
+            raise ValueError("a reshape does not fit its size")
+        offset = self.offset + sum(int(axis[0]) for axis in self.axes if len(axis) == 1)
+        unused = [axis for axis in self.axes if len(axis) > 1]
+        axes: list[Axis] = []
+        for size in reversed(shape):
+            axis = unused.pop() if size > 1 else range(1)
+            while len(axis) % size:
+                axis = _merge(unused.pop(), axis)
+            if len(axis) > size:
+                outer, axis = _split(axis, size)
+                unused.append(outer)
+            axes.append(axis)
+        return View(self.tensor, offset, tuple(reversed(axes)))
+
+    def spread(self, shape: Sequence[int], blocks: Sequence[int] | None = None) -> View:
+        """Repeat each element over its block of `shape`; without `blocks`, broadcast."""
+        view = self.reshaped((1,) * (len(shape) - len(self.axes)) + self.shape)
+        if blocks is None:
+            blocks = [size if own == 1 else 1 for own, size in zip(view.shape, shape, strict=True)]
+        for axis, (size, block) in enumerate(zip(shape, blocks, strict=True)):
+            if view.shape[axis] != -(-size // block):
+                raise ValueError("its scales do not fit its shape")
+            if block > 1:
+                view = view.taken(axis, np.arange(size) // block)
+        return view
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Weight:
+    """A constant operand: `(values - zero) * scales[0] * scales[1] * ...`, all of one shape."""
+
+    values: View
+    zero: View | None = None
+    scales: tuple[View, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.values, *self.scales, *([self.zero] if self.zero else []))
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return tuple(view.key for view in self.views)
+
+    @property
+    def nbytes(self) -> int:
+        """Its share of the file, scales aside."""
+        return math.prod(self.shape) * self.values.tensor.dtype.bitwidth // 8
+
+    def _each(self, change: Callable[[View], View]) -> Weight:
+        return Weight(change(self.values), self.zero and change(self.zero), tuple(map(change, self.scales)))
+
+    def transposed(self, order: Sequence[int]) -> Weight:
+        return self._each(lambda view: view.transposed(order))
+
+    def taken(self, axis: int, index: int | slice | np.ndarray) -> Weight:
+        return self._each(lambda view: view.taken(axis, index))
+
+    def reshaped(self, shape: Sequence[int]) -> Weight:
+        return self._each(lambda view: view.reshaped(shape))

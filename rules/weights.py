@@ -1,0 +1,189 @@
+"""Follows a constant operand back to stored bytes, without reading them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.rules.constants import axes_of, constant, integers, stored
+from onnx_qmoe.rules.graph import (
+    MEASURES,
+    attribute,
+    describe,
+    maker,
+    memoized,
+    op_of,
+    operand,
+    operands,
+    optional_operand,
+)
+from onnx_qmoe.rules.layer import Mismatch
+from onnx_qmoe.rules.shapes import keeps_values
+from onnx_qmoe.rules.views import View, Weight
+
+_LONGEST_CHAIN = 24
+_FOLD_FIRST = "fold the constant computation into an initializer, or export the weights as plain float tensors"
+
+
+@memoized
+def is_static(value: ir.Value) -> bool:
+    """Whether the value comes from stored tensors alone, by a short chain."""
+    return _is_static(value, _LONGEST_CHAIN)
+
+
+def _is_static(value: ir.Value, depth: int) -> bool:
+    node = value.producer()
+    if value.const_value is not None or op_of(node) == "Constant":
+        return True
+    if node is None or not depth or not node.inputs or node.op_type in ("If", "Loop", "MatMul", "Gemm"):
+        return False
+    return all(_is_static(source, depth - 1) for source in operands(node)[: 1 if node.op_type == "CastLike" else None])
+
+
+@memoized
+def weight_of(value: ir.Value) -> Weight:
+    """A view of a static value. Raises Mismatch for a computation that is no view."""
+    if (tensor := stored(value)) is not None:
+        return Weight(View.of(tensor))
+    node = value.producer()
+    assert node is not None
+    if (step := _STEPS.get(op_of(node))) is None:
+        raise Mismatch(f"its weights are computed by {describe(node)}", _FOLD_FIRST, node)
+    try:
+        return step(node, weight_of(operand(node, 0)), value)
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise Mismatch(f"its weights cannot be read through {describe(node)}: {error}", _FOLD_FIRST, node) from None
+
+
+def slices_of(value: ir.Value) -> list[Weight]:
+    """The value cut along its first axis; a stack of separately stored tensors is no single view."""
+    if (node := maker(value, "Concat")) and attribute(node, "axis") == 0:
+        return [piece for part in operands(node) for piece in slices_of(part)]
+    if (node := maker(value, "Transpose")) and attribute(node, "perm", [1])[0] == 0:
+        order = [axis - 1 for axis in attribute(node, "perm")[1:]]
+        return [piece.transposed(order) for piece in slices_of(operand(node, 0))]
+    whole = weight_of(value)
+    return [whole.taken(0, index) for index in range(whole.shape[0])]
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    if maker(value, "Concat") or ((node := maker(value, "Transpose")) and maker(node.inputs[0], "Concat")):
+        pieces = slices_of(value)
+        return (len(pieces), *pieces[0].shape)
+    return weight_of(value).shape
+
+
+def _known(value: ir.Value | None) -> list[int]:
+    if (node := maker(value, *MEASURES)) and not node.attributes:
+        return list(weight_of(operand(node, 0)).shape)
+    if (numbers := integers(value)) is None:
+        raise ValueError("its sizes are computed")
+    return numbers
+
+
+def _cast(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    if not keeps_values(node):
+        raise ValueError("the cast changes its values")
+    return weight
+
+
+def _reshape(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    shape = [size or weight.shape[axis] for axis, size in enumerate(_known(operand(node, 1)))]
+    rest = math.prod(weight.shape) // abs(math.prod(shape))
+    return weight.reshaped([rest if size == -1 else size for size in shape])
+
+
+def _squeeze(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    axes, dummy = axes_of(node), np.broadcast_to(0, weight.shape)
+    if axes is None and optional_operand(node, 1) is not None:
+        raise ValueError("its axes are computed")
+    if node.op_type == "Unsqueeze":
+        return weight.reshaped(np.expand_dims(dummy, tuple(axes or ())).shape)
+    return weight.reshaped(dummy.squeeze(tuple(axes) if axes else None).shape)
+
+
+def _gather(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    index = constant(operand(node, 1))
+    if index is None or index.ndim > 1:
+        raise ValueError("its index is not a constant list")
+    return weight.taken(attribute(node, "axis", 0), index if index.ndim else int(index))
+
+
+def _split(node: ir.Node, weight: Weight, output: ir.Value) -> Weight:
+    axis, index = attribute(node, "axis", 0), output.index() or 0
+    if (listed := optional_operand(node, 1)) is None and "split" not in node.attributes:
+        size = -(-weight.shape[axis] // len(node.outputs))
+        return weight.taken(axis, slice(index * size, (index + 1) * size))
+    sizes = attribute(node, "split") or _known(listed)
+    return weight.taken(axis, slice(sum(sizes[:index]), sum(sizes[: index + 1])))
+
+
+def _slice(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    starts, stops = _known(operand(node, 1)), _known(operand(node, 2))
+    axes = _known(node.inputs[3]) if optional_operand(node, 3) is not None else range(len(starts))
+    steps = _known(node.inputs[4]) if optional_operand(node, 4) is not None else [1] * len(starts)
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        weight = weight.taken(axis, slice(start, stop, step))
+    return weight
+
+
+def _plain(weight: Weight) -> View:
+    if len(weight.views) > 1:
+        raise ValueError("it is scaled twice")
+    return weight.values
+
+
+def _dequantize(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
+
+    def spread(view: View) -> View:
+        if math.prod(view.shape) == 1:
+            return view.reshaped(()).spread(weight.shape)
+        if block:
+            return view.spread(weight.shape, [block if a == axis % len(weight.shape) else 1 for a in range(rank)])
+        return view.reshaped((*view.shape, *[1] * (rank - 1 - axis % rank))).spread(weight.shape)
+
+    rank, zero = len(weight.shape), optional_operand(node, 2)
+    scale = weight_of(operand(node, 1))  # NVFP4 dequantizes its scales too
+    if scale.zero is not None:
+        raise ValueError("its scales have zero points")
+    offset = spread(_plain(weight_of(zero))) if zero is not None else None
+    return Weight(_plain(weight), offset, tuple(map(spread, scale.views)))
+
+
+def _multiply(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    scale = weight_of(operand(node, 1))
+    weight, scale = sorted((weight, scale), key=lambda side: -math.prod(side.shape))
+    if scale.zero is not None:
+        raise ValueError("both factors have zero points")
+    return Weight(weight.values, weight.zero, (*weight.scales, *(view.spread(weight.shape) for view in scale.views)))
+
+
+def _repeat(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
+    view, sizes = _plain(weight), _known(operand(node, 1))
+    if node.op_type == "Expand":
+        return Weight(view.spread(np.broadcast_shapes(view.shape, tuple(sizes))))
+    for axis, times in enumerate(sizes):
+        view = view.taken(axis, np.tile(np.arange(view.shape[axis]), times))
+    return Weight(view)
+
+
+_STEPS: dict[str, Callable[[ir.Node, Weight, ir.Value], Weight]] = {
+    "Identity": lambda _, weight, __: weight,
+    "Transpose": lambda node, weight, _: weight.transposed(attribute(node, "perm", range(len(weight.shape))[::-1])),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Reshape": _reshape,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _squeeze,
+    "Gather": _gather,
+    "Split": _split,
+    "Slice": _slice,
+    "Expand": _repeat,
+    "Tile": _repeat,
+    "DequantizeLinear": _dequantize,
+    "Mul": _multiply,
+}
