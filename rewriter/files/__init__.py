@@ -1,0 +1,1 @@
+"""Reading models and weights, and writing an output so that nothing is ever lost."""

@@ -1,0 +1,101 @@
+"""The output's data file. Every offset follows from shapes, so threads fill it in any order."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.files.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
+
+INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
+_ALIGNMENT = 4096  # lets the runtime map tensors
+_COPY_BYTES = 32 << 20
+
+
+class Pending(ir.LazyTensor):
+    """A tensor that the quantizer has yet to produce. Once laid out, `place` says where it goes."""
+
+    __slots__ = ("place",)
+    place: FileTensor | np.ndarray
+
+    def write(self, start: int, array: np.ndarray) -> None:
+        data = bytes_of(array)
+        assert start + len(data) <= self.nbytes
+        if isinstance(self.place, np.ndarray):
+            bytes_of(self.place)[start : start + len(data)] = data
+        else:
+            _write(self.place, start, data)
+
+
+def _write(tensor: FileTensor, start: int, data: np.ndarray) -> None:
+    with tensor.file.open("r+b") as file:
+        file.seek((tensor.offset or 0) + start)
+        file.write(data.data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A piece of a tensor that we do not change."""
+
+    source: ir.TensorProtocol
+    target: FileTensor
+    start: int
+    nbytes: int
+
+    def run(self) -> None:
+        if not isinstance(self.source, FileTensor):
+            _write(self.target, self.start, memory_of(self.source)[self.start : self.start + self.nbytes])
+        elif (done := self._within_the_kernel(self.source)) < self.nbytes:
+            _write(self.target, self.start + done, read_bytes(self.source, self.start + done, self.nbytes - done))
+
+    def _within_the_kernel(self, source: FileTensor) -> int:
+        if not hasattr(os, "copy_file_range"):
+            return 0
+        offsets = [(tensor.offset or 0) + self.start for tensor in (source, self.target)]
+        try:
+            with source.file.open("rb") as reading, self.target.file.open("r+b") as writing:
+                return os.copy_file_range(reading.fileno(), writing.fileno(), self.nbytes, *offsets)
+        except OSError:  # not between these file systems; a real fault shows again in the plain copy
+            return 0
+
+
+class DataFile:
+    """Moves a model's large tensors to one file, and lists the copies that this takes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.nbytes = 0
+        self.copies: list[Copy] = []
+        self._placed: dict[int, tuple[ir.TensorProtocol, int]] = {}
+
+    def lay_out(self, model: ir.Model) -> None:
+        replace_tensors(model, self.place)
+
+    def place(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING or (tensor.nbytes < INLINE_BELOW and not isinstance(tensor, Pending)):
+            return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
+        if id(tensor) in self._placed:
+            return FileTensor(self.path, self._placed[id(tensor)][1], tensor)
+        target = FileTensor(self.path, -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT, tensor)
+        self._placed[id(tensor)] = tensor, target.offset or 0  # holding the tensor keeps its id unique
+        self.nbytes = (target.offset or 0) + tensor.nbytes
+        if isinstance(tensor, Pending):
+            tensor.place = target
+        else:
+            self.copies += _pieces(tensor, target)
+        return target
+
+    def create(self) -> None:
+        with self.path.open("wb") as file:
+            file.truncate(self.nbytes)
+
+
+def _pieces(source: ir.TensorProtocol, target: FileTensor) -> Iterator[Copy]:
+    step = _COPY_BYTES if isinstance(source, (FileTensor, ir.Tensor)) else source.nbytes
+    for start in range(0, source.nbytes, step):
+        yield Copy(source, target, start, min(step, source.nbytes - start))

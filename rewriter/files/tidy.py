@@ -1,0 +1,52 @@
+"""Brings a loaded graph into the state that the rules and ONNX Runtime rely on, or says why it cannot."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.rules.functions import inline_layer_functions
+from onnx_qmoe.text import first_line
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+def tidy(model: ir.Model, label: str) -> None:
+    try:
+        inline_layer_functions(model)
+    except (ir.passes.PassError, ir.passes.InvariantError, ValueError, RecursionError) as error:
+        raise InputError(f"{label}: its local functions cannot be inlined: {first_line(error, 160)}") from None
+    graphs = list(model.graphs())
+    in_order = [_check_wiring(graph, label) for graph in graphs]
+    if not all(in_order) or len(graphs) > 1:  # a subgraph may use what its parent computes later
+        try:
+            model.graph.sort()
+        except ValueError:
+            raise InputError(f"{label} has a cycle in its graph, so it cannot run; export the model again") from None
+    if model.ir_version < _FIRST_IR_WITH_PLAIN_INITIALIZERS:
+        # These list every initializer as an input, which a later version would take for a default value.
+        model.ir_version = _FIRST_IR_WITH_PLAIN_INITIALIZERS
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+
+
+def _check_wiring(graph: ir.Graph, label: str) -> bool:
+    """Whether the nodes are sorted. Gives repeated node names a suffix, since ONNX Runtime refuses them."""
+    done: set[ir.Node] = set()
+    names: set[str | None] = set()
+    in_order = True
+    for node in graph:
+        for value in node.inputs:
+            source = None if value is None else value.producer()
+            if source is not None:
+                in_order = in_order and (source in done or source.graph is not graph)
+            elif value is not None and value.name and not value.is_graph_input() and not value.is_initializer():
+                raise InputError(f"{label}: nothing computes '{value.name}', which a {node.op_type} needs; export again")
+        while node.name in names:
+            node.name = f"{node.name}_{len(names)}"
+        names.add(node.name)
+        done.add(node)
+    for value in graph.outputs:
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise InputError(f"{label}: nothing computes its output '{value.name}'; export the model again")
+    return in_order

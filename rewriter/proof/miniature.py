@@ -1,0 +1,184 @@
+"""A region with the same wiring and constants, and drawn weights that cost next to nothing.
+
+Sizes such as H and I also sit in constants all over a region, so they stay. Instead each matrix is
+drawn as `lift @ small @ project`, and each product runs on the small factor between the other two.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from onnx_qmoe.reference import Affine, Mlp
+from onnx_qmoe.rules.constants import constant, stored
+from onnx_qmoe.rules.graph import FLOAT_TYPES, MEASURES, attribute, op_of, operand
+from onnx_qmoe.rules.layer import Expert, Linear, MoeLayer
+from onnx_qmoe.rules.products import GEMMS, Operand, Product
+from onnx_qmoe.rules.region import Region, is_literal
+from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.weights import shape_of
+
+# Unequal, so that a matrix taken the wrong way round does not fit.
+_SMALL_ROWS, _SMALL_COLUMNS = 12, 8
+
+
+def widened(dtype: ir.DataType | None) -> ir.DataType:
+    """The miniature computes in float32, so that rounding hides nothing."""
+    return ir.DataType.FLOAT if dtype is None or dtype in FLOAT_TYPES else dtype
+
+
+def literal_of(value: ir.Value) -> np.ndarray:
+    tensor = stored(value)
+    array = tensor.numpy() if tensor is not None else constant(value)
+    assert array is not None
+    return array.astype(widened(ir.DataType.from_numpy(array.dtype)).numpy())
+
+
+class DrawnWeights:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._drawn: dict[Any, np.ndarray] = {}
+
+    def _draw(self, key: Any, *shape: int) -> np.ndarray:
+        if key not in self._drawn:
+            spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.5
+            self._drawn[key] = self._random.standard_normal(shape, np.float32) * np.float32(spread)
+        return self._drawn[key]
+
+    def project(self, columns: int) -> np.ndarray:
+        return self._draw(("project", columns), _SMALL_COLUMNS, columns)
+
+    def lift(self, rows: int) -> np.ndarray:
+        return self._draw(("lift", rows), rows, _SMALL_ROWS)
+
+    def small(self, matrix: Weight) -> np.ndarray:
+        return self._draw(matrix.key, _SMALL_ROWS, _SMALL_COLUMNS)
+
+    def bias(self, vector: Weight) -> np.ndarray:
+        return self._draw(vector.key, *vector.shape)
+
+    def apply(self, linear: Linear, x: np.ndarray) -> np.ndarray:
+        rows, columns = linear.operand.shape
+        bias = linear.operand_bias and self.bias(linear.operand_bias)[linear.rows]
+        lift = Affine(self.lift(rows)[linear.rows], bias)  # type: ignore[arg-type]
+        return lift(x @ self.project(columns).T @ self.small(linear.operand).T)
+
+    def mlp(self, layer: MoeLayer, expert: Expert) -> Mlp:
+        gate, up, down = (
+            linear and functools.partial(self.apply, linear) for linear in (expert.gate, expert.up, expert.down)
+        )
+        return Mlp(gate, up, down, layer.activation)  # type: ignore[arg-type]
+
+
+class Miniature:
+    """Its inputs are `input{i}` for the region's, and `shape{i}` for the shapes of those only measured."""
+
+    def __init__(self, layer: MoeLayer, region: Region, opsets: dict[str, int]) -> None:
+        self.weights = DrawnWeights()
+        self._region = region
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: dict[Any, onnx.TensorProto] = {}
+        self._fresh = (f"v{number}" for number in itertools.count())
+        self._names = {value: f"input{index}" for index, value in enumerate(region.inputs)}
+        inputs = [helper.make_tensor_value_info(n, widened(region.dtypes[v]), None) for v, n in self._names.items()]
+        inputs += [
+            helper.make_tensor_value_info(f"shape{index}", onnx.TensorProto.INT64, [None])
+            for index in range(len(region.measured))
+        ]
+        for node in region.nodes:
+            self._translate(node)
+        results = [self._add("Identity", [self._name(value)]) for value in (layer.y, *layer.addends)]
+        outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in results]
+        graph = helper.make_graph(self._nodes, "miniature", inputs, outputs, list(self._initializers.values()))
+        imports = [helper.make_opsetid("", opsets[""]), helper.make_opsetid("com.microsoft", 1)]
+        self.model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
+
+    def _constant(self, array: np.ndarray, key: Any = None) -> str:
+        key = key or object()
+        if key not in self._initializers:
+            self._initializers[key] = numpy_helper.from_array(np.asarray(array, order="C"), next(self._fresh))
+        return self._initializers[key].name
+
+    def _name(self, value: ir.Value | None) -> str:
+        if value is None:
+            return ""
+        if value not in self._names:
+            self._names[value] = self._constant(literal_of(value)) if is_literal(value) else next(self._fresh)
+        return self._names[value]
+
+    def _add(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
+        self._nodes.append(helper.make_node(op, inputs, [next(self._fresh)], **attributes))
+        return self._nodes[-1].output[0]
+
+    def _clone(self, node: ir.Node, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        if node.op_type in ("Cast", "CastLike"):
+            clone = helper.make_node("Cast", inputs[:1], outputs, to=widened(dtype_of(node.outputs[0])))
+        elif node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None:
+            value = numpy_helper.from_array(fill.numpy().astype(widened(fill.dtype).numpy()))
+            clone = helper.make_node(node.op_type, inputs, outputs, value=value)
+        else:
+            clone = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+            clone.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+        self._nodes.append(clone)
+
+    def _translate(self, node: ir.Node) -> None:
+        if node in self._region.products:
+            self._names[node.outputs[0]] = self._product(self._region.products[node])
+        elif node.op_type in MEASURES and node.inputs[0] in self._region.measured:
+            shape = f"shape{self._region.measured.index(operand(node, 0))}"
+            bounds = [np.array([attribute(node, "start", 0)]), np.array([attribute(node, "end", 1 << 30)])]
+            sliced = self._add("Slice", [shape, *map(self._constant, bounds)])
+            self._names[node.outputs[0]] = self._add("ReduceProd", [shape], keepdims=0) if node.op_type == "Size" else sliced
+        else:
+            inputs = [self._input(node, index) for index in range(1 if node.op_type == "CastLike" else len(node.inputs))]
+            self._clone(node, inputs, [self._name(value) for value in node.outputs])
+
+    def _input(self, node: ir.Node, index: int) -> str:
+        if (bias := self._region.operands.get((node, index))) is None:
+            return self._name(node.inputs[index])
+        drawn = np.stack([self.weights.bias(vector) for vector in bias.vectors])
+        return self._operand(bias, drawn.reshape(shape_of(bias.anchor)))
+
+    def _operand(self, fed: Operand, drawn: np.ndarray) -> str:
+        name = self._constant(drawn)
+        for step in fed.path:
+            others = [] if step.op_type == "CastLike" else map(self._name, step.inputs[1:])
+            self._clone(step, [name, *others], [name := next(self._fresh)])
+        return name
+
+    def _product(self, product: Product) -> str:
+        node, (rows, columns) = product.node, product.matrices[0].shape
+        small = np.stack([self.weights.small(matrix) for matrix in product.matrices])
+        axes = product.axes.replace("1", "")
+        small = np.einsum(f"enk->{axes}", small)
+        small = np.expand_dims(small, [axis for axis, letter in enumerate(product.axes) if letter == "1"])
+        inputs = [self._resize(product, self._name(product.data), self.weights.project(columns), before=True)]
+        inputs.insert(1 - product.data_index, self._operand(product.weights, small))
+        if op_of(node) in GEMMS:
+            name = self._add("Gemm", inputs, **{flag: attribute(node, flag, 0) for flag in ("transA", "transB")})
+        else:
+            self._clone(node, inputs, [name := next(self._fresh)])
+        name = self._resize(product, name, self.weights.lift(rows), before=False)
+        if product.bias is not None:
+            name = self._add("Add", [name, self._input(node, 2)])
+        return self._add(attribute(node, "activation"), [name]) if node.op_type == "FusedGemm" else name
+
+    def _resize(self, product: Product, name: str, matrix: np.ndarray, before: bool) -> str:
+        """Apply a [to, from] matrix along the features of the product's data or result."""
+        if product.node.op_type == "Einsum":
+            data, weights, result = product.subscripts
+            letter = weights[product.axes.index("k" if before else "n") - len(product.axes)]
+            letters = data if before else result
+            equation = f"{letters},Z{letter}->{letters.replace(letter, 'Z')}".replace(".", "...")
+            return self._add("Einsum", [name, self._constant(matrix, id(matrix))], equation=equation)
+        if product.data_index:
+            return self._add("MatMul", [self._constant(matrix, id(matrix)), name])
+        return self._add("MatMul", [name, self._constant(matrix.T, -id(matrix))])

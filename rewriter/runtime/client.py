@@ -1,0 +1,94 @@
+"""Talks to the child process that runs ONNX Runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from onnx_qmoe.errors import UsageError
+from onnx_qmoe.text import first_line
+
+Feeds = dict[str, np.ndarray]
+
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*onnxruntime\S*\.(?:cc|h|cu):\d+ .*?\)(?: const)?(?: \[with .*?\])? ")
+
+
+class RuntimeFailure(Exception):
+    """ONNX Runtime refused a model, failed while running it, or aborted."""
+
+
+class Runtime:
+    """One session at a time. The process starts at once, so that its imports overlap the caller's work."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: subprocess.Popen[bytes] | None = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._log.close()
+
+    def stop(self) -> None:
+        """Give the child's memory back; the next call starts another."""
+        if self._process is not None:
+            self._process.kill()
+            with contextlib.suppress(OSError):
+                self._process.communicate()
+            self._process = None
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        process = self._process = self._process or self._start()
+        assert process.stdin is not None and process.stdout is not None
+        try:
+            pickle.dump((method, arguments), process.stdin, protocol=5)
+            process.stdin.flush()
+            succeeded, result = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise self._death(process) from None
+        if not succeeded:
+            raise RuntimeFailure(first_line(_NOISE.sub("", result)))
+        return result
+
+    def _death(self, process: subprocess.Popen[bytes]) -> Exception:
+        status = process.wait()
+        self.stop()
+        self._log.seek(0)
+        said = self._log.read().decode(errors="replace").strip()
+        self._log.truncate(self._log.seek(0))
+        last = first_line(said.splitlines()[-1]) if said else "no message; it may have run out of memory"
+        if "ImportError" in last or "ModuleNotFoundError" in last:
+            return UsageError(f"ONNX Runtime does not import ({last}); install onnxruntime-gpu>=1.32 again")
+        return RuntimeFailure(f"ONNX Runtime aborted with status {status}: {last}")
+
+    def open(
+        self, model: bytes | Path, provider: str, data_folder: Path | None = None, optimize: bool = True
+    ) -> dict[str, list[str]]:
+        """Load a model, and say which operators each provider took."""
+        source = model if isinstance(model, bytes) else str(model)
+        return self._call("open", source, provider, data_folder and str(data_folder), optimize)
+
+    def run(self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str] | None = None) -> Feeds:
+        return self._call("run", dict(feeds), dict(in_place or {}))
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._call("close")

@@ -1,0 +1,102 @@
+"""The child process. Run as a script, so that it imports nothing of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnxruntime
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_BFLOAT16 = 16  # ONNX's number for the type, which NumPy lacks
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._session: Any = None
+        self._provider = "cpu"
+        self._has_cuda_libraries = False
+
+    def open(self, model: bytes | str, provider: str, data_folder: str | None, optimize: bool) -> dict[str, list[str]]:
+        """Load a model, and say which operators each provider took."""
+        self.close()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if data_folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_folder)
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if provider == "cuda" and not self._has_cuda_libraries and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()
+            self._has_cuda_libraries = True
+        settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"} if provider == "cuda" else {}
+        session = onnxruntime.InferenceSession(model, options, [(_PROVIDERS[provider], settings)], enable_fallback=False)
+        if _PROVIDERS[provider] not in session.get_providers():
+            raise RuntimeError(f"{_PROVIDERS[provider]} did not load")
+        self._session, self._provider = session, provider
+        placed: dict[str, list[str]] = {"cpu": [], "cuda": []}
+        for part in session.get_provider_graph_assignment_info():
+            placed["cuda" if part.ep_name == _PROVIDERS["cuda"] else "cpu"] += [n.op_type for n in part.get_nodes()]
+        return placed
+
+    def run(self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str]) -> dict[str, np.ndarray]:
+        """`in_place` maps outputs to the inputs whose buffers they must share."""
+        binding, kept = self._session.io_binding(), {}
+        for name, array in feeds.items():
+            array = np.array(array, order="C")
+            if array.dtype == ml_dtypes.bfloat16:
+                value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
+            else:
+                device = self._provider if name in in_place.values() else "cpu"
+                value = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
+            kept[name] = value, array
+            binding.bind_ortvalue_input(name, value)
+        names = [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
+        for name in names:
+            if name in in_place and kept[in_place[name]][0].device_name() == self._provider:
+                binding.bind_ortvalue_output(name, kept[in_place[name]][0])
+            else:
+                binding.bind_output(name, "cpu")
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return {name: _to_numpy(value) for name, value in zip(names, binding.get_outputs(), strict=True)}
+
+    def close(self) -> None:
+        self._session = None
+
+
+def _to_numpy(value: Any) -> np.ndarray:
+    if value.element_type() != _BFLOAT16:
+        return np.array(value.numpy())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    worker = Worker()
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                reply = True, getattr(worker, method)(*arguments)
+            except Exception as error:
+                reply = False, str(error)
+            pickle.dump(reply, replies, protocol=5)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main()
