@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
 from onnx_qmoe.cupy_kernels.source import LANES_PER_ROW, OPTIONS, TILE_COLUMNS, Variant
 
@@ -104,6 +105,26 @@ class Launch:
         self._over_tiles("quantize", peaks, errors, codes, out.get("scales", region_scales), region_scales)
         if scheme.layout == "n-packed":
             self._over_bytes("pack_along_rows", codes, self._shape, out["codes"])
+
+
+def resident_matrices(stack: Any) -> list[list[DeviceMatrix]]:
+    """The matrices of an [E, N, K] CuPy array, with any strides."""
+    addresses = (stack.data.ptr + index * stack.strides[0] for index in range(len(stack)))
+    return [[DeviceMatrix(address, stack.strides[1:], stack.shape[1:])] for address in addresses]
+
+
+def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: Scheme) -> Packed | None:
+    """Quantize an array where it is. None if a scale is not finite. Types that CuPy lacks come as their bits."""
+    with stack.device:
+        launch = Launch(resident_matrices(stack), source_type, shape, scheme)
+        launch.run()
+        arrays = {}
+        for name, (dims, dtype) in launch.specs.items():
+            bits = launch.outputs[name].view(f"u{dtype.itemsize}").reshape(dims)
+            if name.endswith("scales") and not np.isfinite(largest_magnitudes(bits, dtype).get().view(dtype)).all():
+                return None
+            arrays[name] = bits.view(dtype) if dtype.type in (np.float16, np.float32) else bits
+        return Packed(**arrays)
 
 
 class _PinnedBytes:

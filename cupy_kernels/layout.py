@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import E4M3, Array, Packed, Scheme, Shape
 
 E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
@@ -85,3 +85,9 @@ def decode(packed: Packed, shape: Shape, scheme: Scheme) -> np.ndarray:
         if packed.global_scales is not None:
             weights *= packed.global_scales.reshape(-1, 1, 1)
     return weights
+
+
+def largest_magnitudes(bits: Array, dtype: np.dtype) -> Array:
+    """The bits of each matrix's largest scale. Magnitudes order as their bits do, with NaN on top."""
+    sign = 0 if dtype.itemsize == 1 else 1 << (8 * dtype.itemsize - 1)  # one-byte scales are never negative
+    return (bits.reshape(len(bits), -1) & ~bits.dtype.type(sign)).max(axis=1)

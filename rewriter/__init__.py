@@ -1,0 +1,67 @@
+"""Rewrite float mixture-of-experts ONNX graphs into ONNX Runtime's QMoE operator.
+
+The names in `__all__` are the public interface; every submodule is internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from onnx_qmoe.errors import InputError, OutputError, QMoEError, RefusedError, UsageError, ValidationError
+from onnx_qmoe.options import Options
+from onnx_qmoe.progress import Progress
+from onnx_qmoe.report import Report
+from onnx_qmoe.version import __version__
+
+if TYPE_CHECKING:
+    from onnx_qmoe.arrays import Quantized, quantize
+    from onnx_qmoe.inspection import inspect
+    from onnx_qmoe.passes import QMoEPass
+    from onnx_qmoe.repacking import repack
+    from onnx_qmoe.rewriting import rewrite
+    from onnx_qmoe.validation.validator import validate
+
+# Imported on first use, so that `onnx-qmoe --help` does not wait for ONNX.
+_LAZY = {
+    "Quantized": "arrays",
+    "quantize": "arrays",
+    "inspect": "inspection",
+    "QMoEPass": "passes",
+    "repack": "repacking",
+    "rewrite": "rewriting",
+    "validate": "validation.validator",
+}
+
+__all__ = [
+    "InputError",
+    "Options",
+    "OutputError",
+    "Progress",
+    "QMoEError",
+    "QMoEPass",
+    "Quantized",
+    "RefusedError",
+    "Report",
+    "UsageError",
+    "ValidationError",
+    "__version__",
+    "inspect",
+    "quantize",
+    "repack",
+    "rewrite",
+    "validate",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -101,3 +101,8 @@ def token_errors(got: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> n
         typical = np.median(norms[norms > 0]) if (norms > 0).any() else 0.0
         errors = np.linalg.norm(got - expected, axis=1) / np.maximum(norms, max(0.01 * typical, floor, 1e-300))
     return np.where(np.isnan(errors), np.inf, errors)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

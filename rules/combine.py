@@ -14,6 +14,7 @@ from onnx_qmoe.rules.graph import (
     SCATTERS,
     attribute,
     describe,
+    maker,
     op_of,
     operand,
     operands,
@@ -21,7 +22,7 @@ from onnx_qmoe.rules.graph import (
     readers,
 )
 from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.plumbing import keeps_order, only_moves
+from onnx_qmoe.rules.plumbing import index_origins, keeps_order, only_moves
 from onnx_qmoe.rules.shapes import keeps_values
 
 KEEP_INSIDE = "remove that node from the model, or leave the layer in float with --exclude"
@@ -103,7 +104,12 @@ def combine_of(outputs: Sequence[ir.Value]) -> Combine:
             raise _not_a_sum(node, waiting)
         found.nodes.append(node)
         found.factors.extend(step.factors)
-        found.addends.extend(term for term in step.terms if filling(term) != 0)
+        for term in (term for term in step.terms if filling(term) != 0):
+            # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
+            if (gather := maker(term, *GATHERS)) and index_origins(operand(gather, 1)):
+                found.nodes.insert(-1, gather)
+            else:
+                found.addends.append(term)
         for value in set(operands(node)) & waiting.keys():
             waiting[value].discard(node)
             if not waiting[value]:

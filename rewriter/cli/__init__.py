@@ -1,0 +1,1 @@
+"""The `onnx-qmoe` command. It imports ONNX only once it has work to do."""

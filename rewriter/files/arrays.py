@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import mmap
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.layout import unpack_bits
 from onnx_qmoe.cupy_kernels.twin import widen
 from onnx_qmoe.files.tensors import FileTensor, memory_of, read_bytes
+from onnx_qmoe.reference import Affine, Mlp
+from onnx_qmoe.rules.layer import Activation, Expert, Linear
 from onnx_qmoe.rules.views import View, Weight, listed
 
 _SLAB_BYTES = 8 << 20
@@ -103,5 +104,9 @@ def read_weight(weight: Weight) -> np.ndarray:
     return array
 
 
-def largest_finite(dtype: ir.DataType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy()).max)
+def read_affine(linear: Linear) -> Affine:
+    return Affine(read_weight(linear.matrix), None if linear.bias is None else read_weight(linear.bias))
+
+
+def read_mlp(expert: Expert, activation: Activation) -> Mlp:
+    return Mlp(expert.gate and read_affine(expert.gate), read_affine(expert.up), read_affine(expert.down), activation)

@@ -61,13 +61,17 @@ def load(source: ModelLike) -> Loaded:
             replace_tensors(model, own_copy)
         else:
             model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label)
-        loaded = Loaded(model, path, set(), 0)
-        checker = _TensorChecker(path, label)
-        replace_tensors(model, checker.check)
-        tidy(model, label)
-        loaded.files = {*checker.sizes, *([path.resolve()] if path else [])}
-        loaded.nbytes = sum(file.stat().st_size for file in loaded.files) if path else checker.total
-        return loaded
+        return adopt(model, path)
+
+
+def adopt(model: ir.Model, path: Path | None = None) -> Loaded:
+    """Check and tidy a model in place."""
+    label = str(path or "the model")
+    checker = _TensorChecker(path, label)
+    replace_tensors(model, checker.check)
+    tidy(model, label)
+    files = {*checker.sizes, *([path.resolve()] if path else [])}
+    return Loaded(model, path, files, sum(file.stat().st_size for file in files) if path else checker.total)
 
 
 def _copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:

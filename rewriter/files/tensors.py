@@ -29,6 +29,7 @@ class FileTensor(ir.ExternalTensor):
             name=like.name or "",
             doc_string=like.doc_string,
             metadata_props=dict(like.metadata_props) or None,
+            base_dir=like.base_dir if isinstance(like, ir.ExternalTensor) and location else file.parent,
         )
         self.file = file
 

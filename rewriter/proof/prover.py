@@ -154,7 +154,8 @@ class _Trial:
         feeds |= {f"shape{index}": np.array(shape, np.int64) for index, shape in enumerate(frame.measured)}
         y, *addends = self.runtime.run(feeds).values()
         by_value = dict(zip(self.region.inputs, arrays, strict=True))
-        errors = {wraps: self.error(y, addends, by_value, wraps) for wraps in {self.wraps, bool((probe.ids < 0).any())}}
+        readings = (False, True) if (probe.ids < 0).any() else (self.wraps,)
+        errors = {wraps: self.error(y, addends, by_value, wraps) for wraps in readings}
         self.wraps = min(errors, key=errors.__getitem__)
         if (error := errors[self.wraps]) > TOLERANCE:
             amount = f"by {error:.1%}" if error < 100 else "entirely"

@@ -1,0 +1,1 @@
+"""Tells a broken model from a quantized one, given the two models alone."""

@@ -1,0 +1,3 @@
+from onnx_qmoe.cli.main import main
+
+main()

@@ -1,0 +1,4 @@
+class C:
+    ready=None
+    def describe_in(self,r): pass
+def calibrate(*a): return C()

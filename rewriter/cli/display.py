@@ -1,0 +1,125 @@
+"""Progress on stderr and results on stdout. Nothing is read as markup, so text from a model stays text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from onnx_qmoe import summary
+from onnx_qmoe.progress import Progress, ProgressCallback
+from onnx_qmoe.report import Report, Validation
+from onnx_qmoe.text import printable, size
+
+_SECONDS_BETWEEN_LINES = 10
+_LISTED_FAILURES = 8
+_LABEL_WIDTH = 12
+
+
+def say(line: str = "", err: bool = False) -> None:
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def _amount(state: Progress, seconds: float) -> str:
+    if not state.total:
+        return ""
+    if state.unit != "B":
+        return f"{state.done}/{state.total} {state.unit}"
+    rate = f", {size(state.done / seconds)}/s" if state.done and seconds else ""
+    return f"{size(state.done)} of {size(state.total)}{rate}"
+
+
+@contextlib.contextmanager
+def showing_progress(quiet: bool) -> Iterator[ProgressCallback | None]:
+    if quiet:
+        yield None
+    elif sys.stderr.isatty():
+        with _bar() as callback:
+            yield callback
+    else:
+        yield _Lines()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._started = self._shown = time.monotonic()
+
+    def __call__(self, state: Progress) -> None:
+        now = time.monotonic()
+        if not state.done:
+            self._started = self._shown = now
+            say(state.phase, err=True)
+        elif now - self._shown > _SECONDS_BETWEEN_LINES or (state.done == state.total and state.unit == "B"):
+            self._shown = now
+            say(f"{state.phase}: {_amount(state, now - self._started)}", err=True)
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[ProgressCallback]:
+    from rich import progress
+    from rich.console import Console
+
+    label, amount = (progress.TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[amount]}"))
+    columns = (label, progress.BarColumn(), amount, progress.TimeRemainingColumn(compact=True))
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+
+        def show(state: Progress) -> None:
+            if not state.done:
+                for finished in bar.task_ids:
+                    bar.remove_task(finished)
+                bar.add_task(state.phase, total=state.total or None, amount="")
+            task = bar.tasks[-1]
+            bar.update(task.id, completed=state.done, amount=_amount(state, task.elapsed or 0))
+
+        yield show
+
+
+def _labelled(label: str, text: str) -> None:
+    say(f"{label:<{_LABEL_WIDTH}}{text}")
+
+
+def _table(table: summary.Table, indent: int = 0) -> None:
+    rows = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if len(rows) > 1 else ():
+        say(" " * indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _validation(validation: Validation) -> None:
+    if figures := summary.layer_figures(validation):
+        _labelled("worst layer", figures)
+    _table(summary.output_table(validation), _LABEL_WIDTH)
+    failures = summary.failures(validation)
+    for failure in failures[:_LISTED_FAILURES]:
+        _labelled("failure", failure)
+    if len(failures) > _LISTED_FAILURES:
+        _labelled("failure", f"and {len(failures) - _LISTED_FAILURES} more; --report lists them all")
+
+
+def show_report(report: Report) -> None:
+    parts = report.models or [report]
+    for part in parts:
+        if len(parts) > 1:
+            _labelled("model", part.input or "")
+        if report.command == "inspect" and part.layers:
+            _table(summary.layer_table(part))
+            say()
+        for refusal in summary.refusals(part):
+            _labelled("refused", refusal)
+        if len(parts) > 1 and part.validation is not None:
+            _validation(part.validation)
+    if report.exit_status == 3 and report.command != "inspect":
+        return
+    for name, value in summary.facts(report):
+        _labelled(name, value)
+    if len(parts) == 1 and report.validation is not None:
+        _validation(report.validation)
+    if report.command != "inspect":
+        _labelled("validation", summary.verdict(report))
+    caveats = [line for part in parts if part.validation for line in summary.caveats(part.validation)]
+    for note in dict.fromkeys([*caveats, *summary.notes(report)]):
+        _labelled("note", note)

@@ -1,0 +1,162 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+import click
+
+import onnx_qmoe
+from onnx_qmoe.cli.display import say, show_report, showing_progress
+from onnx_qmoe.options import CHOICES, OPTIONS, flag
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_QUIET = click.option("--quiet", "-q", is_flag=True, help="Print only errors.")
+_STATUSES = "Exit status: 0 done; 1 validation failed; 2 bad usage, bad input or a failed write; 3 no MoE layer, or one refused."
+
+
+def _flags(names: Collection[str]) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name in reversed(list(names)):
+            option = OPTIONS[name]
+            settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar, "multiple": option.repeats}
+            if option.default is False:
+                settings["is_flag"] = True
+            elif option.default:
+                settings |= {"default": option.default, "show_default": True}
+            if CHOICES[name]:
+                settings["type"] = click.Choice(CHOICES[name])
+            command = click.option(flag(name), **settings)(command)
+        return command
+
+    return decorate
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
+    report: onnx_qmoe.Report | None
+    try:
+        with showing_progress(quiet or name == "inspect") as progress:
+            report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)
+    except onnx_qmoe.QMoEError as error:
+        if (report := error.report) is None:
+            raise
+    assert report is not None
+    if as_json:
+        click.echo(report.to_json(), nl=False)
+    elif not quiet or not report.ok:
+        show_report(report)
+    if report.error:
+        say(f"error: {report.error}", err=True)
+    sys.exit(report.exit_status)
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=_examples(
+        "onnx-qmoe rewrite model.onnx", "onnx-qmoe inspect model.onnx", "onnx-qmoe validate model.onnx model.qmoe.onnx"
+    )
+    + f"\n\n{_STATUSES}",
+)
+@click.version_option(onnx_qmoe.__version__, prog_name="onnx-qmoe")
+def cli() -> None:
+    """Rewrite float mixture-of-experts ONNX graphs into ONNX Runtime's QMoE operator."""
+
+
+@cli.command(
+    epilog=_examples(
+        "onnx-qmoe rewrite model.onnx                          # writes model.qmoe.onnx",
+        "onnx-qmoe rewrite export --target cpu --dense int4    # writes the folder export-qmoe",
+        "onnx-qmoe rewrite export --calibration auto --report report.html",
+    )
+    + f"\n\n{_STATUSES}"
+)
+@click.argument("model")
+@click.option("--output", "-o", metavar="OUT", help="Default: MODEL.qmoe.onnx, or the folder MODEL-qmoe.")
+@_flags(OPTIONS)
+@_QUIET
+def rewrite(model: str, output: str | None, **options: Any) -> None:
+    """Quantize the MoE layers of MODEL, an .onnx file or a model folder."""
+    _perform("rewrite", model, output, **options)
+
+
+@cli.command(epilog=_examples("onnx-qmoe inspect model.onnx", "onnx-qmoe inspect export --format int8 --json"))
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_flags([name for name, option in OPTIONS.items() if option.scope == "plan"])
+def inspect(model: str, **options: Any) -> None:
+    """Show what `rewrite` would do, without reading the weights through."""
+    _perform("inspect", model, **options)
+
+
+@cli.command(epilog=_examples("onnx-qmoe validate model.onnx model.qmoe.onnx --report report.html"))
+@click.argument("before")
+@click.argument("after")
+@click.option("--provider", type=click.Choice(["cuda", "cpu"]), help="Where AFTER is meant to run. Default: as it says.")
+@_flags(["inputs", "report"])
+@_QUIET
+def validate(before: str, after: str, **options: Any) -> None:
+    """Check the QMoE model AFTER, from any tool, against the float model BEFORE."""
+    _perform("validate", before, after, **options)
+
+
+@cli.command(epilog=_examples("onnx-qmoe repack model.qmoe.onnx -o cpu/model.onnx --target portable"))
+@click.argument("model")
+@click.option("--output", "-o", metavar="OUT", required=True, help="The model to write.")
+@click.option("--target", type=click.Choice(CHOICES["target"][1:]), required=True, help="Where the result runs.")
+@click.option("--source-layout", type=click.Choice(["raw", "cuda"]), help="MODEL's layout, if it does not say.")
+@_flags(["inputs", "no_validate", "report", "force"])
+@_QUIET
+def repack(model: str, output: str, **options: Any) -> None:
+    """Change the layout of a QMoE model's weights, keeping their codes."""
+    _perform("repack", model, output, **options)
+
+
+@cli.command("olive-config", epilog=_examples("onnx-qmoe olive-config > olive_config.json"))
+def olive_config() -> None:
+    """Print Olive's package config with the OnnxQMoERewrite pass added."""
+    from onnx_qmoe.olive_config import package_config
+
+    click.echo(json.dumps(package_config(), indent=2))
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    say(f"error: {message}", err=True)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)
+    logging.getLogger().addHandler(logging.NullHandler())  # libraries' warnings would break up the one-line errors
+    try:
+        sys.exit(cli.main(standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(f"{' '.join(error.format_message().split())} See --help.", 2)
+    except onnx_qmoe.QMoEError as error:
+        _fail(str(error), error.exit_status)
+    except MemoryError:
+        _fail("out of memory; nothing was written", 2)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", 128 + signal.SIGINT)
+    except _Terminated:
+        _fail("terminated", 128 + signal.SIGTERM)

@@ -1,0 +1,79 @@
+"""What every command does around its own work: keep a report, run a child process, and clean up."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from onnx_qmoe.errors import QMoEError, ValidationError
+from onnx_qmoe.files.load import Loaded, ModelLike, load
+from onnx_qmoe.files.staging import check_not_an_input, write_whole
+from onnx_qmoe.page import render_page
+from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.proof.prover import Prover
+from onnx_qmoe.report import Report, Validation
+from onnx_qmoe.runtime.client import Runtime
+from onnx_qmoe.summary import where
+
+logger = logging.getLogger(__name__)
+
+
+class Command:
+    """With `raises` off, a refusal or a failed validation ends the block and is left in the report."""
+
+    def __init__(
+        self, name: Any, source: ModelLike, report_file: Path | None, progress: ProgressCallback | None, raises: bool = True
+    ) -> None:
+        self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
+        self.progress = progress
+        self.inputs: set[Path] = set()
+        self._report_file, self._raises = report_file, raises
+        self._started = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        self.runtime = Runtime()
+        self.prover = Prover(self.runtime)
+        return self
+
+    def load(self, source: ModelLike) -> Loaded:
+        Phase(self.progress, "reading the graph")
+        loaded = load(source)
+        self.protect(*loaded.files)
+        return loaded
+
+    def protect(self, *files: Any) -> None:
+        """Mark files as inputs, which nothing may overwrite."""
+        self.inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
+        if self._report_file is not None:
+            check_not_an_input(self._report_file, self.inputs)
+
+    def conclude(self, validation: Validation, report: Report | None = None) -> None:
+        """Record a validation, and raise if it failed."""
+        report = report or self.report
+        report.validation = validation
+        if validation.failures:
+            raise ValidationError(f"validation failed: {where(validation.failures[0])}", report)
+
+    def write_report(self) -> None:
+        self.report.seconds = time.perf_counter() - self._started
+        if self._report_file is not None:
+            is_page = self._report_file.suffix.lower() == ".html"
+            write_whole(self._report_file, render_page(self.report) if is_page else self.report.to_json())
+        self._report_file = None
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        self.runtime.__exit__()
+        is_answer = isinstance(error, QMoEError) and error.exit_status != 2
+        if isinstance(error, QMoEError) and is_answer:
+            self.report.exit_status, self.report.error = error.exit_status, str(error)
+            error.report = self.report
+            if self.report.command in ("rewrite", "repack"):
+                self.report.output = self.report.bytes_after = None
+        if error is None or is_answer:
+            self.write_report()
+        for note in self.report.notes:
+            logger.info("%s", note)
+        return is_answer and not self._raises

@@ -1,0 +1,86 @@
+"""The options, defined once for the command line, the Python functions and the Olive pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
+
+PathLike = str | os.PathLike[str]
+FeedMap = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    help: str
+    default: Any = None
+    metavar: str | None = None
+    repeats: bool = False
+    scope: Literal["plan", "run", "files"] = "plan"  # `inspect` takes the first, a pass the first two
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `rewrite`, named as the flags."""
+
+    target: Annotated[
+        Literal["auto", "cuda", "portable", "cpu"],
+        Option("Where the result runs. auto: cuda if this machine has a GPU, else portable.", "auto"),
+    ]
+    device: Annotated[
+        str, Option("Where to quantize. Any device writes any target.", "auto", "[auto|cpu|cuda|cuda:N]", scope="run")
+    ]
+    format: Annotated[
+        Literal["int4", "int8", "int3", "int2", "mxfp4", "nvfp4", "fp8", "wfp4afp8"],
+        Option("The experts' weight format.", "int4"),
+    ]
+    block_size: Annotated[
+        int | str | None,
+        Option("Weights that share a scale. Default: 32, or what the format fixes.", metavar="N|channel"),
+    ]
+    zero_points: Annotated[bool, Option("Asymmetric integers: a little more accurate, and slower on CUDA.", False)]
+    method: Annotated[
+        Literal["rtn", "search", "gptq"] | None,
+        Option("How codes and scales are chosen. Default: search, or gptq with calibration.", scope="run"),
+    ]
+    calibration: Annotated[
+        PathLike | Iterable[FeedMap] | None,
+        Option("Text (.txt, .jsonl) or feeds (.npz) to calibrate on; auto makes its own.", None, "FILE|auto", scope="run"),
+    ]
+    max_size: Annotated[
+        int | str | None,
+        Option("The largest output, such as 12GB; calibration mixes formats to fit.", metavar="SIZE", scope="run"),
+    ]
+    dense: Annotated[
+        Literal["int4", "int8"] | None, Option("Also quantize the other constant MatMuls, to MatMulNBits.")
+    ]
+    exclude: Annotated[
+        str | Sequence[str], Option("Leave layers in float, by number, name or weight name.", (), "GLOB", repeats=True)
+    ]
+    layer_format: Annotated[
+        str | Sequence[str] | Mapping[str, str],
+        Option("Another format for some layers, as in 5=int8 or 5=int8:128.", (), "GLOB=FORMAT", repeats=True),
+    ]
+    allow_partial: Annotated[bool, Option("Rewrite the other layers when some are refused.", False)]
+    inputs: Annotated[
+        PathLike | FeedMap | None, Option("Your own inputs for the validator.", metavar="FEEDS.npz", scope="run")
+    ]
+    no_validate: Annotated[bool, Option("Do not run the two models. Matches are still proved.", False, scope="run")]
+    report: Annotated[PathLike | None, Option("Write a report.", metavar="FILE.json|FILE.html", scope="files")]
+    force: Annotated[bool, Option("Replace an existing output.", False, scope="files")]
+
+
+def _literals(annotation: Any) -> tuple[str, ...]:
+    if typing.get_origin(annotation) is Literal:
+        return typing.get_args(annotation)
+    return tuple(choice for part in typing.get_args(annotation) for choice in _literals(part))
+
+
+_HINTS = typing.get_type_hints(Options, include_extras=True)
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+CHOICES: dict[str, tuple[str, ...]] = {name: _literals(hint.__origin__) for name, hint in _HINTS.items()}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

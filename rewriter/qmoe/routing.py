@@ -1,0 +1,103 @@
+"""The shortest exact glue from a model's own router to QMoE.
+
+QMoE takes the top k of some logits and mixes by their softmax; nothing else works on both providers.
+So the glue gives it `log(weight)` for the chosen experts and a floor for the rest, and multiplies the
+result by each token's total weight.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.builder import Builder
+from onnx_qmoe.qmoe.plan import Plan
+from onnx_qmoe.rules.layer import Routing
+
+FLOAT = ir.DataType.FLOAT
+FLOOR = -1e4  # fits float16, and its exponential is 0
+
+
+class Glue(NamedTuple):
+    logits: ir.Value  # [T, E], in the node's type
+    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is 1
+    rank: int = 2  # of `total`
+
+
+def route(build: Builder, plan: Plan) -> Glue:
+    routing, experts = plan.layer.routing, len(plan.layer.experts)
+    source = routing.choice if routing.kind == "logits" else routing.logits
+    as_they_are = source is not None and _keeps_the_choice(build.dtype(source), plan)
+    if routing.kind == "logits":
+        return _from_logits(build, routing, experts, plan.dtype, as_they_are)
+    if routing.scores is None or routing.weights is None or routing.by_expert or not _has_slots(build, routing):
+        return _from_matrix(build, _mixing_matrix(build, routing, experts, plan.entry.proof.wraps), plan.dtype)
+    if source is not None and as_they_are:
+        logits = build.reshape(source, [-1, experts])
+    else:
+        logits = _scatter(build, routing.scores, routing.choice, routing.weights, routing.k, experts)
+    total = None if routing.normalized else build.sum(routing.weights)
+    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()))
+
+
+def _keeps_the_choice(dtype: ir.DataType | None, plan: Plan) -> bool:
+    """Whether QMoE picks the same experts from logits of this type as the model does."""
+    if plan.layer.routing.kind == "logits":
+        return plan.dtype in (dtype, FLOAT)
+    # 16-bit logits often tie, and the CPU's QMoE breaks ties the other way from TopK.
+    return dtype == plan.dtype and (dtype == FLOAT or plan.target == "cuda")
+
+
+def _has_slots(build: Builder, routing: Routing) -> bool:
+    """Whether the weights are laid out as the ids are."""
+    assert routing.weights is not None
+    ids, weights = build.dims(routing.choice), build.dims(routing.weights)
+    return ids is not None and weights is not None and len(ids) == len(weights) and weights[-1] == routing.k
+
+
+def _scatter(build: Builder, scores: ir.Value, ids: ir.Value, weights: ir.Value, k: int, experts: int) -> ir.Value:
+    logs = build.op("Log", build.cast(weights, FLOAT))
+    if 2 * k > experts:  # otherwise k finite logits remain even if every weight is 0
+        logs = build.op("Max", logs, build.number(FLOOR))
+    floor = ir.tensor(np.array([FLOOR], np.float32))
+    background = build.op("ConstantOfShape", build.op("Shape", scores), dtype=FLOAT, value=floor)
+    logits = build.op("ScatterElements", background, ids, logs, axis=-1)
+    return logits if len(build.dims(scores) or ()) == 2 else build.reshape(logits, [-1, experts])
+
+
+def _from_logits(build: Builder, routing: Routing, experts: int, dtype: ir.DataType, as_they_are: bool) -> Glue:
+    """For a fused node, whose logits are [T, E] already."""
+    logits, total = routing.choice, None
+    if not (as_they_are and routing.normalized):
+        wide = build.cast(logits, FLOAT)
+        top, ids = build.node("TopK", wide, build.constant([routing.k]), outputs=2, axis=-1).outputs
+        if not routing.normalized:
+            total = build.sum(build.op("GatherElements", build.op("Softmax", wide, axis=-1), ids, axis=-1))
+        if not as_they_are:  # rounding them first would pick other experts for some tokens
+            logits = _scatter(build, logits, ids, build.op("Softmax", top, axis=-1), routing.k, experts)
+    return Glue(build.cast(logits, dtype), total)
+
+
+def _mixing_matrix(build: Builder, routing: Routing, experts: int, wraps: bool) -> ir.Value:
+    weights = None if routing.weights is None else build.cast(routing.weights, FLOAT)
+    if routing.kind == "mask":
+        if weights is not None and routing.weights is routing.choice:
+            return build.reshape(weights, [-1, experts])
+        chosen = build.reshape(build.cast(build.cast(routing.choice, ir.DataType.BOOL), FLOAT), [-1, experts])
+        return chosen if weights is None else build.op("Mul", chosen, build.reshape(weights, [-1, experts]))
+    ids = build.reshape(build.cast(routing.choice, ir.DataType.INT64), [-1, routing.k, 1])
+    if wraps:
+        negative = build.op("Less", ids, build.constant(0))
+        ids = build.op("Where", negative, build.op("Add", ids, build.constant(experts)), ids)
+    hits = build.cast(build.op("Equal", ids, build.constant(range(experts)), dtype=ir.DataType.BOOL), FLOAT)
+    if weights is not None:
+        hits = build.op("Mul", hits, build.reshape(weights, [-1, 1, experts] if routing.by_expert else [-1, routing.k, 1]))
+    return build.sum(hits, axis=1, keepdims=False)
+
+
+def _from_matrix(build: Builder, mixing: ir.Value, dtype: ir.DataType) -> Glue:
+    total = build.sum(mixing)
+    shares = build.op("Div", mixing, build.op("Max", total, build.number(1e-30)))
+    return Glue(build.cast(build.op("Max", build.op("Log", shares), build.number(FLOOR)), dtype), total)

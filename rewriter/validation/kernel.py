@@ -1,0 +1,78 @@
+"""Runs one QMoE node alone, on tokens that reach every expert."""
+
+from __future__ import annotations
+
+import copy
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.builder import MICROSOFT
+from onnx_qmoe.qmoe.node import QmoeNode
+from onnx_qmoe.reference import top_k_softmax
+from onnx_qmoe.rules.constants import stored
+from onnx_qmoe.rules.graph import attribute
+from onnx_qmoe.runtime import standins
+from onnx_qmoe.runtime.client import Runtime
+from onnx_qmoe.runtime.models import open_model
+
+ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}
+_INT8_ACTIVATIONS = 4e-2
+_FEWEST_TOKENS = 16  # CUDA changes kernels above 8 rows
+
+
+def tolerance(found: QmoeNode, provider: str) -> float:
+    """What rounding alone may cost one token."""
+    rounds = found.fc1.scheme.bits in (2, 3, 8) or attribute(found.node, "accuracy_level") == 4
+    return max(ROUNDING[found.dtype], _INT8_ACTIVATIONS * (provider == "cpu" and rounds))
+
+
+def noise_floor(found: QmoeNode) -> float:
+    """The size of a row below which float16 has no relative precision left."""
+    return math.sqrt(found.fc2.shape[0]) * 2.0**-14 * (found.dtype == ir.DataType.FLOAT16)
+
+
+class KernelProbe(NamedTuple):
+    x: np.ndarray
+    logits: np.ndarray
+    mixing: np.ndarray
+
+    @classmethod
+    def covering(cls, found: QmoeNode) -> KernelProbe:
+        random, experts, k = np.random.default_rng(0), found.experts, min(max(found.k, 1), found.experts)
+        tokens = max(_FEWEST_TOKENS, -(-2 * experts // k))
+        chosen = np.arange(tokens * k).reshape(tokens, k) % experts
+        logits = random.uniform(-3, -2, (tokens, experts))
+        np.put_along_axis(logits, chosen, random.uniform(0, 1, chosen.shape), axis=1)
+        with np.errstate(all="ignore"):  # sized so that the activation sees values around 2
+            gain = np.linalg.norm(found.fc1.affine(0).matrix.astype(np.float64), axis=1).max()
+        x = random.standard_normal((tokens, found.fc1.shape[1])) * (2 / gain if 1e-30 < gain < 1e30 else 1)
+        if found.dtype == ir.DataType.FLOAT16:
+            x = x.clip(-6e4, 6e4)
+        x, logits = (array.astype(found.dtype.numpy()).astype(np.float32) for array in (x, logits))
+        return cls(x, logits, top_k_softmax(logits, k, bool(attribute(found.node, "normalize_routing_weights"))))
+
+
+def _alone(found: QmoeNode) -> ir.Model:
+    x, logits, y = (ir.Value(name=name, type=ir.TensorType(found.dtype)) for name in ("x", "logits", "y"))
+    constants = [
+        ir.Value(name=f"input{index}", const_value=copy.copy(tensor)) if value is not None and (tensor := stored(value)) is not None else None
+        for index, value in enumerate(found.node.inputs[2:])
+    ]
+    node = ir.Node(MICROSOFT, "QMoE", [x, logits, *constants], list(found.node.attributes.values()), outputs=[y])
+    initializers = [value for value in constants if value is not None]
+    graph = ir.Graph([x, logits], [y], nodes=[node], initializers=initializers, opset_imports={"": 21, MICROSOFT: 1}, name="node")
+    return ir.Model(graph, ir_version=10)
+
+
+def run_alone(found: QmoeNode, probe: KernelProbe, provider: str, runtime: Runtime, scratch: Path) -> np.ndarray:
+    """The outputs for all the probe's tokens at once, and then for the first alone, as in decoding."""
+    model = _alone(found)
+    standins.adapt(model, provider)
+    open_model(runtime, model, provider, scratch)
+    dtype = (model.graph.inputs[0].dtype or found.dtype).numpy()
+    runs = ({"x": probe.x[rows].astype(dtype), "logits": probe.logits[rows].astype(dtype)} for rows in (slice(None), slice(1)))
+    return np.concatenate([runtime.run(feeds)["y"].astype(np.float32) for feeds in runs])

@@ -1,0 +1,118 @@
+"""Decoded weights against the originals, judged by what their format should cost."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.layout import decode
+from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
+from onnx_qmoe.cupy_kernels.twin import NumpyLane
+from onnx_qmoe.files.arrays import read_affine, read_mlp
+from onnx_qmoe.qmoe.node import QmoeNode
+from onnx_qmoe.reference import Affine, Mlp
+from onnx_qmoe.rules.layer import MoeLayer
+
+_SAMPLED_ROWS = 32
+_HEADROOM = 1.75  # over plain rounding; GPTQ trades weight error for output error, at up to 1.4 times
+_ROUNDING = 5e-3  # of a bfloat16 scale or bias
+
+
+class Fit(NamedTuple):
+    error: float  # relative
+    expected: float  # what plain rounding to the format costs on these weights
+    gain: float  # 1 if the decoded weights are as large as the originals, along their direction
+
+    @property
+    def is_sound(self) -> bool:
+        # A least-squares scale shrinks the weights by error^2; other methods by less.
+        slack = 0.015 + self.expected**2
+        return self.error <= _HEADROOM * self.expected + _ROUNDING and -self.expected**2 - slack <= self.gain - 1 <= slack
+
+
+def _dot(left: np.ndarray, right: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", left, right).sum(dtype=np.float64))
+
+
+def _rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
+    plain = dataclasses.replace(scheme, search=False, layout="raw")
+    multiple = math.lcm(GROUP, scheme.block or 1)
+    shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
+    rounded = decode(NumpyLane().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1))
+
+
+def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme) -> Fit:
+    """`decoded` may be padded."""
+    rows, columns = original.shape
+    with np.errstate(all="ignore"):
+        unit = np.float32(1 / max(float(np.abs(original[:: max(1, rows // 8)]).max()), 1e-30))  # keeps squares in range
+        if not 1e-9 < unit < 1e9:
+            decoded, wanted = decoded * unit, original * unit
+        else:
+            wanted = original
+        inner = decoded[:rows, :columns]
+        energy, difference = _dot(wanted, wanted), inner - wanted
+        stray = _dot(decoded[rows:], decoded[rows:]) + _dot(decoded[:rows, columns:], decoded[:rows, columns:])
+        lost = _dot(difference, difference) + stray
+        if not energy:
+            return Fit(0.0 if lost == 0 else math.inf, 0.0, 1.0)
+        error, gain = math.sqrt(lost / energy), 1 + _dot(difference, wanted) / energy
+    fit = Fit(error, _rounding_cost(original[:: max(1, rows // _SAMPLED_ROWS)], scheme), gain)
+    return fit if fit.is_sound else fit._replace(expected=_rounding_cost(original, scheme))
+
+
+def sides(decoded: Mlp, original: Mlp) -> list[tuple[str, Affine, Affine]]:
+    gate = [("gate", decoded.gate, original.gate or original.up)] if decoded.gate else []
+    return [*gate, ("up", decoded.up, original.up), ("down", decoded.down, original.down)]
+
+
+def bias_differs(decoded: Affine, original: Affine) -> bool:
+    got, wanted = np.zeros((2, len(decoded.matrix)))
+    got[:] = 0 if decoded.bias is None else decoded.bias
+    wanted[: len(original.matrix)] = 0 if original.bias is None else original.bias
+    return not (np.abs(got - wanted) <= _ROUNDING * np.abs(wanted) + 1e-7).all()
+
+
+def _resembles(decoded: np.ndarray, original: np.ndarray) -> bool:
+    decoded = decoded[: original.shape[0], : original.shape[1]]
+    with np.errstate(all="ignore"):
+        return decoded.shape == original.shape and _dot(decoded, original) ** 2 > 0.6 * _dot(decoded, decoded) * _dot(original, original) > 0
+
+
+def likely_cause(found: QmoeNode, layer: MoeLayer, expert: int, role: str, fit: Fit) -> str:
+    """Tries the usual faults on a matrix that does not fit."""
+    original = read_mlp(layer.experts[expert], layer.activation)
+    wanted = (getattr(original, role) or original.up).matrix
+    decoded = getattr(found.mlp(expert), role).matrix
+    if not np.isfinite(decoded).all():
+        return "its scales are NaN or infinite"
+    if not decoded.any():
+        return "it is all zeros"
+    if _resembles(decoded, wanted):
+        return f"it is scaled by {fit.gain:.2f}" if abs(fit.gain - 1) > 0.02 else "some of its codes or scales are damaged"
+    guesses: list[tuple[str, Callable[[], np.ndarray]]] = []
+    if found.format.name in ("int4", "int8") and not (found.fc2.shape[0] % 64 or found.fc2.shape[1] % 64):
+        other = found.with_layout("raw" if found.layout == "sm80" else "sm80")
+        mark = f"the layout mark is wrong: the bytes are {'prepacked' if other.layout == 'sm80' else 'raw'}"
+        guesses.append((mark, lambda: getattr(other.mlp(expert), role).matrix))
+    if found.fc1.scheme.bits == 4:
+        swap = {"raw": 1, "sm80": 8}.get(found.layout, 0)  # the column that shares a byte with column 0
+        guesses.append(("the nibbles of each byte are swapped", lambda: decoded[:, np.arange(decoded.shape[1]) ^ swap]))
+    if role != "down" and found.activation.gated:
+        partner = "up" if role == "gate" else "gate"
+        guesses.append(("gate and up are swapped", lambda: getattr(found.mlp(expert), partner).matrix))
+    for cause, guess in guesses:
+        if _resembles(guess(), wanted):
+            return cause
+    if _resembles(np.abs(decoded) - np.abs(decoded).mean(), np.abs(wanted) - np.abs(wanted).mean()):
+        return "its scales have lost their signs"
+    for index, other_expert in enumerate(layer.experts):
+        if _resembles(decoded, read_affine(getattr(other_expert, role) or other_expert.up).matrix):
+            return f"it holds the weights of expert {index}"
+    return "these are not the original's weights, or not in the order that its attributes say"

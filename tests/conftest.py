@@ -1,0 +1,49 @@
+import functools
+import importlib.util
+
+import pytest
+from build_cases import build
+from helpers import EXPORTS
+from hypothesis import settings
+
+from onnx_qmoe.cupy_kernels.driver import find_driver
+from onnx_qmoe.runtime.client import Runtime
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    if find_driver() is None or importlib.util.find_spec("cupy") is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    """The model.onnx of a real export, built once. Tests must not change it."""
+    root = tmp_path_factory.mktemp("exports")
+    return functools.cache(lambda name: build(EXPORTS / name, root / name))
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    with Runtime() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def run(runtime):
+    """Runs a model file or proto as it is, and returns its outputs."""
+
+    def run_model(model, feeds, provider="cpu"):
+        runtime.open(model.SerializeToString() if hasattr(model, "SerializeToString") else model, provider)
+        return runtime.run(feeds)
+
+    return run_model
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out" / "model.onnx"

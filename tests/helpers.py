@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from synthetic import TYPES
+
+import onnx_qmoe
+
+EXPORTS = Path(__file__).parents[1] / "fixtures" / "exports"
+CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(EXPORTS.glob("*/case.json"))}
+COMMAND = [sys.executable, "-m", "onnx_qmoe"]
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def inputs_for(spec, shape=(3, 7)):
+    x = np.random.default_rng(5).standard_normal((*(spec.fixed_batch or shape), spec.hidden))
+    return {"x": x.astype(TYPES[spec.dtype])}
+
+
+def errors_by_token(got, expected):
+    got, expected = (array.astype(np.float64).reshape(-1, array.shape[-1]) for array in (got, expected))
+    return np.linalg.norm(got - expected, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-30)
+
+
+def rewrite_exactly(model, out, **options):
+    """With so little quantization error that a wrong function shows."""
+    return onnx_qmoe.rewrite(model, out, **{"format": "int8", "target": "cpu", "no_validate": True} | options)
+
+
+def nodes_of(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes_of(attribute.g)
+
+
+def find_nodes(model, op_type):
+    return [node for node in nodes_of(model.graph) if node.op_type == op_type]
+
+
+def attributes_of(node):
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def set_attributes(node, **changes):
+    """None removes one."""
+    merged = attributes_of(node) | changes
+    del node.attribute[:]
+    node.attribute.extend(onnx.helper.make_attribute(name, value) for name, value in merged.items() if value is not None)
+
+
+def tensor_named(model, name):
+    return next(tensor for tensor in model.graph.initializer if tensor.name == name)
+
+
+def change_tensor(model, name, change):
+    """`change` edits the array in place, or returns a new one."""
+    array = numpy_helper.to_array(tensor_named(model, name)).copy()
+    result = change(array)
+    tensor_named(model, name).CopyFrom(numpy_helper.from_array(array if result is None else result, name))
+
+
+def insert_after(model, value, op_type, *extra_inputs, **attributes):
+    """Pass a value through one more node before anything uses it."""
+    index, producer = next((i, node) for i, node in enumerate(model.graph.node) if value in node.output)
+    producer.output[list(producer.output).index(value)] = inner = f"{value}_before_{op_type}"
+    names = [f"{inner}_{number}" for number in range(len(extra_inputs))]
+    model.graph.initializer.extend(map(numpy_helper.from_array, map(np.asarray, extra_inputs), names))
+    model.graph.node.insert(index + 1, onnx.helper.make_node(op_type, [inner, *names], [value], inner, **attributes))
+
+
+def save(model, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    onnx.save(copy, path, **options)
+    return path
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in sorted(folder.rglob("*"))}

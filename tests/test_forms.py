@@ -1,0 +1,133 @@
+"""Each form with other activations, routers, sizes and opsets than the real exports have."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+from helpers import errors_by_token, find_nodes, inputs_for, rewrite_exactly
+from synthetic import FORMS, GATED, PLAIN, Spec, make_model
+
+import onnx_qmoe
+
+DECOMPOSED = [form for form in FORMS if form != "fused-moe"]
+SPECS = {
+    **{form: Spec(form, layers=2, bias=True, activation="swiglu_clamped") for form in FORMS},
+    **{f"{form}-opset14": Spec(form, opset=14, router="sigmoid") for form in DECOMPOSED},
+    **{f"{form}-fixed-batch": Spec(form, fixed_batch=(1, 3), experts=16, router="softmax") for form in FORMS},
+    **{f"{form}-top1": Spec(form, k=1, router="softmax", activation="silu", opset=24) for form in FORMS},
+    **{name: Spec("gathered-weights", activation=name, bias=True) for name in (*GATED, *PLAIN)},
+    "padded": Spec(hidden=72, inner=40, bias=True),
+    "padded-fused": Spec("fused-moe", hidden=72, inner=40, bias=True),
+    "k-equals-e": Spec(k=4, router="softmax"),
+    "k-equals-e-gathered": Spec("gathered-weights", k=4, router="sigmoid"),
+    "repeated-ids": Spec(router="repeating"),
+    "repeated-ids-sorted": Spec("sorted-groups", router="repeating"),
+    "dropped-ids": Spec(router="dropping", bias=True),
+    "ids-that-wrap": Spec("gathered-weights", router="dropping"),
+    "shared-first": Spec(shared_first=True),
+    "shared-first-nonzero": Spec("nonzero-loop", shared_first=True),
+    "layers-back-to-back": Spec(layers=2, residual=False, k=4),
+    "512-experts": Spec(experts=512, k=8, hidden=32, inner=32),
+}
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_rewrite_computes_the_same_function(name, run, out):
+    spec = dataclasses.replace(SPECS[name], residual=SPECS[name].residual and SPECS[name].layers > 1)
+    model, feeds = make_model(spec), inputs_for(spec)
+    report = rewrite_exactly(model, out)
+    assert [(layer.form, layer.activation) for layer in report.layers] == [(spec.form, spec.activation)] * spec.layers
+    errors = errors_by_token(run(out, feeds)["y"], run(model, feeds)["y"])
+    assert np.quantile(errors, 1 if spec.layers == 1 else 0.8) < 0.04
+    onnx.checker.check_model(out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("name", [*FORMS, *GATED, *PLAIN, "padded", "k-equals-e", "dropped-ids", "512-experts"])
+def test_rewrite_validates_on_cuda(name, dtype, out):
+    spec = dataclasses.replace(SPECS[name], dtype=dtype, opset=21)
+    validation = onnx_qmoe.rewrite(make_model(spec), out, format="int8").validation
+    assert (validation.verdict, validation.qmoe_nodes_on_gpu) == ("passed", spec.layers)
+
+
+@pytest.mark.parametrize(("activation", "target", "exact"), [("geglu_tanh", "cuda", True), ("geglu_tanh", "cpu", False), ("reglu", "cpu", True), ("relu2", "portable", True), ("gelu", "cpu", False)])
+def test_an_inexact_substitute_is_measured(activation, target, exact):
+    error = onnx_qmoe.inspect(make_model(Spec(activation=activation)), target=target).layers[0].substitute_error
+    assert error is None if exact else 1e-5 < error < 0.02
+
+
+@pytest.mark.parametrize(
+    ("spec", "target", "glue"),
+    [
+        (Spec("fused-moe"), "cpu", set()),
+        (Spec(), "cpu", set()),
+        (Spec(dtype="fp16"), "cuda", set()),
+        (Spec(router="softmax"), "cpu", {"Softmax", "TopK", "ReduceSum", "Mul"}),
+        # Rounded logits would pick other experts, and the CPU breaks ties the other way: the model's TopK stays.
+        (Spec(), "cuda", {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"}),
+        (Spec(dtype="fp16"), "cpu", {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"}),
+    ],
+)
+def test_routing_is_as_short_as_it_can_be(spec, target, glue, out):
+    rewrite_exactly(make_model(spec), out, target=target)
+    ops = {node.op_type for node in onnx.load(out).graph.node}
+    assert ops - {"MatMul", "QMoE", "Add", "Constant", "Reshape", "Shape"} == glue
+
+
+def test_weights_as_constant_nodes(run, out):
+    spec = Spec("gathered-weights", residual=False)
+    model = make_model(spec)
+    for tensor in model.graph.initializer:
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    del model.graph.initializer[:]
+    report = rewrite_exactly(model, out)
+    assert report.bytes_after < report.bytes_before / 3
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
+
+
+def test_layers_inside_local_functions(run, out):
+    spec = Spec(residual=False)
+    model = make_model(spec)
+    weights, opsets = [tensor.name for tensor in model.graph.initializer], [*model.opset_import, onnx.helper.make_opsetid("local", 1)]
+    for node in find_nodes(model, "Sigmoid"):
+        node.domain, node.op_type = "local", "Squash"
+    functions = {
+        "Block": (["x", *weights], list(model.graph.node)),
+        "Squash": (["x"], [onnx.helper.make_node("Sigmoid", ["x"], ["y"])]),
+        "Unrelated": (["x"], [onnx.helper.make_node("Neg", ["x"], ["y"])]),
+    }
+    model.functions.extend(onnx.helper.make_function("local", name, ins, ["y"], body, opsets) for name, (ins, body) in functions.items())
+    del model.graph.node[:]
+    calls = [("Block", ["x", *weights], ["inner"]), ("Unrelated", ["inner"], ["y"])]
+    model.graph.node.extend(onnx.helper.make_node(*call, domain="local") for call in calls)
+    model.opset_import.append(opsets[-1])
+    rewrite_exactly(model, out)
+    assert [function.name for function in onnx.load(out).functions] == ["Unrelated"]
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
+
+
+@pytest.mark.parametrize("level", ["BASIC", "EXTENDED"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Spec("masked-loop", activation="geglu", bias=True, opset=20),
+        Spec("gathered-weights", activation="swiglu_clamped", bias=True),
+        Spec("sorted-groups", activation="geglu_tanh", bias=True),
+        Spec("nonzero-loop", activation="relu", bias=True),
+        Spec("nonzero-loop", activation="gelu", bias=True),
+        Spec("dense", dtype="fp16"),
+        Spec("masked-loop", dtype="fp16", activation="swiglu_clamped"),
+    ],
+    ids=lambda spec: f"{spec.form}-{spec.activation}-{spec.dtype}",
+)
+def test_after_onnxruntimes_optimizer(spec, level, run, out, tmp_path):
+    import onnxruntime
+
+    spec, options = dataclasses.replace(spec, residual=False), onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
+    options.optimized_model_filepath = str(optimized := tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(make_model(spec).SerializeToString(), options, ["CPUExecutionProvider"])
+    rewrite_exactly(optimized, out)
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, optimized))).max() < 0.04
