@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
-from onnx_qmoe.cupy_kernels.source import LANES_PER_ROW, OPTIONS, TILE_COLUMNS, Variant
+from onnx_qmoe.cupy_kernels.source import OPTIONS, TILE_COLUMNS, Variant
 
 MOST_PIECES = 65535  # the grid's second dimension
 _compiling = threading.Lock()
@@ -78,7 +78,7 @@ class Launch:
         tiles = -(-self._piece_rows // variant.tile_rows) * (1 if whole_rows else -(-self._shape[1] // TILE_COLUMNS))
         arguments = (self._pieces, *map(np.int32, (self._piece_rows, *self._shape)), *arrays)
         kernel = _kernel(variant, name, self._pieces.device.id)
-        kernel((tiles, len(self._pieces)), (variant.tile_rows * LANES_PER_ROW,), arguments)
+        kernel((tiles, len(self._pieces)), (variant.threads,), arguments)
 
     def _over_bytes(self, name: str, source: Any, sizes: Sequence[int], out: Any) -> None:
         kernel = _kernel(self._variant, name, out.device.id)

@@ -33,9 +33,11 @@ struct Step {
 };
 
 // Rounds with each candidate, refits its scale by least squares, and keeps the one that explains most.
+// At 8 bits the candidates differ by less than float32 resolves, so the sums are over what is left instead.
 __device__ __forceinline__ Step search(Tile& tile, int first, float low, float per_extent, Step step) {
+  constexpr bool BY_RESIDUAL = BITS == 8;
   constexpr float reaches[CANDIDATE_COUNT] = CANDIDATES;
-  float overlap[CANDIDATE_COUNT] = {}, energy[CANDIDATE_COUNT] = {}, zeros[CANDIDATE_COUNT];
+  float overlap[CANDIDATE_COUNT] = {}, energy[CANDIDATE_COUNT] = {}, zeros[CANDIDATE_COUNT], own_energy = 0.f;
   each_group(tile, [&] {
 #pragma unroll
     for (int c = 0; c < CANDIDATE_COUNT; ++c) {
@@ -46,18 +48,24 @@ __device__ __forceinline__ Step search(Tile& tile, int first, float low, float p
         // Saturating to [0, 1] is free, unlike a minimum and a maximum.
         const float fraction = __saturatef(fmaf(tile.w[i], ratio * (1 / TOP), zeros[c] * (1 / TOP)));
         const float steps = __fsub_rn(fmaf(fraction, TOP, ROUNDER), ROUNDER + zeros[c]);
-        overlap[c] = fmaf(steps, tile.w[i], overlap[c]);
-        energy[c] = fmaf(steps, steps, energy[c]);
+        const float residual = fmaf(tile.w[i], ratio, -steps);
+        overlap[c] = fmaf(steps, BY_RESIDUAL ? residual : tile.w[i], overlap[c]);
+        energy[c] = BY_RESIDUAL ? fmaf(residual, residual, energy[c]) : fmaf(steps, steps, energy[c]);
+        if (BY_RESIDUAL && c == 0) own_energy = fmaf(steps, steps, own_energy);
       }
     }
   });
-  float best = 0.f;
+  if (BY_RESIDUAL) own_energy = across<LANES>(own_energy, Sum()) * (1 / (reaches[0] * reaches[0]));
+  float best = -__uint_as_float(INFINITY_BITS);
 #pragma unroll
   for (int c = 0; c < CANDIDATE_COUNT; ++c) {
-    const float total = across<LANES>(overlap[c], Sum());
-    const float refit = total / across<LANES>(energy[c], Sum());
-    const float explained = (total * per_extent) * (refit * per_extent);
-    if (explained > best) best = explained, step = {refit, zeros[c]};
+    const float total = across<LANES>(overlap[c], Sum()), squares = across<LANES>(energy[c], Sum());
+    const float squared_reach = reaches[c] * reaches[c];
+    float refit = __fdividef(total, BY_RESIDUAL ? own_energy * squared_reach : squares);
+    const float merit = BY_RESIDUAL ? (total * refit - squares) * (1 / squared_reach)
+                                    : (total * per_extent) * (refit * per_extent);
+    if (BY_RESIDUAL) refit = __fdividef(1.f + refit, per_extent * reaches[c]);
+    if (merit > best) best = merit, step = {refit, zeros[c]};
   }
   return step;
 }
@@ -87,10 +95,7 @@ __device__ __forceinline__ Step choose_step(Tile& tile, int first) {
   return step;
 }
 
-// Zero points come out as one byte each.
-extern "C" __global__ void __launch_bounds__(THREADS)
-quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, void* scales, u8* zero_points) {
-  Tile tile(pieces, {piece_rows, rows, columns}, PER_CHANNEL);
+__device__ __forceinline__ void quantize_rows(Tile& tile, u8* codes, void* scales, u8* zero_points) {
   if (!PER_CHANNEL) tile.load();
   Codes packed;
 #pragma unroll
@@ -108,14 +113,22 @@ quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, 
     });
     if (PER_CHANNEL) tile.move_to(0);
     if (tile.in_output() && threadIdx.x % LANES == 0) {
-      constexpr int DIVISOR = PER_CHANNEL ? 1 : BLOCK;
+      constexpr u64 DIVISOR = PER_CHANNEL ? 1 : BLOCK;
       const i64 block = PER_CHANNEL ? tile.output_row()
-                                    : tile.output_row() * (columns / DIVISOR) + (tile.column + first) / DIVISOR;
+                                    : (tile.output_row() * tile.extent.columns + tile.column + first) / DIVISOR;
       if (SCALE_TYPE == F32) ((float*)scales)[block] = step.scale;
       else ((u16*)scales)[block] = narrow<SCALE_TYPE>(step.scale);
       if (ZERO_POINTS) zero_points[block] = step.zero;
     }
   }
+}
+
+// Zero points come out as one byte each.
+extern "C" __global__ void __launch_bounds__(THREADS)
+quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, void* scales, u8* zero_points) {
+  Tile tile(pieces, {piece_rows, rows, columns}, PER_CHANNEL);
+  do quantize_rows(tile, codes, scales, zero_points);
+  while (tile.next_rows());
 }
 
 // Joins each row's zero points into bytes, low bits first.

@@ -25,12 +25,18 @@ class Variant:
         # A transposed tile is one 128-byte cache line tall.
         return 128 // self.source_type.itemsize if self.transposed else 32
 
+    @property
+    def threads(self) -> int:
+        several_rows_each = self.transposed and self.scheme.block is not None
+        return self.tile_rows * LANES_PER_ROW // (2 if several_rows_each else 1)
+
     def source(self) -> str:
         scheme = self.scheme
         constants = {
             "SOURCE_TYPE": SOURCE_TYPES.index(self.source_type),
             "TRANSPOSED": self.transposed,
             "TILE_ROWS": self.tile_rows,
+            "THREADS": self.threads,
             "BITS": scheme.bits,
             "BLOCK": scheme.block or 0,
             "SM80": scheme.layout == "sm80",

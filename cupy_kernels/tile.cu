@@ -14,7 +14,7 @@ enum FloatType { F32, F16, BF16 };
 constexpr int GROUP = 32;
 constexpr int LANES_PER_ROW = 8;
 constexpr int TILE_COLUMNS = GROUP * LANES_PER_ROW;
-constexpr int THREADS = TILE_ROWS * LANES_PER_ROW;
+constexpr int ROWS_AT_ONCE = THREADS / LANES_PER_ROW;
 constexpr int SOURCE_BYTES = SOURCE_TYPE == F32 ? 4 : 2;
 constexpr int PER_VECTOR = 16 / SOURCE_BYTES;
 constexpr u32 INFINITY_BITS = 0x7F800000u;
@@ -70,12 +70,30 @@ struct Largest {
   __device__ T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
+// 16 bytes to shared memory, or zeros. From sm_80 on the copy needs no registers.
+__device__ __forceinline__ void start_copy(uint4* to, const u8* from, bool real) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("{ .reg .u64 wide; .reg .u32 narrow; cvta.to.shared.u64 wide, %0; cvt.u32.u64 narrow, wide;"
+               "cp.async.cg.shared.global [narrow], [%1], 16, %2; }" ::"l"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+#else
+  *to = real ? __ldg((const uint4*)from) : uint4{0, 0, 0, 0};
+#endif
+}
+
+__device__ __forceinline__ void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
 struct Tile {
   const Piece piece;
   const Extent extent;
   int top, left;    // the tile's corner in the piece
   int row, column;  // this thread's weights in the piece
   float w[GROUP];
+  int staged_left = -1;  // which columns shared memory holds
 
   // Neighbouring thread blocks take neighbouring bytes of the source.
   __device__ Tile(const Piece* pieces, Extent extent, bool whole_rows = false)
@@ -90,6 +108,12 @@ struct Tile {
   __device__ void move_to(int first_column) {
     left = first_column;
     column = left + threadIdx.x % LANES_PER_ROW * GROUP;
+  }
+
+  // A transposed tile is taller than its threads: that keeps more bytes in flight for each register.
+  __device__ bool next_rows() {
+    row += ROWS_AT_ONCE;
+    return TILE_ROWS > ROWS_AT_ONCE && row < top + TILE_ROWS;
   }
 
   __device__ bool in_output() const { return row < extent.piece_rows && column < extent.columns; }
@@ -131,22 +155,21 @@ struct Tile {
   // [K, N] sources are read along N and turned round. One spare vector a group spreads the banks.
   __device__ __forceinline__ void load_through_shared_memory() {
     constexpr int PER_COLUMN = TILE_ROWS / PER_VECTOR, PER_GROUP = GROUP * PER_COLUMN + 1;
-    constexpr int PER_THREAD = GROUP / PER_VECTOR;
     __shared__ uint4 staged[TRANSPOSED ? LANES_PER_ROW * PER_GROUP : 1];
-    uint4 vectors[PER_THREAD];
+    if (staged_left != left) {
+      if (staged_left >= 0) __syncthreads();  // the last columns may still be being read
+      staged_left = left;
+      constexpr int COLUMNS_AT_ONCE = THREADS / PER_COLUMN;
+      const int r = top + threadIdx.x % PER_COLUMN * PER_VECTOR, first = threadIdx.x / PER_COLUMN;
+      const u8* source = address_of(r, left + first);
 #pragma unroll
-    for (int v = 0; v < PER_THREAD; ++v) {
-      const int slot = v * THREADS + threadIdx.x;
-      const int r = top + slot % PER_COLUMN * PER_VECTOR, c = left + slot / PER_COLUMN;
-      vectors[v] = r < piece.rows && c < piece.columns ? __ldg((const uint4*)address_of(r, c)) : uint4{0, 0, 0, 0};
+      for (int c = 0; c < TILE_COLUMNS; c += COLUMNS_AT_ONCE) {
+        const bool inside = r < piece.rows && left + first + c < piece.columns;
+        const u8* from = inside ? source + c * piece.column_stride : (const u8*)piece.address;
+        start_copy(staged + c * PER_COLUMN + threadIdx.x + (first + c) / GROUP, from, inside);
+      }
+      finish_copies();
     }
-    __syncthreads();  // the last tile may still be being read
-#pragma unroll
-    for (int v = 0; v < PER_THREAD; ++v) {
-      const int slot = v * THREADS + threadIdx.x;
-      staged[slot + slot / (GROUP * PER_COLUMN)] = vectors[v];
-    }
-    __syncthreads();
     const u8* mine = (const u8*)(staged + threadIdx.x % LANES_PER_ROW * PER_GROUP) + (row - top) * SOURCE_BYTES;
 #pragma unroll
     for (int i = 0; i < GROUP; ++i) w[i] = read_weight(mine + i * TILE_ROWS * SOURCE_BYTES);

@@ -1,10 +1,13 @@
-"""integer.cu in NumPy. Blocks are columns here, so that every reduction adds whole rows."""
+"""integer.cu in NumPy. Blocks are columns here, so that every reduction adds whole rows.
+
+Calibration runs the same functions on CuPy arrays.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import SMALLEST_SCALE, Array, Scheme
+from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, SMALLEST_SCALE, Array, Scheme
 
 F = np.float32
 
@@ -27,6 +30,11 @@ def to_steps(blocks: Array, ratio: Array, zero: Array, scheme: Scheme, out: Arra
     return np.clip(steps, -zero, F(scheme.top_code) - zero, out=steps)
 
 
+def _dots(left: Array, right: Array, importance: Array) -> Array:
+    weighted = left if importance is None else left * importance
+    return np.einsum("ij,ij->j", weighted, right) if isinstance(left, np.ndarray) else (weighted * right).sum(axis=0)
+
+
 def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tuple[Array, Array]:
     """The stored scale, as float32, and the zero point of each column of `blocks`.
 
@@ -45,18 +53,24 @@ def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tu
     scale = extent * F(1 / scheme.nominal_reach)
     zero = _zero_point(low, per_extent * F(scheme.nominal_reach), scheme.nominal_reach, scheme)
     if scheme.search:
-        best = np.zeros_like(extent)
+        best = np.full_like(extent, -np.inf)
         steps = np.empty_like(blocks)
         for reach in scheme.candidates:
             ratio = per_extent * F(reach)
             candidate_zero = _zero_point(low, ratio, reach, scheme)
             to_steps(blocks, ratio, candidate_zero, scheme, steps)
-            weighted = steps if importance is None else steps * importance
-            overlap = np.einsum("ij,ij->j", weighted, blocks)
-            refit = overlap / np.einsum("ij,ij->j", weighted, steps)
-            explained = (overlap * per_extent) * (refit * per_extent)
-            better = explained > best
-            best, scale = np.where(better, explained, best), np.where(better, refit, scale)
+            if scheme.bits == 8:  # the candidates differ by less than float32 resolves, so sum what is left instead
+                residual = blocks * ratio - steps
+                overlap = _dots(steps, residual, importance)
+                correction = overlap / _dots(steps, steps, importance)
+                merit = (overlap * correction - _dots(residual, residual, importance)) / F(reach**2)
+                refit = (1 + correction) / ratio
+            else:
+                overlap = _dots(steps, blocks, importance)
+                refit = overlap / _dots(steps, steps, importance)
+                merit = (overlap * per_extent) * (refit * per_extent)
+            better = merit > best
+            best, scale = np.where(better, merit, best), np.where(better, refit, scale)
             if scheme.zero_points:
                 zero = np.where(better, candidate_zero, zero)
     return store_scales(np.where(spoilt, F("nan"), scale), empty, scheme), zero
@@ -64,7 +78,12 @@ def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tu
 
 def store_scales(scale: Array, empty: Array, scheme: Scheme) -> Array:
     """Round to the scale's type. Only an all-zero block gets 0, so that an underflow shows."""
-    stored = _at_least(scale, scheme.smallest_scale).astype(scheme.scale_type).astype(F)
+    stored = _at_least(scale, scheme.smallest_scale)
+    if scheme.scale_type == BFLOAT16:  # by hand, since CuPy may lack the type
+        bits = stored.view(np.uint32)
+        stored = np.where(np.isnan(stored), stored, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(F))
+    else:
+        stored = stored.astype(scheme.scale_type).astype(F)
     return np.where(empty, F(0), stored)
 
 

@@ -7,7 +7,9 @@ from collections.abc import Collection, Mapping
 
 from onnx_qmoe.dense import DensePlan, plan_dense
 from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.files.datafile import ALIGNMENT, INLINE_BELOW
 from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.qmoe.activations import substitute_error
 from onnx_qmoe.qmoe.formats import FORMATS, Precision
@@ -55,12 +57,18 @@ class Blueprint:
             return self.plans
         return list({weights_key(plan): plan for plan in reversed(self.plans)}.values())[::-1]
 
-    def output_bytes(self) -> int:
-        """An estimate."""
+    def output_bytes(self, at_most: bool = False) -> int:
+        """An estimate, or a bound."""
         nbytes, stored = self.loaded.nbytes, self.loaded.model.graph.initializers
         for plan in self.distinct_plans():
-            region = plan.layer.region
-            nbytes += plan.nbytes - plan.layer.weight_bytes - _BYTES_PER_NODE * len(region.nodes if region else ())
+            nbytes += plan.nbytes - plan.layer.weight_bytes
+        if at_most:  # the graph is taken not to shrink, and each new or moved tensor may waste its alignment
+            moved = [tensor for tensor in tensors_of(self.loaded.model) if tensor.nbytes >= INLINE_BELOW]
+            gone = sum(len(plan.layer.aliases) for plan in self.distinct_plans())
+            biases = sum(4 * len(p.layer.experts) * (p.shapes[0][0] + p.hidden) for p in self.plans if p.layer.experts[0].up.bias)
+            nbytes += biases + ALIGNMENT * (max(0, len(moved) - gone) + 8 * len(self.plans) + len(self.dense))
+        else:
+            nbytes -= _BYTES_PER_NODE * sum(len(plan.layer.region.nodes) for plan in self.plans if plan.layer.region)
         for each in {each.weights: each for each in self.dense}.values():
             # A head that shares the embedding's table leaves it in the file.
             users = [node for name in each.weights if name in stored for node in stored[name].consumers()]

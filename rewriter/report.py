@@ -33,7 +33,7 @@ class Cost:
 @dataclass
 class LayerCalibration:
     tokens_per_expert: list[int]
-    damage: float  # the measured harm of quantizing this layer alone, in the model's usual format
+    damage: float | None  # the harm of quantizing this layer alone in the usual format, if there was a budget to spend
     matrices_improved: int = 0  # those where the calibrated result beat plain search on held-out tokens
     matrices: int = 0
 

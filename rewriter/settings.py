@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnx_qmoe.qmoe.formats import FORMATS, Block, Precision, block_name
 from onnx_qmoe.text import parse_size
 
 EVERY_SCOPE = ("plan", "run", "files")
+_MOST_FEEDS = 1 << 14  # more than calibration has tokens for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +126,7 @@ def settle(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SCOPE) -> S
         device=value_of["device"],
         precision=precision,
         method=_method(value_of["method"], calibration is not None, precision),
-        calibration=os.fspath(calibration) if isinstance(calibration, os.PathLike) else calibration,
+        calibration=_calibration(calibration),
         max_size=_max_size(value_of["max_size"], calibration is not None),
         dense=value_of["dense"],
         exclude=tuple(_listed(value_of["exclude"])),
@@ -135,6 +137,15 @@ def settle(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SCOPE) -> S
         report=report_path(value_of["report"]),
         force=bool(value_of["force"]),
     )
+
+
+def _calibration(source: Any) -> Any:
+    """A path as text; feeds as a list, since a folder's models each go through them."""
+    if source is None or isinstance(source, (str, os.PathLike)):
+        return source and os.fspath(source)
+    if not isinstance(source, Iterable):
+        raise UsageError("calibration must be a path, 'auto', or an iterable of feeds")
+    return [source] if isinstance(source, Mapping) else list(itertools.islice(source, _MOST_FEEDS))
 
 
 def _method(request: str | None, calibrated: bool, precision: Precision) -> str:

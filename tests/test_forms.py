@@ -47,7 +47,7 @@ def test_rewrite_computes_the_same_function(name, run, out):
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", [*FORMS, *GATED, *PLAIN, "padded", "k-equals-e", "dropped-ids", "512-experts"])
 def test_rewrite_validates_on_cuda(name, dtype, out):
-    spec = dataclasses.replace(SPECS[name], dtype=dtype, opset=21)
+    spec = dataclasses.replace(SPECS[name], dtype=dtype, opset=24)
     validation = onnx_qmoe.rewrite(make_model(spec), out, format="int8").validation
     assert (validation.verdict, validation.qmoe_nodes_on_gpu) == ("passed", spec.layers)
 

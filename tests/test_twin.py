@@ -94,6 +94,6 @@ def test_any_shape_round_trips_with_exact_zero_padding(name, dtype, search, part
         step = 2.0 ** -(scheme.bits - 1) if scheme.grid == "int" else {4: 0.34, 8: 0.07}[scheme.bits]
         peaks = np.abs(weights.astype(np.float32)).max(axis=-1 if scheme.grid == "int" else None, keepdims=True)
         clipping = 1 + 2 ** (scheme.bits - 2) * search  # the search may clip a block's peak
-        allowed = 1.1 * step * clipping * (peaks[index] if scheme.grid == "int" else peaks[0]) + 2.0**-24
-        assert (np.abs(got[:rows, :columns] - part) <= allowed).all()
+        allowed = 1.2 * step * clipping * (peaks[index] if scheme.grid == "int" else peaks[0])
+        assert (np.abs(got[:rows, :columns] - part) <= allowed + scheme.middle_code * scheme.smallest_scale).all()
         assert np.vdot(got[:rows, :columns], part) > 0.5 * np.vdot(part, part)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
-_ALIGNMENT = 4096  # lets the runtime map tensors
+ALIGNMENT = 4096  # lets the runtime map tensors
 _COPY_BYTES = 32 << 20
 
 
@@ -81,7 +81,7 @@ class DataFile:
             return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
         if id(tensor) in self._placed:
             return FileTensor(self.path, self._placed[id(tensor)][1], tensor)
-        target = FileTensor(self.path, -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT, tensor)
+        target = FileTensor(self.path, -(-self.nbytes // ALIGNMENT) * ALIGNMENT, tensor)
         self._placed[id(tensor)] = tensor, target.offset or 0  # holding the tensor keeps its id unique
         self.nbytes = (target.offset or 0) + tensor.nbytes
         if isinstance(tensor, Pending):

@@ -74,10 +74,10 @@ def node_type(source: ir.DataType, target: str, precision: Precision, wide: bool
 
 def padded(size: int, target: str, scheme: Scheme) -> int:
     block = 1 if scheme.grid == "fp8" else scheme.block or 1
+    if scheme.zero_points and target != "cpu":
+        block *= 2  # CUDA misreads them when a row has one block, or for int4 any odd number
     multiple = math.lcm(GROUP if target == "cpu" else CUDA_MULTIPLE, block)
-    size = -(-size // multiple) * multiple
-    # CUDA misreads raw zero points when a row is a single block.
-    return size + multiple if scheme.zero_points and scheme.layout == "raw" and target != "cpu" and size == block else size
+    return -(-size // multiple) * multiple
 
 
 def plan_layer(entry: Entry, target: str, precision: Precision, search: bool = True, wide: bool = False) -> Plan:

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -86,8 +86,15 @@ class Runtime:
         source = model if isinstance(model, bytes) else str(model)
         return self._call("open", source, provider, data_folder and str(data_folder), optimize)
 
-    def run(self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str] | None = None) -> Feeds:
-        return self._call("run", dict(feeds), dict(in_place or {}))
+    def run(
+        self,
+        feeds: Mapping[str, np.ndarray],
+        in_place: Mapping[str, str] | None = None,
+        wanted: Sequence[str] = (),
+        carry: Mapping[str, str] | None = None,
+    ) -> Feeds:
+        """Every output, or the `wanted` ones. `carry` keeps outputs in the child, as inputs of the next run."""
+        return self._call("run", dict(feeds), dict(in_place or {}), list(wanted), dict(carry or {}))
 
     def close(self) -> None:
         if self._process is not None:

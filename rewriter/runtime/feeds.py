@@ -114,6 +114,11 @@ class FeedMaker:
     def has_cache(self) -> bool:
         return bool(self._caches) and len(self._presents) == len(self._caches)
 
+    @property
+    def carry(self) -> dict[str, str]:
+        """Each cache output, and the input that takes it in the next step."""
+        return {present: past for past, present in self._presents.items()}
+
     def batch_shape(self, batch: int, length: int) -> tuple[int, int]:
         """The given sizes, unless the model fixes its own."""
         leading = self.ids_name or next((name for name in self._shapes if name not in self._caches), "")
@@ -125,12 +130,13 @@ class FeedMaker:
     def draw_ids(self, batch: int, length: int, random: np.random.Generator) -> np.ndarray:
         return random.integers(self.vocabulary or _UNKNOWN_VOCABULARY, size=self.batch_shape(batch, length))
 
-    def make(self, ids: np.ndarray, past: int = 0, given: Mapping[str, Any] | None = None, seed: int = 0) -> Feeds:
+    def make(self, ids: np.ndarray, past: int = 0, given: Mapping[str, Any] | None = None, seed: int = 0, with_caches: bool = True) -> Feeds:
         """Feeds for these [B, S] tokens after `past` others, apart from those that are given."""
         given, random = dict(given or {}), np.random.default_rng(seed)
         fixed_pasts = [shape[2] for name in self._caches if self._is_key_or_value(name) and (shape := self._shapes[name])]
         past = next(filter(None, fixed_pasts), past)
-        made = {name: given[name] if name in given else self._make(name, ids, past, random) for name in self._shapes}
+        names = [name for name in self._shapes if with_caches or name not in self._caches]
+        made = {name: given[name] if name in given else self._make(name, ids, past, random) for name in names}
         return self.typed(made | {name: array for name, array in given.items() if name in self._optional})
 
     def typed(self, feeds: Mapping[str, Any]) -> Feeds:

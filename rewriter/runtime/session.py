@@ -43,10 +43,10 @@ class Session:
             self.placed = open_model(self.runtime, self._model, self.provider, scratch)
         return self
 
-    def run(self, feeds: Feeds) -> Feeds:
+    def run(self, feeds: Feeds, wanted: Sequence[str] = (), carry: dict[str, str] | None = None) -> Feeds:
         types = {value.name: value.dtype for value in self._model.graph.inputs}
         cast = {n: a.astype(dtype.numpy()) for n, a in feeds.items() if (dtype := types.get(n)) is not None}
-        return self.runtime.run(cast, self._in_place)
+        return self.runtime.run(cast, self._in_place, wanted, carry)
 
 
 def sessions(
@@ -78,6 +78,10 @@ class LayerTaps:
         self._x, self._y, self._choice = map(taps.watch, (layer.x, layer.y, routing.choice))
         self._weights = routing.weights and taps.watch(routing.weights)
         self._addends = [taps.watch(addend) for addend in layer.addends]
+
+    @property
+    def names(self) -> list[str]:
+        return [self._x, self._y, self._choice, *filter(None, [self._weights]), *self._addends]
 
     def read(self, outputs: Feeds) -> Traffic | None:
         """None if the layer is in a branch that did not run."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,26 +76,40 @@ class Taps:
         self._model.graph.inputs.append(value)
         return value
 
-    def override(self, value: ir.Value, dtype: ir.DataType) -> Override:
-        """Its users see the given input instead while the switch is on."""
-        build, producer, graph = self._build, value.producer(), value.graph
+    def _intercept(self, value: ir.Value, dtype: ir.DataType, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        """Give the value's users `change(value)` instead. Returns the value as float32."""
+        build, producer, graph, users = self._build, value.producer(), value.graph, list(value.uses())
         assert producer is not None and isinstance(graph, ir.Graph)
-        self._switch = self._switch or self._input(ir.DataType.BOOL)
-        given, users = self._input(FLOAT), list(value.uses())
         own = build.op("Cast", value, dtype=FLOAT, to=int(FLOAT))
-        used = build.op("Cast", build.op("Where", self._switch, given, own), to=int(dtype))
+        used = build.op("Cast", change(own), to=int(dtype))
         graph.insert_after(producer, build.nodes)
         build.nodes = []
         for user, index in users:
             user.replace_input_with(index, used)
         if graph is not self._model.graph and value.is_graph_output():
             graph.outputs[graph.outputs.index(value)], used.dtype = used, dtype
+        return own
+
+    def override(self, value: ir.Value, dtype: ir.DataType) -> Override:
+        """Its users see the given input instead while the switch is on."""
+        switch = self._switch = self._switch or self._input(ir.DataType.BOOL)
+        given = self._input(FLOAT)
+        own = self._intercept(value, dtype, lambda own: self._build.op("Where", switch, given, own))
         self._given.append(given.name or "")
         return Override(self.watch(own), self._given[-1])
 
+    def nudge(self, value: ir.Value, dtype: ir.DataType, width: int) -> str:
+        """The name of a new input, [T, width] or a scalar, that is added to the value."""
+        build, added = self._build, self._input(FLOAT)
+
+        def add(own: ir.Value) -> ir.Value:
+            return build.op("Reshape", build.op("Add", build.reshape(own, [-1, width]), added), build.op("Shape", own))
+
+        self._intercept(value, dtype, add)
+        self._given.append(added.name or "")
+        return self._given[-1]
+
     def feeds(self, given: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
         """The added inputs: with `given` the switch is on, else off."""
-        if self._switch is None:
-            return {}
-        unused = dict.fromkeys(self._given, np.zeros((), np.float32))
-        return unused | (given or {}) | {self._switch.name or "": np.array(given is not None)}
+        switch = {self._switch.name or "": np.array(given is not None)} if self._switch else {}
+        return dict.fromkeys(self._given, np.zeros((), np.float32)) | (given or {}) | switch

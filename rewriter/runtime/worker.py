@@ -23,6 +23,7 @@ class Worker:
     def __init__(self) -> None:
         self._session: Any = None
         self._provider = "cpu"
+        self._carried: dict[str, Any] = {}
         self._has_cuda_libraries = False
 
     def open(self, model: bytes | str, provider: str, data_folder: str | None, optimize: bool) -> dict[str, list[str]]:
@@ -49,30 +50,34 @@ class Worker:
             placed["cuda" if part.ep_name == _PROVIDERS["cuda"] else "cpu"] += [n.op_type for n in part.get_nodes()]
         return placed
 
-    def run(self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str]) -> dict[str, np.ndarray]:
-        """`in_place` maps outputs to the inputs whose buffers they must share."""
-        binding, kept = self._session.io_binding(), {}
-        for name, array in feeds.items():
-            array = np.array(array, order="C")
+    def run(
+        self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str], wanted: list[str] | None, carry: Mapping[str, str]
+    ) -> dict[str, np.ndarray]:
+        """Both mappings go from outputs to inputs: `in_place` ones share a buffer; `carry` ones stay for the next run."""
+        binding, arrays = self._session.io_binding(), [np.array(array, order="C") for array in feeds.values()]
+        values = {name: value for name, value in self._carried.items() if name in carry.values()}
+        for name, array in zip(feeds, arrays, strict=True):
             if array.dtype == ml_dtypes.bfloat16:
-                value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
+                values[name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
             else:
                 device = self._provider if name in in_place.values() else "cpu"
-                value = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
-            kept[name] = value, array
+                values[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
+        for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
-        names = [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
-        for name in names:
-            if name in in_place and kept[in_place[name]][0].device_name() == self._provider:
-                binding.bind_ortvalue_output(name, kept[in_place[name]][0])
+        wanted = wanted or [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
+        for name in (names := [*wanted, *carry]):
+            if name in in_place and values[in_place[name]].device_name() == self._provider:
+                binding.bind_ortvalue_output(name, values[in_place[name]])
             else:
-                binding.bind_output(name, "cpu")
+                binding.bind_output(name, self._provider if name in carry else "cpu")
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return {name: _to_numpy(value) for name, value in zip(names, binding.get_outputs(), strict=True)}
+        results = dict(zip(names, binding.get_outputs(), strict=True))
+        self._carried = {past: values[past] if name in in_place else results[name] for name, past in carry.items()}
+        return {name: _to_numpy(results[name]) for name in wanted}
 
     def close(self) -> None:
-        self._session = None
+        self._session, self._carried = None, {}
 
 
 def _to_numpy(value: Any) -> np.ndarray:

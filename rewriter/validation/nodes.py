@@ -29,9 +29,11 @@ def silent_faults(found: QmoeNode, providers: Collection[str]) -> Iterator[str]:
     if "cuda" in providers:
         if found.dtype == ir.DataType.FLOAT:
             yield "CUDA has no float32 QMoE, so the node moves to the CPU"
-        single_block = scheme.block in (found.fc1.shape[1], found.fc2.shape[1])
-        if scheme.zero_points and found.layout == "raw" and single_block:
-            yield "CUDA misreads raw zero points when a row is a single block"
+        for each in (found.fc1, found.fc2) if scheme.zero_points and scheme.block else ():
+            blocks = each.shape[1] // (scheme.block or 1)
+            if (blocks == 1 and found.layout == "raw") or (blocks % 2 and each.scheme.bits == 4):
+                yield f"CUDA misreads zero points when a row has an odd number of blocks, as its {blocks}"
+                break
 
 
 def differences(found: QmoeNode, layer: MoeLayer) -> Iterator[str]:

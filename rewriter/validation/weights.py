@@ -38,7 +38,7 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return float(np.einsum("ij,ij->i", left, right).sum(dtype=np.float64))
 
 
-def _rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
+def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
     plain = dataclasses.replace(scheme, search=False, layout="raw")
     multiple = math.lcm(GROUP, scheme.block or 1)
     shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
@@ -63,8 +63,8 @@ def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme) -> Fit:
         if not energy:
             return Fit(0.0 if lost == 0 else math.inf, 0.0, 1.0)
         error, gain = math.sqrt(lost / energy), 1 + _dot(difference, wanted) / energy
-    fit = Fit(error, _rounding_cost(original[:: max(1, rows // _SAMPLED_ROWS)], scheme), gain)
-    return fit if fit.is_sound else fit._replace(expected=_rounding_cost(original, scheme))
+    fit = Fit(error, rounding_cost(original[:: max(1, rows // _SAMPLED_ROWS)], scheme), gain)
+    return fit if fit.is_sound else fit._replace(expected=rounding_cost(original, scheme))
 
 
 def sides(decoded: Mlp, original: Mlp) -> list[tuple[str, Affine, Affine]]:

@@ -1,0 +1,180 @@
+"""KL from the float model on held-out text, for each way of quantizing a trained model. Runs on the CPU.
+
+    python -m benchmarks.quality EXPORT_FOLDER [ROW ...]
+
+The text comes with Python, so that anyone can repeat the run: its language reference, the prose of its
+docstrings, and its source. Calibration and evaluation take different topics and different modules.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import dataclasses
+import functools
+import shutil
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+import onnx_qmoe
+from benchmarks.common import show
+from onnx_qmoe.blueprint import draw_up
+from onnx_qmoe.command import Command
+from onnx_qmoe.cupy_kernels.layout import pack
+from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.cupy_kernels.twin import assemble
+from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.files.load import load
+from onnx_qmoe.machine import choose_device
+from onnx_qmoe.reference import log_softmax
+from onnx_qmoe.runtime.feeds import FeedMaker
+from onnx_qmoe.runtime.session import Session
+from onnx_qmoe.settings import settle
+from onnx_qmoe.splice import Splice
+from onnx_qmoe.writer import write_model
+
+SEQUENCES, LENGTH = 9, 512
+ROWS = {
+    "rtn": {"method": "rtn"},
+    "default": {},
+    "auto": {"calibration": "auto"},
+    "text": {"calibration": "text"},
+    "text, pure int4": {"calibration": "text", "layer_format": "*=int4"},
+    "block 128": {"block_size": 128},
+    "zero points": {"zero_points": True},
+    **{name: {"format": name} for name in ("int8", "int3", "int2", "mxfp4", "nvfp4")},
+    "fp8": {"format": "fp8", "target": "cuda"},
+    "dense int8": {"dense": "int8"},
+    "dense int4": {"dense": "int4"},
+}
+PEERS = ("absmax/8", "accuracy_level=4", "MatMulNBitsQuantizer", "Olive k-quant")
+
+
+def texts(half: int) -> list[str]:
+    """Three kinds of text. Halves 0 and 1 share no topic and no module."""
+    modules = [path.read_text(encoding="utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[half::2]]
+    prose = [text for source in modules if len(text := ast.get_docstring(ast.parse(source)) or "") > 500]
+    reference = [topics[name] for name in sorted(topics) if len(topics[name]) < 12000][half::2]
+    return ["\n\n".join(reference), "\n\n".join(prose), "\n\n".join(source[len(source) // 2 :][:3000] for source in modules)]
+
+
+def evaluation_ids(folder: Path) -> np.ndarray:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    kinds = [list(tokenizer.encode(text).ids) for text in texts(1)]
+    return np.array([ids[n * len(ids) // 4 :][:LENGTH] for ids in kinds for n in range(1, SEQUENCES // 3 + 1)])
+
+
+def absmax_over_eight(source: Path, output: Path) -> None:
+    """What CudaQuantizer computes: int4 in blocks of 32, with the scale absmax / 8."""
+
+    def matrix(plan, which: int, expert: int) -> Packed:
+        parts = [read_weight(linear.matrix) for linear in plan.parts(plan.layer.experts[expert])[which]]
+        blocks = assemble(parts, plan.shapes[which], plan.scheme).reshape(plan.shapes[which][0], -1, 32)
+        scales = np.abs(blocks).max(axis=2, keepdims=True) / 8
+        codes = (np.rint(blocks / np.maximum(scales, 1e-30)).clip(-8, 7) + 8).astype(np.uint8)
+        return Packed(pack(codes.reshape(1, *plan.shapes[which]), plan.scheme), scales[None, ..., 0].astype(plan.scheme.scale_type))
+
+    with Command("rewrite", source, None, None) as command:
+        blueprint = draw_up(load(source), settle({"target": "cpu"}), command.prover)
+    splice = Splice(blueprint.loaded.model, device := choose_device("cpu"))
+    splice.apply(blueprint.plans, ready={plan.entry.index: functools.partial(matrix, plan) for plan in blueprint.plans})
+    write_model(blueprint.loaded.model, splice.jobs, output, device, None)
+
+
+def with_accuracy_level(source: Path, output: Path) -> None:
+    import onnx
+
+    onnx_qmoe.rewrite(source, output, target="cpu", no_validate=True)
+    model = onnx.load(output, load_external_data=False)
+    for node in (node for node in model.graph.node if node.op_type == "QMoE"):
+        node.attribute.append(onnx.helper.make_attribute("accuracy_level", 4))
+    output.write_bytes(model.SerializeToString())
+
+
+def matmul_nbits_quantizer(source: Path, output: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(str(source), block_size=32, is_symmetric=True)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(output), use_external_data_format=True)
+
+
+def olive_k_quant(source: Path, output: Path) -> None:
+    from olive.model import ONNXModelHandler
+    from olive.passes.olive_pass import create_pass_from_dict
+    from olive.passes.onnx.kquant_quantization import OnnxKQuantQuantization
+
+    quantizer = create_pass_from_dict(OnnxKQuantQuantization, {"block_size": 32, "save_as_external_data": True}, disable_search=True)
+    quantizer.run(ONNXModelHandler(str(source)), str(output))
+
+
+@dataclasses.dataclass
+class Runner:
+    maker: FeedMaker
+    ids: np.ndarray
+    scratch: Path
+
+    def log_probabilities(self, path: Path):
+        """Through our own session, which decodes the formats that the CPU has no kernel for."""
+        with Command("validate", path, None, None) as command:
+            session = Session(command.runtime, load(path).model, "cpu", {}).open(self.scratch, path)
+            for row in self.ids:
+                yield log_softmax(session.run(self.maker.make(row[None]), ["logits"])["logits"][0].astype(np.float32))
+
+    def tokens_a_second(self, path: Path) -> float:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        names, feeds, times = [output.name for output in session.get_outputs()], self.maker.make(self.ids[:1, :8]), []
+        for step in range(13):
+            started = time.perf_counter()
+            outputs = dict(zip(names, session.run(None, feeds), strict=True))
+            times.append(time.perf_counter() - started)
+            feeds = self.maker.next_step(feeds, outputs, self.ids[:1, 8 + step])
+        return 1 / float(np.median(times[3:]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a float32 export with its tokenizer.json")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {'; '.join([*ROWS, *PEERS[1:]])}")
+    arguments = parser.parse_args()
+    source, makers = arguments.folder / "model.onnx", (absmax_over_eight, with_accuracy_level, matmul_nbits_quantizer, olive_k_quant)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        (text := scratch / "text.txt").write_text("\n\n".join(kind[:40000] for kind in texts(0)), encoding="utf-8")
+        runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder), scratch)
+        reference = list(runner.log_probabilities(source))
+        table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s", "in int8"]]
+        table.append(["float", 0, 0, 0, "100%", f"{load(source).nbytes / 1e6:.0f}", "", f"{runner.tokens_a_second(source):.1f}", ""])
+        baseline = None
+        for row in [PEERS[0], *(arguments.rows or [*ROWS, *PEERS[1:]])]:
+            output, wider, started = scratch / "out" / "model.onnx", [], time.perf_counter()
+            output.parent.mkdir()
+            if row in ROWS:
+                options = {"target": "cpu"} | {key: text if value == "text" else value for key, value in ROWS[row].items()}
+                layers = onnx_qmoe.rewrite(source, output, no_validate=True, device="cpu", **options).layers
+                wider = [layer.index for layer in layers if layer.format == "int8" and "calibration" in options]
+            else:
+                makers[PEERS.index(row)](source, output)
+            seconds, divergences, agreements = time.perf_counter() - started, [], []
+            for got, wanted in zip(runner.log_probabilities(output), reference, strict=True):
+                divergences.append((np.exp(wanted) * (wanted - got)).sum(axis=1))
+                agreements.append(got.argmax(axis=1) == wanted.argmax(axis=1))
+            kl = np.array(divergences)
+            baseline = baseline or kl.mean()
+            figures = [f"{kl.mean():.4f}", f"{kl.mean() / baseline:.2f}", f"{kl[:, 1:].mean():.4f}", f"{np.mean(agreements):.1%}"]
+            speed = "-" if row == "fp8" else f"{runner.tokens_a_second(output):.1f}"
+            table.append([row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))])
+            print(*table[-1], sep=" | ", flush=True)
+            shutil.rmtree(output.parent)
+        show(f"KL in nats a token on {SEQUENCES} x {LENGTH} tokens", table)
+
+
+if __name__ == "__main__":
+    main()
