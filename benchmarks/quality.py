@@ -21,7 +21,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
-from tokenizers import Tokenizer
 
 import onnx_qmoe
 from benchmarks.common import show
@@ -36,6 +35,7 @@ from onnx_qmoe.machine import choose_device
 from onnx_qmoe.reference import log_softmax
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.session import Session
+from onnx_qmoe.runtime.tokenizer import find_tokenizer
 from onnx_qmoe.settings import settle
 from onnx_qmoe.splice import Splice
 from onnx_qmoe.writer import write_model
@@ -66,7 +66,7 @@ def texts(half: int) -> list[str]:
 
 
 def evaluation_ids(folder: Path) -> np.ndarray:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = find_tokenizer(folder)
     kinds = [list(tokenizer.encode(text).ids) for text in texts(1)]
     return np.array([ids[n * len(ids) // 4 :][:LENGTH] for ids in kinds for n in range(1, SEQUENCES // 3 + 1)])
 

@@ -17,7 +17,7 @@ from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.files.folders import only_model
 from onnx_qmoe.files.load import Loaded, ModelLike, load
-from onnx_qmoe.files.staging import check_output, staged
+from onnx_qmoe.files.staging import check_output, staged, without_detours
 from onnx_qmoe.machine import choose_device
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.progress import ProgressCallback
@@ -56,7 +56,7 @@ def repack(
         source, result = only_model(model), command.report
         command.protect(inputs)
         loaded = _marked(command.load(source), source_layout)
-        check_output(Path(output), command.inputs, is_folder=False, force=force)
+        check_output(destination := without_detours(Path(output)), command.inputs, is_folder=False, force=force)
         feeds = given_feeds(inputs, loaded)
         planned = _plan(loaded.model, target)
         plans = [plan for plan, _ in planned]
@@ -66,7 +66,8 @@ def repack(
         result.cost = sum((plan.cost() for plan in plans), Cost())
         if any(plan.scheme.grid == "int" and plan.dtype.bitwidth < found.dtype.bitwidth for plan, found in planned):
             result.notes.append("the codes are the same, but float32 scales and biases are rounded to CUDA's float16")
-        with staged(Path(output)) as stage:
+        with staged(destination) as stage:
+            check_output(destination, command.inputs, is_folder=False, force=force)  # another run may have finished
             device = choose_device("cpu")
             splice = Splice(loaded.model, device)
             splice.apply(plans, ready={p.entry.index: functools.partial(_converted, found, p) for p, found in planned})

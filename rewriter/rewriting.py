@@ -14,7 +14,7 @@ from onnx_qmoe.command import Command
 from onnx_qmoe.errors import OutputError, UsageError
 from onnx_qmoe.files import folders
 from onnx_qmoe.files.load import Loaded, ModelLike, load
-from onnx_qmoe.files.staging import Stage, check_output, require_room, staged
+from onnx_qmoe.files.staging import Stage, check_output, require_room, staged, without_detours
 from onnx_qmoe.folder_report import go_ahead_in_folder, sum_up
 from onnx_qmoe.machine import Device, choose_device
 from onnx_qmoe.options import Options, PathLike
@@ -35,7 +35,7 @@ def rewrite(
     """
     settings = settle(options)
     folder = folders.as_folder(model)
-    destination = default_output(model) if output is None else Path(output)
+    destination = default_output(model) if output is None else without_detours(Path(output))
     with Command("rewrite", model, settings.report, progress) as command, ThreadPoolExecutor(1) as background:
         command.protect(settings.inputs, settings.calibration)
         # Starting CUDA takes as long as reading a large graph, so the two overlap.
@@ -78,10 +78,13 @@ class _Rewriter:
 
     def file(self, source: ModelLike, output: Path) -> None:
         loaded = self.command.load(source)
+        if self.settings.device.startswith("cuda"):
+            self.device.result()  # a missing GPU is reported before anything else
         self._check_output(output, is_folder=False)
         blueprint = self._draw_up(loaded)
         blueprint.require_go_ahead(self.command.report)
         with staged(output) as stage:
+            self._check_output(output, is_folder=False)  # another run may have finished meanwhile
             self._model(source, blueprint, stage.result, stage, self.command.report)
             self._publish(stage)
 
@@ -98,6 +101,7 @@ class _Rewriter:
         others, notes = folders.side_files(folder, replaced, needed)
         carried = sum(file.stat().st_size for file in others)
         with staged(output) as stage:
+            self._check_output(output, is_folder=True)  # another run may have finished meanwhile
             require_room(stage.scratch, carried + sum(blueprint.output_bytes() for blueprint in chosen))
             try:
                 for blueprint, part in zip(chosen, report.models, strict=True):

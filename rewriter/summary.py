@@ -13,6 +13,7 @@ from onnx_qmoe.text import plural, quantity, size
 
 Table = list[list[str]]  # the header first
 
+_INPUTS = {"text": "a paragraph of text", "drawn": "random inputs", "given": "your inputs", None: None}
 _LISTED_OUTPUTS = 6  # more than this many, such as caches, are shown as their worst
 
 
@@ -80,6 +81,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("size", f"{size(report.bytes_before)} -> {about}{size(report.bytes_after)}{experts}"))
     if report.command != "inspect" and report.exit_status != 3:
         rows += [("device", report.device), ("time", f"{report.seconds:.1f} s")]
+    if report.validation and report.validation.outputs:
+        rows.append(("checked on", _INPUTS[report.validation.inputs]))
     return [(name, value) for name, value in rows if value]
 
 

@@ -67,13 +67,15 @@ def first_steps(output: ir.Value) -> tuple[list[ir.Value], int | None]:
     """What multiplies one core's output before it joins a sum, and its place in a Concat on the way."""
     factors: list[ir.Value] = []
     value, place = output, None
-    while len(following := readers(value)) == 1 and (step := step_of(following[0], {value})):
+    # Any other user is for `combine_of` to object to, by name.
+    while found := next(((node, step) for node in readers(value) if (step := step_of(node, {value}))), None):
+        node, step = found
         factors += step.factors
-        if following[0].op_type == "Concat" and len(following[0].inputs) > 1:
-            place = following[0].inputs.index(value)
+        if node.op_type == "Concat" and len(node.inputs) > 1:
+            place = node.inputs.index(value)
         if step.sums:
             break
-        value = following[0].outputs[0]
+        value = node.outputs[0]
     return factors, place
 
 

@@ -170,8 +170,8 @@ def _last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection,
     """The projection that starts with this product, its input and its output. None for a later one of a Concat."""
     products, output = (product,), product.node.outputs[0]
     hidden = through_moves(product.data, seen)
-    following = readers(output)
-    if len(following) == 1 and op_of(joined := following[0]) == "Concat" and maker(hidden, "Gather", "Split", "Slice"):
+    joined = next((node for node in readers(output) if op_of(node) == "Concat"), None)
+    if joined is not None and maker(hidden, "Gather", "Split", "Slice"):
         if joined.inputs[0] is not output:
             return None
         members = tuple(filter(None, map(product_of, operands(joined))))

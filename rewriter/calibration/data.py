@@ -70,7 +70,7 @@ def _from_text(path: Path, maker: FeedMaker, folder: Path | None) -> list[Feeds]
         starts = range(0, len(text), len(text) // _PIECES + 1)
         text = "\n\n".join(text[start : start + _MOST_CHARACTERS // _PIECES] for start in starts)
     if (ids := encode(tokenizer, text, maker.vocabulary)) is None:
-        raise InputError("the tokenizer beside the model gives ids that the model has no embedding for")
+        raise InputError(f"the tokenizer beside the model fails on {path}, or gives ids that the model has no embedding for")
     start = start_of_text(tokenizer, maker.vocabulary)
     ids = ids[len(start) :]
     batch, length = maker.batch_shape(1, min(SEQUENCE_LENGTH, max(_FEWEST_TOKENS, len(ids) // HELD_OUT_EVERY)))

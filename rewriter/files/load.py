@@ -18,7 +18,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors
+from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.files.tidy import tidy
 from onnx_qmoe.text import first_line, size
 
@@ -37,6 +37,12 @@ class Loaded:
     path: Path | None
     files: set[Path]  # every file that the model is made of, with links resolved
     nbytes: int
+
+    @property
+    def names(self) -> set[str]:
+        """The same files, as the model's folder names them."""
+        locations = {os.fspath(tensor.location) for tensor in tensors_of(self.model) if isinstance(tensor, FileTensor)}
+        return locations | ({self.path.name} if self.path else set())
 
 
 @contextlib.contextmanager

@@ -19,23 +19,30 @@ _SUFFIX = ".qmoe-partial"
 _LOCK = "lock"
 
 
+def without_detours(path: Path) -> Path:
+    """A path that ends in a name and has no `..`, so that it means the same before and after its folders are made."""
+    if ".." not in path.parts and path.name:
+        return path
+    return path.parent.resolve() / path.name if path.name not in ("", "..") else path.resolve()
+
+
 def data_path(model: Path) -> Path:
     return model.with_name(model.name + ".data")
 
 
 def check_not_an_input(path: Path, inputs: Collection[Path]) -> None:
     """`inputs` are resolved. The comparison is by identity, so no link or spelling gets past it."""
-    if not path.exists():
+    real = Path(os.path.realpath(path))
+    if not real.exists():
         return
-    real = path.resolve()
     for source in inputs:
-        if source.exists() and (os.path.samefile(path, source) or source.is_relative_to(real)):  # noqa: PTH121
-            what = "holds" if path.is_dir() and path != source else "is"
+        if source.exists() and (real.samefile(source) or source.is_relative_to(real)):
+            what = "holds" if real.is_dir() and real != source else "is"
             raise OutputError(f"{path} {what} the input {source}, which is never overwritten; choose another output")
 
 
 def check_output(output: Path, inputs: Collection[Path], *, is_folder: bool, force: bool) -> None:
-    paths = [output] if is_folder else [output, data_path(output)]
+    paths = [output] if is_folder or not output.name else [output, data_path(output)]
     for path in paths:
         check_not_an_input(path, inputs)
     for path in paths:

@@ -28,6 +28,7 @@ class Session:
         self.runtime, self.provider, self._model = runtime, provider, model
         self._in_place = in_place
         self.stand_ins: list[str] = []
+        self.is_the_file = False
         self.placed: dict[str, list[str]] = {}
 
     def open(self, scratch: Path, file: Path | None = None, decode: bool = False) -> Session:
@@ -37,7 +38,8 @@ class Session:
         self.runtime.close()
         if (self.provider == "cpu" or standins.DECODED in self.stand_ins) and needed > (free := free_memory()):
             raise RuntimeFailure(f"it needs about {size(needed)} of memory, and {size(free)} are free")
-        if file is not None and not self.stand_ins:
+        self.is_the_file = file is not None and not self.stand_ins
+        if file is not None and self.is_the_file:
             self.placed = self.runtime.open(file, self.provider)
         else:
             self.placed = open_model(self.runtime, self._model, self.provider, scratch)

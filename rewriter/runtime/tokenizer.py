@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def find_tokenizer(folder: Path | None) -> Any | None:
@@ -13,16 +17,24 @@ def find_tokenizer(folder: Path | None) -> Any | None:
     for place in () if folder is None else (folder, folder.absolute().parent):
         if (file := place / "tokenizer.json").is_file():
             try:
-                return Tokenizer.from_file(str(file))
+                return _load(file)
             except Exception:  # the library raises nothing more specific
                 return None
     return None
+
+
+def _load(file: Path) -> Any:
+    """Without padding or truncation, under the interface of either tokenizers 0.x or 1.x."""
+    settings = json.loads(file.read_text(encoding="utf-8-sig")) | {"padding": None, "truncation": None}
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def encode(tokenizer: Any, text: str, vocabulary: int | None) -> list[int] | None:
     """None if the tokenizer gives ids that the model has no embedding for."""
     try:
         ids = list(tokenizer.encode(text).ids)
-    except Exception:
+    except Exception as error:  # such as a word that it has no token for
+        logger.warning("the tokenizer fails: %s", error)
         return None
     return ids if max(ids, default=0) < (vocabulary or 2**63) else None

@@ -141,6 +141,8 @@ class LayerChecker:
         # Rounding moves a few tokens across a router's threshold; a fault moves most of them.
         if rerouted > 1 + len(mixing) * (0.05 if self.layer.dtype == ir.DataType.FLOAT else 0.3):
             self.fail("wiring", f"on the original's own input it sends {rerouted} of {len(mixing)} tokens to other experts")
+        if tied.sum() > 1 + 0.7 * len(mixing):
+            self.fail("wiring", f"its logits tie for {tied.sum()} of {len(mixing)} tokens, and the providers break ties differently")
         if not judged.any():
             return
         norms = np.linalg.norm((original - addend)[judged].astype(np.float64), axis=1)

@@ -87,7 +87,7 @@ class WholeModel:
             session = Session(self.runtime, self.after.model, self.result.provider, self.maker.in_place)
             self._run_plainly(session, steps, guide)
             if guide is not None:
-                if not session.stand_ins:  # the plain run had the file itself
+                if session.is_the_file:
                     session.open(self.scratch)
                 for step in steps:
                     self._run_guided(session, guide, step, pairs, layers, dict(zip([d.node for d in dense], originals, strict=True)))
@@ -161,7 +161,7 @@ class WholeModel:
         result.qmoe_nodes_on_gpu = session.placed["cuda"].count("QMoE")
         if result.provider == "cuda" and (fallen := session.placed["cpu"].count("QMoE")):
             self.fail(f"{fallen} of its QMoE nodes fell back to the CPU")
-        added = guide.taps.feeds() if guide and session.stand_ins else {}
+        added = guide.taps.feeds() if guide and not session.is_the_file else {}
         for step in steps:
             outputs = session.run(step.feeds | added)
             for name in (name for name in self.names if name in step.outputs):

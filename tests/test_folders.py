@@ -1,0 +1,72 @@
+import json
+import shutil
+
+import onnx
+import pytest
+from helpers import find_nodes, save, snapshot
+from synthetic import Spec, make_model, write_model
+
+import onnx_qmoe
+
+
+@pytest.fixture
+def folder(export, tmp_path):
+    root = tmp_path / "model"
+    write_model(Spec(), root / "decoder" / "model.onnx")
+    save(make_model(Spec("fused-moe")), root / "onnx" / "draft.onnx", save_as_external_data=True, location="draft.onnx_data")
+    save(onnx.load(export("llama-optimum-fp32")), root / "vision" / "model.onnx", save_as_external_data=True, location="model.onnx.data")
+    shutil.copyfile(export("gptoss-genai_cpu-fp32").with_name("genai_config.json"), root / "genai_config.json")
+    for name in ("tokenizer.json", "chat_template.jinja", ".gitattributes", "model.safetensors", "old.onnx.data", ".cache/lock"):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(name)
+    return root
+
+
+def test_moe_models_are_rewritten_and_the_rest_is_carried_over(folder):
+    report = onnx_qmoe.rewrite(folder, target="cpu")
+    before, after = snapshot(folder), snapshot(output := folder.with_name("model-qmoe"))
+    carried = [".gitattributes", "chat_template.jinja", "genai_config.json", "tokenizer.json", "vision/model.onnx", "vision/model.onnx.data"]
+    written = ["decoder/model.onnx", "decoder/model.onnx.data", "onnx/draft.onnx", "onnx/draft.onnx.data"]
+    files = {path.as_posix(): content for path, content in after.items() if content}
+    assert sorted(files) == sorted(carried + written)
+    assert all(content == before[path] for path, content in after.items() if path.as_posix() in carried)
+    assert all(find_nodes(onnx.load(output / name), "QMoE") for name in written[::2])
+    assert [part.validation.verdict for part in report.models] == ["passed", "passed"]
+    assert report.bytes_after == sum(map(len, files.values()))
+    assert len([note for note in report.notes if "was not copied" in note]) == 2
+    assert not any("genai_config.json" in note for note in report.notes)
+    assert len(onnx_qmoe.inspect(folder).models) == 2
+
+
+def test_a_provider_that_the_target_cannot_serve_is_warned_of(folder):
+    assert any("selects the cpu provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True).notes)
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["model"]["decoder"]["session_options"]["provider_options"] = [{"cuda": {}}]
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    assert not any("provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True, force=True).notes)
+
+
+def test_one_refused_model_stops_the_folder_unless_partial(folder):
+    save(make_model(Spec(router="signed")), folder / "odd.onnx")
+    with pytest.raises(onnx_qmoe.RefusedError, match=r"odd\.onnx"):
+        onnx_qmoe.rewrite(folder)
+    assert not folder.with_name("model-qmoe").exists()
+    onnx_qmoe.rewrite(folder, allow_partial=True, no_validate=True)
+    assert (folder.with_name("model-qmoe") / "odd.onnx").read_bytes() == (folder / "odd.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(("output", "cause"), [("model", "never overwritten"), (".", "never overwritten"), ("model/out", "inside the input"), ("letters", "even --force keeps it")])
+def test_force_never_replaces_the_input_or_a_folder_that_is_no_model(output, cause, folder):
+    (folder.parent / "letters").mkdir()
+    (folder.parent / "letters" / "to-keep.txt").write_text("Dear all")
+    before = snapshot(folder.parent)
+    with pytest.raises(onnx_qmoe.OutputError, match=cause):
+        onnx_qmoe.rewrite(folder, folder.parent / output, force=True)
+    assert snapshot(folder.parent) == before
+
+
+def test_a_link_out_of_the_folder_is_not_followed(folder):
+    (secret := folder.parent / "secret.txt").write_text("private")
+    (folder / "notes.txt").symlink_to(secret)
+    report = onnx_qmoe.rewrite(folder, no_validate=True)
+    assert not (folder.with_name("model-qmoe") / "notes.txt").exists() and any("notes.txt" in note for note in report.notes)
