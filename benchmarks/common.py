@@ -49,7 +49,9 @@ def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = Non
     baseline, resident, gpu, phases = gpu_bytes() if gpu_bytes else 0, 0, 0, []
     started = time.perf_counter()
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    reader = threading.Thread(target=lambda: phases.extend((time.perf_counter() - started, s.strip()) for s in process.stdout))
+    reader = threading.Thread(
+        target=lambda: phases.extend((time.perf_counter() - started, s.strip()) for s in process.stdout)
+    )
     reader.start()
     while process.poll() is None:
         try:

@@ -62,10 +62,15 @@ def main() -> None:
                 # Gate and up are separate sources whose rows alternate in the output, as in a real fc1.
                 halves = [resident_matrices(part) for part in (stack[:, : ROWS // 2], stack[:, ROWS // 2 :])]
                 matrices = [gate + up for gate, up in zip(*halves, strict=True)]
-                rtn, search = (Launch(matrices, dtype, (ROWS, COLUMNS), dataclasses.replace(scheme, search=on)) for on in (False, True))
+                rtn, search = (
+                    Launch(matrices, dtype, (ROWS, COLUMNS), dataclasses.replace(scheme, search=on))
+                    for on in (False, True)
+                )
                 rate = (weights.nbytes + sum(array.nbytes for array in rtn.outputs.values())) / gpu_seconds(rtn.run)
                 searched = weights.nbytes / gpu_seconds(search.run)
-                rows.append([name, f"{dtype} {order}", f"{rate / 1e9:.0f}", f"{rate / copy_rate:.0%}", f"{searched / 1e9:.0f}"])
+                rows.append(
+                    [name, f"{dtype} {order}", f"{rate / 1e9:.0f}", f"{rate / copy_rate:.0%}", f"{searched / 1e9:.0f}"]
+                )
     show(f"Kernels; a device copy moves {copy_rate / 1e9:.0f} GB/s", rows)
     try:
         print(f"\nEager PyTorch, rtn without prepacking: {half.nbytes / eager_pytorch(half) / 1e9:.0f} GB/s of input")

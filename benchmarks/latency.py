@@ -25,7 +25,9 @@ class Timed:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        provider = ("CUDAExecutionProvider", {"enable_cuda_graph": int(graph)}) if DEVICE == "cuda" else "CPUExecutionProvider"
+        provider = (
+            ("CUDAExecutionProvider", {"enable_cuda_graph": int(graph)}) if DEVICE == "cuda" else "CPUExecutionProvider"
+        )
         self.session = onnxruntime.InferenceSession(path, options, [provider], enable_fallback=False)
 
     def cpu_nodes(self) -> int:
@@ -54,7 +56,9 @@ def bare_node(path: Path) -> Path:
     is_int3 = any(a.name == "expert_weight_bits" and a.i == 3 for a in node.attribute)
     dtype = onnx.TensorProto.FLOAT16 if DEVICE == "cuda" or is_int3 else onnx.TensorProto.FLOAT
     widths = {"x": qwen().hidden, "logits": qwen().experts, "y": qwen().hidden}
-    x, logits, y = (onnx.helper.make_tensor_value_info(name, dtype, ["tokens", width]) for name, width in widths.items())
+    x, logits, y = (
+        onnx.helper.make_tensor_value_info(name, dtype, ["tokens", width]) for name, width in widths.items()
+    )
     model.graph.CopyFrom(onnx.helper.make_graph([node], "bare", [x, logits], [y], weights))
     (bare := path.with_name("bare.onnx")).write_bytes(model.SerializeToString())
     return bare
@@ -74,14 +78,29 @@ def source_model(folder: Path, **changes) -> Path:
 
 def forms(folder: Path) -> None:
     header = ["form", "router", *(f"{when}, {count}" for count in TOKENS for when in ("before", "after"))]
-    rows = [[*header, "of a bare node, 1", *(["as a CUDA graph", "of a bare node", "CPU nodes"] if DEVICE == "cuda" else [])]]
-    cases = [{"form": form} for form in FORMS[:4]] + [{"form": FORMS[1], "router": router} for router in ("softmax", "sigmoid")]
+    rows = [
+        [
+            *header,
+            "of a bare node, 1",
+            *(["as a CUDA graph", "of a bare node", "CPU nodes"] if DEVICE == "cuda" else []),
+        ]
+    ]
+    cases = [{"form": form} for form in FORMS[:4]] + [
+        {"form": FORMS[1], "router": router} for router in ("softmax", "sigmoid")
+    ]
     cases += [{"form": FORMS[1], "dtype": "fp32"}] * (DEVICE == "cuda")
     for case in cases:
         spec, source = qwen(**case), source_model(folder, **case)
         before, figures = Timed(source), []
-        gathered = 3 * spec.hidden * spec.inner * spec.k * np.dtype(TYPES[spec.dtype]).itemsize * (spec.form == FORMS[1])
-        earlier = [before.microseconds(n) if n == 1 or (DEVICE == "cuda" and n * gathered < GATHERED_PREFILL_BYTES) or not gathered else None for n in TOKENS]
+        gathered = (
+            3 * spec.hidden * spec.inner * spec.k * np.dtype(TYPES[spec.dtype]).itemsize * (spec.form == FORMS[1])
+        )
+        earlier = [
+            before.microseconds(n)
+            if n == 1 or (DEVICE == "cuda" and n * gathered < GATHERED_PREFILL_BYTES) or not gathered
+            else None
+            for n in TOKENS
+        ]
         del before
         after, bare = Timed(output := rewritten(source)), Timed(bare_node(output))
         later = [after.microseconds(count) for count in TOKENS]
@@ -89,7 +108,11 @@ def forms(folder: Path) -> None:
         figures.append(f"{later[0] / bare.microseconds(1):.2f}")
         if DEVICE == "cuda":  # capturing fails if a node or a copy runs on the CPU
             captured = Timed(output, graph=True).microseconds(1)
-            figures += [f"{captured:.0f}", f"{captured / Timed(bare_node(output), graph=True).microseconds(1):.2f}", after.cpu_nodes()]
+            figures += [
+                f"{captured:.0f}",
+                f"{captured / Timed(bare_node(output), graph=True).microseconds(1):.2f}",
+                after.cpu_nodes(),
+            ]
         rows.append([spec.form, spec.router + (", fp32" if "dtype" in case else ""), *figures])
     show(f"One layer on {DEVICE}, int4 block 32, microseconds for so many tokens", rows)
 
@@ -97,7 +120,9 @@ def forms(folder: Path) -> None:
 def formats(folder: Path) -> None:
     source, counts = source_model(folder, form=FORMS[3]), (1, 16, TOKENS[1])
     rows = [["format", "rewrite, s", *(f"{count} tokens, us" for count in counts)]]
-    cases = [{"format": name} for name, chosen in FORMATS.items() if chosen.blocks(DEVICE)] + [{"format": "int4", "zero_points": True}]
+    cases = [{"format": name} for name, chosen in FORMATS.items() if chosen.blocks(DEVICE)] + [
+        {"format": "int4", "zero_points": True}
+    ]
     for case in cases:
         seconds = median_seconds(lambda case=case: rewritten(source, **case), 1, warm_ups=int(DEVICE == "cuda"))
         times = ["-"] * len(counts)

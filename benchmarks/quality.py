@@ -59,10 +59,17 @@ PEERS = ("absmax/8", "accuracy_level=4", "MatMulNBitsQuantizer", "Olive k-quant"
 
 def texts(half: int) -> list[str]:
     """Three kinds of text. Halves 0 and 1 share no topic and no module."""
-    modules = [path.read_text(encoding="utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[half::2]]
+    modules = [
+        path.read_text(encoding="utf-8")
+        for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[half::2]
+    ]
     prose = [text for source in modules if len(text := ast.get_docstring(ast.parse(source)) or "") > 500]
     reference = [topics[name] for name in sorted(topics) if len(topics[name]) < 12000][half::2]
-    return ["\n\n".join(reference), "\n\n".join(prose), "\n\n".join(source[len(source) // 2 :][:3000] for source in modules)]
+    return [
+        "\n\n".join(reference),
+        "\n\n".join(prose),
+        "\n\n".join(source[len(source) // 2 :][:3000] for source in modules),
+    ]
 
 
 def evaluation_ids(folder: Path) -> np.ndarray:
@@ -79,7 +86,10 @@ def absmax_over_eight(source: Path, output: Path) -> None:
         blocks = assemble(parts, plan.shapes[which], plan.scheme).reshape(plan.shapes[which][0], -1, 32)
         scales = np.abs(blocks).max(axis=2, keepdims=True) / 8
         codes = (np.rint(blocks / np.maximum(scales, 1e-30)).clip(-8, 7) + 8).astype(np.uint8)
-        return Packed(pack(codes.reshape(1, *plan.shapes[which]), plan.scheme), scales[None, ..., 0].astype(plan.scheme.scale_type))
+        return Packed(
+            pack(codes.reshape(1, *plan.shapes[which]), plan.scheme),
+            scales[None, ..., 0].astype(plan.scheme.scale_type),
+        )
 
     with Command("rewrite", source, None, None) as command:
         blueprint = draw_up(load(source), settle({"target": "cpu"}), command.prover)
@@ -111,7 +121,9 @@ def olive_k_quant(source: Path, output: Path) -> None:
     from olive.passes.olive_pass import create_pass_from_dict
     from olive.passes.onnx.kquant_quantization import OnnxKQuantQuantization
 
-    quantizer = create_pass_from_dict(OnnxKQuantQuantization, {"block_size": 32, "save_as_external_data": True}, disable_search=True)
+    quantizer = create_pass_from_dict(
+        OnnxKQuantQuantization, {"block_size": 32, "save_as_external_data": True}, disable_search=True
+    )
     quantizer.run(ONNXModelHandler(str(source)), str(output))
 
 
@@ -144,20 +156,37 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a float32 export with its tokenizer.json")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {'; '.join([*ROWS, *PEERS[1:]])}")
     arguments = parser.parse_args()
-    source, makers = arguments.folder / "model.onnx", (absmax_over_eight, with_accuracy_level, matmul_nbits_quantizer, olive_k_quant)
+    source, makers = (
+        arguments.folder / "model.onnx",
+        (absmax_over_eight, with_accuracy_level, matmul_nbits_quantizer, olive_k_quant),
+    )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (text := scratch / "text.txt").write_text("\n\n".join(kind[:40000] for kind in texts(0)), encoding="utf-8")
         runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder), scratch)
         reference = list(runner.log_probabilities(source))
         table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s", "in int8"]]
-        table.append(["float", 0, 0, 0, "100%", f"{load(source).nbytes / 1e6:.0f}", "", f"{runner.tokens_a_second(source):.1f}", ""])
+        table.append(
+            [
+                "float",
+                0,
+                0,
+                0,
+                "100%",
+                f"{load(source).nbytes / 1e6:.0f}",
+                "",
+                f"{runner.tokens_a_second(source):.1f}",
+                "",
+            ]
+        )
         baseline = None
         for row in [PEERS[0], *(arguments.rows or [*ROWS, *PEERS[1:]])]:
             output, wider, started = scratch / "out" / "model.onnx", [], time.perf_counter()
             output.parent.mkdir()
             if row in ROWS:
-                options = {"target": "cpu"} | {key: text if value == "text" else value for key, value in ROWS[row].items()}
+                options = {"target": "cpu"} | {
+                    key: text if value == "text" else value for key, value in ROWS[row].items()
+                }
                 layers = onnx_qmoe.rewrite(source, output, no_validate=True, device="cpu", **options).layers
                 wider = [layer.index for layer in layers if layer.format == "int8" and "calibration" in options]
             else:
@@ -168,9 +197,16 @@ def main() -> None:
                 agreements.append(got.argmax(axis=1) == wanted.argmax(axis=1))
             kl = np.array(divergences)
             baseline = baseline or kl.mean()
-            figures = [f"{kl.mean():.4f}", f"{kl.mean() / baseline:.2f}", f"{kl[:, 1:].mean():.4f}", f"{np.mean(agreements):.1%}"]
+            figures = [
+                f"{kl.mean():.4f}",
+                f"{kl.mean() / baseline:.2f}",
+                f"{kl[:, 1:].mean():.4f}",
+                f"{np.mean(agreements):.1%}",
+            ]
             speed = "-" if row == "fp8" else f"{runner.tokens_a_second(output):.1f}"
-            table.append([row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))])
+            table.append(
+                [row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))]
+            )
             print(*table[-1], sep=" | ", flush=True)
             shutil.rmtree(output.parent)
         show(f"KL in nats a token on {SEQUENCES} x {LENGTH} tokens", table)

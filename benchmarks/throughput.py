@@ -67,23 +67,46 @@ def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
     gpu_bytes = gpu_bytes_reader() if on_gpu else None
     stacked, looped = "gathered-weights", "masked-loop"
     if on_gpu:
-        cases = [(stacked, "fp16", 1, ()), (looped, "fp16", 1, ()), (stacked, "bf16", 1, ()), (stacked, "fp32", 1, ()), (stacked, "fp16", 0.1, ())]
+        cases = [
+            (stacked, "fp16", 1, ()),
+            (looped, "fp16", 1, ()),
+            (stacked, "bf16", 1, ()),
+            (stacked, "fp32", 1, ()),
+            (stacked, "fp16", 0.1, ()),
+        ]
     else:
-        cases = [(form, "fp16", share, ("--method", method)) for form, share, method in ((stacked, 1, "rtn"), (stacked, 0.1, "rtn"), (looped, 0.1, "rtn"), (stacked, 0.1, "search"))]
+        cases = [
+            (form, "fp16", share, ("--method", method))
+            for form, share, method in (
+                (stacked, 1, "rtn"),
+                (stacked, 0.1, "rtn"),
+                (looped, 0.1, "rtn"),
+                (stacked, 0.1, "search"),
+            )
+        ]
     peer = cuda_quantizer_rate()
-    rows = [["weights", "input, GB", "s", "GB/s", "x CudaQuantizer", "of moving the bytes", "resident, GiB", "GPU, GiB"]]
+    rows = [
+        ["weights", "input, GB", "s", "GB/s", "x CudaQuantizer", "of moving the bytes", "resident, GiB", "GPU, GiB"]
+    ]
     profiles = []
     for form, dtype, share, flags in (case for case in cases if only is None or only in " ".join(map(str, case))):
         spec = qwen(form=form, dtype=dtype)
         layer_bytes = 3 * spec.experts * spec.hidden * spec.inner * np.dtype(TYPES[dtype]).itemsize
-        source = write_model(qwen(form=form, dtype=dtype, layers=-(-int(share * gigabytes * 1e9) // layer_bytes)), folder / "in" / "model.onnx")
+        source = write_model(
+            qwen(form=form, dtype=dtype, layers=-(-int(share * gigabytes * 1e9) // layer_bytes)),
+            folder / "in" / "model.onnx",
+        )
         output, data = folder / "out" / "model.onnx", source.with_name("model.onnx.data")
         if hasattr(os, "sync"):
             os.sync()  # so that writing the input back does not compete with the run
         runs = []
         for _ in range(3 if on_gpu else 1):  # the first also compiles the kernels
             shutil.rmtree(output.parent, ignore_errors=True)
-            runs.append(measure([*COMMAND, "rewrite", source, "-o", output, "--target", "cuda", "--no-validate", *flags], gpu_bytes))
+            runs.append(
+                measure(
+                    [*COMMAND, "rewrite", source, "-o", output, "--target", "cuda", "--no-validate", *flags], gpu_bytes
+                )
+            )
         run, nbytes = sorted(runs)[len(runs) // 2], data.stat().st_size
         written = output.with_name("model.onnx.data").stat().st_size
         shutil.rmtree(output.parent)
@@ -91,9 +114,20 @@ def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
         shutil.rmtree(source.parent)
         name = " ".join(["stacked" if form == stacked else "per-expert [in, out]", dtype, *flags[1:]])
         speedup = f"{nbytes / run.seconds / peer:.1f}" if peer else "-"
-        figures = [f"{nbytes / 1e9:.1f}", f"{run.seconds:.1f}", f"{nbytes / run.seconds / 1e9:.2f}", speedup, f"{ceiling / run.seconds:.0%}"]
+        figures = [
+            f"{nbytes / 1e9:.1f}",
+            f"{run.seconds:.1f}",
+            f"{nbytes / run.seconds / 1e9:.2f}",
+            speedup,
+            f"{ceiling / run.seconds:.0%}",
+        ]
         rows.append([name, *figures, gib(run.resident), gib(run.gpu) if on_gpu else "-"])
-        profiles.append(f"{name}, {nbytes / 1e9:.0f} GB: " + "; ".join(f"{at:.1f} s {line}" for at, line in run.phases if line.startswith(("read", "find", "quant", "input"))).partition("input")[0])
+        profiles.append(
+            f"{name}, {nbytes / 1e9:.0f} GB: "
+            + "; ".join(
+                f"{at:.1f} s {line}" for at, line in run.phases if line.startswith(("read", "find", "quant", "input"))
+            ).partition("input")[0]
+        )
     show("The whole command" + (f"; CudaQuantizer takes {peer / 1e9:.3f} GB/s" if peer else ""), rows)
     print("", *profiles, sep="\n")
     if on_gpu:

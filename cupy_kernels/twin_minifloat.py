@@ -77,7 +77,9 @@ def quantize_fp4_blocks(blocks: np.ndarray, factor: np.ndarray, scheme: Scheme) 
             error = FP4.squared_error(magnitude * (F(1) / scale)).sum(axis=0) * np.square(scale * per_unit)
             chosen, least = np.where(error < least, code, chosen), np.fmin(error, least)
     codes = FP4.encode(blocks * (F(1) / value_of(chosen)))
-    return codes, np.where(np.isfinite(peak), chosen, 255).astype(np.uint8).view(E8M0 if scheme.grid == "mxfp4" else E4M3)
+    return codes, np.where(np.isfinite(peak), chosen, 255).astype(np.uint8).view(
+        E8M0 if scheme.grid == "mxfp4" else E4M3
+    )
 
 
 def quantize_fp8_tile(tile: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:

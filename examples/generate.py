@@ -11,7 +11,9 @@ import onnxruntime_genai as genai
 folder, question = sys.argv[1:]
 model = genai.Model(folder)
 tokenizer = genai.Tokenizer(model)
-prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True))
+prompt = tokenizer.encode(
+    tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True)
+)
 settings = genai.GeneratorParams(model)
 settings.set_search_options(max_length=len(prompt) + 64, do_sample=False)
 generator = genai.Generator(model, settings)

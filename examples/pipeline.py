@@ -13,7 +13,9 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 import onnx_qmoe
 
 source, output = map(Path, sys.argv[1:])
-drop_identities = onnxscript.rewriter.pattern.RewriteRule(lambda op, x: op.Identity(op.Identity(x)), lambda op, x: op.Identity(x))
+drop_identities = onnxscript.rewriter.pattern.RewriteRule(
+    lambda op, x: op.Identity(op.Identity(x)), lambda op, x: op.Identity(x)
+)
 pipeline = ir.passes.PassManager(
     [
         onnx_qmoe.QMoEPass(target="portable"),  # first, while the graph is as the exporter wrote it

@@ -81,7 +81,9 @@ def quantize(
     padded = _padded_shape(array.shape, scheme, operator)
     stack = array.reshape(-1, *array.shape[-2:])
     packed = _on_gpu(stack, padded, scheme) if on_gpu else _on_host(stack, padded, scheme, device)
-    arrays = dict.fromkeys(("scales", "zero_points", "global_scales")) | _for_operator(packed, array.shape, padded, scheme, operator)
+    arrays = dict.fromkeys(("scales", "zero_points", "global_scales")) | _for_operator(
+        packed, array.shape, padded, scheme, operator
+    )
     attributes = format_attributes(chosen, scheme)
     if operator == "MatMulNBits":
         attributes = {"N": padded[0], "K": array.shape[-1], "bits": scheme.bits, "block_size": scheme.block}
@@ -100,7 +102,11 @@ def _import(array: Any, on_gpu: bool) -> tuple[Array, np.dtype]:
 
         array = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
     else:
-        array = np.asarray(array) if hasattr(array, "__array__") or not hasattr(array, "__dlpack__") else np.from_dlpack(array)
+        array = (
+            np.asarray(array)
+            if hasattr(array, "__array__") or not hasattr(array, "__dlpack__")
+            else np.from_dlpack(array)
+        )
     array = array.view(np.uint16 if on_gpu else BFLOAT16) if is_bfloat16 else array
     if not is_bfloat16 and array.dtype.kind != "f":
         raise InputError(f"the array must hold floats, not {array.dtype}")
@@ -122,7 +128,9 @@ def _padded_shape(shape: tuple[int, ...], scheme: Scheme, operator: str) -> Shap
     needed = math.lcm(block, CUDA_MULTIPLE) if scheme.layout == "sm80" else needed
     row_multiple = {"sm80": 16 // scheme.bits}.get(scheme.layout, 2 if scheme.grid.endswith("fp4") else 1)
     if columns % needed or rows % row_multiple:
-        raise InputError(f"N and K must be multiples of {row_multiple} and {needed}, not {rows} and {columns}; pad with zeros")
+        raise InputError(
+            f"N and K must be multiples of {row_multiple} and {needed}, not {rows} and {columns}; pad with zeros"
+        )
     multiple = math.lcm(GROUP, block)
     return rows, -(-columns // multiple) * multiple
 
@@ -149,7 +157,9 @@ def _on_gpu(stack: Array, padded: Shape, scheme: Scheme) -> Packed:
     return packed
 
 
-def _for_operator(packed: Packed, shape: tuple[int, ...], padded: Shape, scheme: Scheme, operator: str) -> dict[str, Array]:
+def _for_operator(
+    packed: Packed, shape: tuple[int, ...], padded: Shape, scheme: Scheme, operator: str
+) -> dict[str, Array]:
     """Cuts off the kernels' own padding, and the expert axis of a single matrix."""
     arrays, (rows, columns) = packed.arrays(), shape[-2:]
     blocks = -(-columns // (scheme.block or columns))
@@ -157,8 +167,15 @@ def _for_operator(packed: Packed, shape: tuple[int, ...], padded: Shape, scheme:
     if kept != padded[1]:
         widths = {"codes": kept * scheme.bits // 8, "zero_points": -(-blocks * scheme.bits // 8)}
         widths |= {"scales": blocks} if scheme.grid != "fp8" else {}
-        arrays = {name: array[..., : widths[name]].copy() if name in widths else array for name, array in arrays.items()}
+        arrays = {
+            name: array[..., : widths[name]].copy() if name in widths else array for name, array in arrays.items()
+        }
     if operator == "MatMulNBits":
-        return {name: array[0].reshape(rows, blocks, -1) if name == "codes" else array[0] for name, array in arrays.items()}
-    arrays = {name: array.reshape(operator_shape(name, array.shape, (rows, columns), scheme)) for name, array in arrays.items()}
+        return {
+            name: array[0].reshape(rows, blocks, -1) if name == "codes" else array[0] for name, array in arrays.items()
+        }
+    arrays = {
+        name: array.reshape(operator_shape(name, array.shape, (rows, columns), scheme))
+        for name, array in arrays.items()
+    }
     return {name: array[0] if len(shape) == 2 and name != "global_scales" else array for name, array in arrays.items()}

@@ -65,7 +65,9 @@ class Blueprint:
         if at_most:  # the graph is taken not to shrink, and each new or moved tensor may waste its alignment
             moved = [tensor for tensor in tensors_of(self.loaded.model) if tensor.nbytes >= INLINE_BELOW]
             gone = sum(len(plan.layer.aliases) for plan in self.distinct_plans())
-            biases = sum(4 * len(p.layer.experts) * (p.shapes[0][0] + p.hidden) for p in self.plans if p.layer.experts[0].up.bias)
+            biases = sum(
+                4 * len(p.layer.experts) * (p.shapes[0][0] + p.hidden) for p in self.plans if p.layer.experts[0].up.bias
+            )
             nbytes += biases + ALIGNMENT * (max(0, len(moved) - gone) + 8 * len(self.plans) + len(self.dense))
         else:
             nbytes -= _BYTES_PER_NODE * sum(len(plan.layer.region.nodes) for plan in self.plans if plan.layer.region)
@@ -89,7 +91,7 @@ class Blueprint:
         settings = self.settings
         notes = [warning for plan in self.plans for warning in plan.precision.warnings(settings.target)]
         notes += [
-            f"{found.name}: {size(found.weight_bytes)} of routed attention projections are no MoE MLP, and stay in float"
+            f"{found.name}: {size(found.weight_bytes)} of routed attention are no MoE MLP, and stay in float"
             for found in self.survey.attention
         ]
         dense_weights = [name for each in self.dense for name in each.weights]

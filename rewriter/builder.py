@@ -18,7 +18,7 @@ def unused_prefix(model: ir.Model, stem: str) -> str:
     """A prefix that no name in the model starts with."""
     names = [name for graph in model.graphs() for name in graph.initializers if name.startswith(stem)]
     for node in model.graph.all_nodes():
-        names += [item.name for item in (node, *node.outputs) if item.name and item.name.startswith(stem)]
+        names += [n for n in (node.name, *(value.name for value in node.outputs)) if n and n.startswith(stem)]
     candidates = (f"{stem}{number or ''}/" for number in itertools.count())
     return next(prefix for prefix in candidates if not any(name.startswith(prefix) for name in names))
 
@@ -137,12 +137,12 @@ def remove_made_dead(model: ir.Model, were_live: Iterable[ir.Node]) -> None:
         graph.remove([node for node in graph if node in doomed])
     for value in weights:
         if all(user in doomed for user, _ in value.uses()) and not value.is_graph_output():
-            graph = value.graph
-            assert isinstance(graph, ir.Graph) and value.name is not None
+            owner = value.graph
+            assert owner is not None and value.name is not None
             if value.is_graph_input():
-                graph.inputs.remove(value)
-            del graph.initializers[value.name]
+                owner.inputs.remove(value)
+            del owner.initializers[value.name]
     for node in doomed:  # so that the values that stay do not list them as users
-        for index, value in enumerate(node.inputs):
-            if value is not None and value.producer() not in doomed:
+        for index, source in enumerate(node.inputs):
+            if source is not None and source.producer() not in doomed:
                 node.replace_input_with(index, None)

@@ -25,7 +25,12 @@ class Command:
     """With `raises` off, a refusal or a failed validation ends the block and is left in the report."""
 
     def __init__(
-        self, name: Any, source: ModelLike, report_file: Path | None, progress: ProgressCallback | None, raises: bool = True
+        self,
+        name: Any,
+        source: ModelLike,
+        report_file: Path | None,
+        progress: ProgressCallback | None,
+        raises: bool = True,
     ) -> None:
         self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
         self.progress = progress

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import onnx_ir as ir
 
@@ -59,7 +60,11 @@ def plain_matrix(node: ir.Node) -> Product | None:
     """The product, if the node multiplies its first input by one constant matrix."""
     product = product_of(node.outputs[0]) if op_of(node) in ("MatMul", "Gemm") else None
     try:
-        return product if product and not product.data_index and product.axes in ("kn", "nk") and product.matrices else None
+        return (
+            product
+            if product and not product.data_index and product.axes in ("kn", "nk") and product.matrices
+            else None
+        )
     except Mismatch:
         return None
 
@@ -91,7 +96,7 @@ def declare_dense(build: Builder, job: Job, fill: Callable[[Job], None]) -> list
 def emit_dense(build: Builder, plan: DensePlan, weights: Sequence[ir.Value]) -> None:
     product = plan.product
     rows, columns = product.matrices[0].shape
-    sizes = {"K": columns, "N": rows, "bits": plan.scheme.bits, "block_size": _BLOCK}
+    sizes: dict[str, Any] = {"K": columns, "N": rows, "bits": plan.scheme.bits, "block_size": _BLOCK}
     result = build.op("MatMulNBits", product.data, *weights, domain=MICROSOFT, **sizes)
     if product.bias is not None:
         result = build.op("Add", result, product.bias)

@@ -18,7 +18,9 @@ def go_ahead_in_folder(every: list[Blueprint], folder: Path, report: Report) -> 
         report.models.append(Report(report.command, str(each.loaded.path)))
         each.describe_in(report.models[-1])
     sum_up(report, 0)
-    report.notes += [f"{each.loaded.path} stays in float: {each.refusal()}" for each in with_experts if each not in chosen]
+    report.notes += [
+        f"{each.loaded.path} stays in float: {each.refusal()}" for each in with_experts if each not in chosen
+    ]
     for each in chosen or every[:1]:
         if reason := each.refusal():
             path = each.loaded.path

@@ -49,7 +49,9 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             "data_config": PassConfigParam(type_=DataConfig | dict, description="Calibration data."),
             "validation_data_config": PassConfigParam(type_=DataConfig | dict, description="The validator's inputs."),
             "onnx_qmoe_version": PassConfigParam(
-                type_=str, default_value=onnx_qmoe.__version__, description="Keeps Olive's cache from outliving an upgrade."
+                type_=str,
+                default_value=onnx_qmoe.__version__,
+                description="Keeps Olive's cache from outliving an upgrade.",
             ),
         }
 
@@ -88,7 +90,10 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
     def _rewrite(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
         if not isinstance(model, ONNXModelHandler):
             raise onnx_qmoe.UsageError("OnnxQMoERewrite takes an ONNX model; put a conversion pass before it")
-        options = {name: getattr(config, name) for name in _NAMES} | {"target": self._target(config.target), "force": True}
+        options: Any = {name: getattr(config, name) for name in _NAMES} | {
+            "target": self._target(config.target),
+            "force": True,
+        }
         if config.data_config:
             options["calibration"] = _batches(config.data_config, model)
         if config.validation_data_config:

@@ -46,7 +46,9 @@ class Options(TypedDict, total=False):
     ]
     calibration: Annotated[
         PathLike | Iterable[FeedMap] | None,
-        Option("Text (.txt, .jsonl) or feeds (.npz) to calibrate on; auto makes its own.", None, "FILE|auto", scope="run"),
+        Option(
+            "Text (.txt, .jsonl) or feeds (.npz) to calibrate on; auto makes its own.", None, "FILE|auto", scope="run"
+        ),
     ]
     max_size: Annotated[
         int | str | None,

@@ -69,7 +69,13 @@ def _layer_errors(validation: Validation) -> str:
     rows = []
     for layer in validation.layers:
         length = _BAR_REM * (layer.output or 0) / max(finite) if layer.output in finite else 0
-        figures = (layer.structure, layer.kernel, layer.wiring, max(layer.quantization, default=None), layer.expected_quantization)
+        figures = (
+            layer.structure,
+            layer.kernel,
+            layer.wiring,
+            max(layer.quantization, default=None),
+            layer.expected_quantization,
+        )
         bar = f'<span class=bar style="width:{length:.1f}rem"></span>{summary.percent(layer.output)}'
         flips = "-" if layer.routing_flips is None else str(layer.routing_flips)
         rows.append([str(layer.index), *map(summary.percent, figures), flips, bar])
@@ -78,7 +84,10 @@ def _layer_errors(validation: Validation) -> str:
 
 
 def _model(report: Report) -> str:
-    parts = [_section("Layers", _text_table(summary.layer_table(report))), _section("Refused", _bullets(summary.refusals(report)))]
+    parts = [
+        _section("Layers", _text_table(summary.layer_table(report))),
+        _section("Refused", _bullets(summary.refusals(report))),
+    ]
     if (validation := report.validation) is not None:
         parts += [
             _section("Failures", _bullets(summary.failures(validation))),

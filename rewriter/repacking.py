@@ -130,7 +130,10 @@ def _check_lossless(found: QmoeNode, plan: Plan) -> None:
         raise Mismatch("its fc1 and fc2 have different formats", _FROM_FLOAT)
     if optional_operand(found.node, 14) is not None or not attribute(found.node, "normalize_routing_weights"):
         raise Mismatch("the providers disagree on what its routing means", _FROM_FLOAT)
-    if found.format.grid == "fp8" and (plan.shapes, plan.scheme.interleave) != ((found.fc1.shape, found.fc2.shape), found.fc1.scheme.interleave):
+    if found.format.grid == "fp8" and (plan.shapes, plan.scheme.interleave) != (
+        (found.fc1.shape, found.fc2.shape),
+        found.fc1.scheme.interleave,
+    ):
         raise Mismatch("fp8 has only the one layout", "use the model as it is")
 
 
@@ -138,7 +141,9 @@ def _converted(found: QmoeNode, plan: Plan, which: int, expert: int) -> Packed:
     old, scheme, (rows, columns) = (found.fc1, found.fc2)[which], plan.scheme, plan.shapes[which]
     packed, parts = old.packed(expert), 1 + (which == 0 and found.activation.gated)
     if scheme.grid == "fp8":
-        return dataclasses.replace(packed, scales=packed.scales if packed.scales is None else packed.scales.astype(np.float32))
+        return dataclasses.replace(
+            packed, scales=packed.scales if packed.scales is None else packed.scales.astype(np.float32)
+        )
 
     def moved(array: np.ndarray, width: int, fill: np.ndarray | float) -> np.ndarray:
         """[N, ...] with gate and up rows in the new order, and padded."""
@@ -159,5 +164,9 @@ def _converted(found: QmoeNode, plan: Plan, which: int, expert: int) -> Packed:
     assert packed.scales is not None
     scales = packed.scales.reshape(old.shape[0], -1)
     with np.errstate(over="ignore"):
-        scales = moved(scales.astype(scheme.scale_type), blocks, 0) if scheme.grid == "int" else moved(scales, blocks, scales.min())
+        scales = (
+            moved(scales.astype(scheme.scale_type), blocks, 0)
+            if scheme.grid == "int"
+            else moved(scales, blocks, scales.min())
+        )
     return Packed(codes[None], scales[None], zero_points, packed.global_scales)

@@ -27,7 +27,11 @@ from onnx_qmoe.writer import write_model
 
 
 def rewrite(
-    model: ModelLike, output: PathLike | None = None, *, progress: ProgressCallback | None = None, **options: Unpack[Options]
+    model: ModelLike,
+    output: PathLike | None = None,
+    *,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
 ) -> Report:
     """Rewrite the MoE layers of a model file, a model folder or a model in memory, and write the result.
 
@@ -61,7 +65,9 @@ class _Rewriter:
     def __init__(self, command: Command, settings: Settings, device: Future[Device]) -> None:
         self.command, self.settings, self.device = command, settings, device
 
-    def _draw_up(self, loaded: Loaded, settings: Settings | None = None, wide: frozenset[int] = frozenset()) -> Blueprint:
+    def _draw_up(
+        self, loaded: Loaded, settings: Settings | None = None, wide: frozenset[int] = frozenset()
+    ) -> Blueprint:
         Phase(self.command.progress, "finding and proving MoE layers")
         return draw_up(loaded, settings or self.settings, self.command.prover, wide)
 

@@ -49,7 +49,9 @@ def recorded_options(model: ir.Model) -> dict[str, Any]:
 def weights_key(plan: Plan) -> Hashable:
     """Equal for layers that can share their quantized weights, as the branches of an If do."""
     linears = (linear for expert in plan.layer.experts for linear in expert.linears)
-    keys = ((linear.operand.key, linear.operand_bias and linear.operand_bias.key, str(linear.rows)) for linear in linears)
+    keys = (
+        (linear.operand.key, linear.operand_bias and linear.operand_bias.key, str(linear.rows)) for linear in linears
+    )
     return plan.scheme, plan.shapes, *keys
 
 
@@ -89,7 +91,9 @@ class Splice:
         ordered = [job for _, jobs in sorted(self.layer_jobs.items()) for job in jobs]
         return list(dict.fromkeys([*ordered, *self.dense_jobs]))
 
-    def apply(self, plans: Sequence[Plan], dense: Sequence[DensePlan] = (), ready: Mapping[int, Ready] | None = None) -> None:
+    def apply(
+        self, plans: Sequence[Plan], dense: Sequence[DensePlan] = (), ready: Mapping[int, Ready] | None = None
+    ) -> None:
         model = self._model
         with paused_gc(), remembering():
             were_live, prefix = live_nodes(model), unused_prefix(model, "qmoe")

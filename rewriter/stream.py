@@ -92,7 +92,9 @@ def _reads(parts: Sequence[Weight], direct: bool) -> list[tuple[Sequence[Weight]
         spans = [span(part.values) for part in group]
         whole = range(min(each.start for each in spans), max(each.stop for each in spans))
         one_tensor = all(part.values.tensor is group[0].values.tensor for part in group)
-        return whole if one_tensor and is_compact(whole, sum(math.prod(part.shape) for part in group) * 5 // 8) else None
+        return (
+            whole if one_tensor and is_compact(whole, sum(math.prod(part.shape) for part in group) * 5 // 8) else None
+        )
 
     if direct and len(parts) > 1 and (together := stretch(parts)):
         return [(parts, together)]
@@ -159,7 +161,7 @@ class _Run:
     def keep(self, job: Job, first: int, first_row: int, packed: Packed) -> None:
         largest = _largest_scales(packed)
         for index in np.flatnonzero(np.isnan(largest)):
-            raise not_finite(job.matrices[first + index])
+            raise not_finite(job.matrices[first + int(index)])
         with self.lock:
             known = job.largest_scales[first : first + len(largest)]
             np.maximum(known, largest, out=known)
@@ -169,7 +171,9 @@ class _Run:
 def not_finite(parts: Sequence[Weight]) -> InputError:
     part = next((part for part in parts if not np.isfinite(read_weight(part)).all()), parts[0])
     names = " or ".join(f"'{view.tensor.name}'" for view in part.views)
-    return InputError(f"tensor {names} holds NaN, infinite or absurdly large weights; check the checkpoint and export again")
+    return InputError(
+        f"tensor {names} holds NaN, infinite or absurdly large weights; check the checkpoint and export again"
+    )
 
 
 def stream(jobs: Sequence[Job], copies: Sequence[Copy], device: Device, progress: ProgressCallback | None) -> None:
@@ -189,7 +193,9 @@ def stream(jobs: Sequence[Job], copies: Sequence[Copy], device: Device, progress
         except MemoryError as error:
             if limit <= _SMALLEST_CHUNK_BYTES:
                 remedy = "free some memory" + ("" if device.gpu is None else ", or use --device cuda:N or --device cpu")
-                message = f"{device.description} is out of memory even for small chunks ({first_line(error, 80)}); {remedy}"
+                message = (
+                    f"{device.description} is out of memory even for small chunks ({first_line(error, 80)}); {remedy}"
+                )
                 raise UsageError(message) from None
         finally:
             pool.shutdown(cancel_futures=True)

@@ -68,13 +68,14 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("layers", f"{len(accepted)} of {len(report.layers)} {done}: {_formats(accepted)}{method}"))
         rows.append(("target", report.options.get("target")))
     if report.dense_matrices:
-        rows.append(("dense", f"{plural(report.dense_matrices, 'other product')} as {report.options['dense']} MatMulNBits"))
+        rows.append(
+            ("dense", f"{plural(report.dense_matrices, 'other product')} as {report.options['dense']} MatMulNBits")
+        )
     if report.command == "inspect" and accepted:
-        rows += [
-            ("experts", f"{quantity(cost.parameters)} parameters, {quantity(cost.active_parameters)} active for each token"),
-            ("each token", f"{quantity(cost.flops_before, 'FLOP')} -> {quantity(cost.flops_after, 'FLOP')} in the experts, "
-             f"{size(cost.bytes_read_before)} -> {size(cost.bytes_read_after)} read"),
-        ]  # fmt: skip
+        active = f"{quantity(cost.active_parameters)} active for each token"
+        flops = f"{quantity(cost.flops_before, 'FLOP')} -> {quantity(cost.flops_after, 'FLOP')} in the experts"
+        rows.append(("experts", f"{quantity(cost.parameters)} parameters, {active}"))
+        rows.append(("each token", f"{flops}, {size(cost.bytes_read_before)} -> {size(cost.bytes_read_after)} read"))
     if report.bytes_after and (accepted or report.command == "validate"):
         about = "about " if report.command == "inspect" else ""
         experts = f" (experts {size(cost.bytes_before)} -> {size(cost.bytes_after)})" if cost.bytes_after else ""
@@ -95,7 +96,9 @@ def layer_table(report: Report) -> Table:
         ]
         result = f"{_precision(layer)}, {size(layer.cost.bytes_after)}" if layer.status == "accepted" else layer.status
         counts = [str(layer.experts or "-"), str(layer.top_k or "-")]
-        table.append([str(layer.index), layer.name, layer.form or "-", *counts, *sizes, layer.activation or "-", result])
+        table.append(
+            [str(layer.index), layer.name, layer.form or "-", *counts, *sizes, layer.activation or "-", result]
+        )
     return table
 
 
@@ -121,7 +124,10 @@ def notes(report: Report) -> list[str]:
         )
     if skipping := [layer for layer in report.layers if layer.skipped_probes]:
         probes = ", ".join(dict.fromkeys(probe for layer in skipping for probe in layer.skipped_probes))
-        lines.append(f"layer {spans([layer.index for layer in skipping])}: the original itself fails on, so the proof skipped: {probes}")
+        lines.append(
+            f"layer {spans([layer.index for layer in skipping])}: the proof skipped probes on which the "
+            f"original itself fails: {probes}"
+        )
     if excluded := [layer.index for layer in report.layers if layer.status == "excluded"]:
         lines.append(f"layer {spans(excluded)}: excluded, and left in float")
     return lines
@@ -137,7 +143,7 @@ def caveats(validation: Validation) -> list[str]:
 
 def layer_figures(validation: Validation) -> str | None:
     """The worst of each per-layer figure."""
-    figures = {
+    figures: dict[str, list[float | None]] = {
         "structure": [layer.structure for layer in validation.layers],
         "kernel": [layer.kernel for layer in validation.layers],
         "wiring": [layer.wiring for layer in validation.layers],
@@ -160,5 +166,15 @@ def output_table(validation: Validation) -> Table:
         for name, check in rows:
             kl = "-" if check.kl is None else f"{check.kl:.3g}"
             errors = [percent(check.relative_error), percent(check.worst_token_error)]
-            table.append([step, name, *errors, f"{check.cosine:.5f}", f"{check.largest_difference:.3g}", kl, percent(check.top1_agreement)])
+            table.append(
+                [
+                    step,
+                    name,
+                    *errors,
+                    f"{check.cosine:.5f}",
+                    f"{check.largest_difference:.3g}",
+                    kl,
+                    percent(check.top1_agreement),
+                ]
+            )
     return table

@@ -65,7 +65,9 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = ()) -> Surv
             findings = find(model)
         except (MalformedGraphError, IndexError, TypeError, ValueError, AttributeError) as error:
             # The rules take a node's inputs and attributes to be as ONNX defines them.
-            raise InputError(f"the model breaks the rules of ONNX ({first_line(error, 160)}); export it again") from error
+            raise InputError(
+                f"the model breaks the rules of ONNX ({first_line(error, 160)}); export it again"
+            ) from error
         attention = [finding for finding in findings if isinstance(finding, RoutedAttention)]
         entries = [Entry(index, found) for index, found in enumerate(f for f in findings if f not in attention)]
         for entry in entries:
@@ -88,7 +90,8 @@ def _check_opset(model: ir.Model) -> None:
 def _why_empty(model: ir.Model) -> str:
     ops = [op_of(node) for node in model.graph.all_nodes()]
     if count := ops.count("com.microsoft.QMoE"):
-        return f"the model is already quantized: it has {plural(count, 'QMoE node')}; `onnx-qmoe repack` changes their layout"
+        nodes = plural(count, "QMoE node")
+        return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"
     if "com.microsoft.MatMulNBits" in ops and "TopK" in ops:
         return "no float experts found, and the model has MatMulNBits nodes; start from the float export"
     return "no MoE layer found: this looks like a dense model"

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_qmoe.files.datafile import DataFile
-from onnx_qmoe.files.load import paused_gc
+from onnx_qmoe.files.load import serialize
 from onnx_qmoe.files.staging import data_path, require_room
 from onnx_qmoe.jobs import Job
 from onnx_qmoe.machine import Device
@@ -16,13 +16,14 @@ from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.stream import stream
 
 
-def write_model(model: ir.Model, jobs: Sequence[Job], path: Path, device: Device, progress: ProgressCallback | None) -> int:
+def write_model(
+    model: ir.Model, jobs: Sequence[Job], path: Path, device: Device, progress: ProgressCallback | None
+) -> int:
     """Returns the bytes written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     data = DataFile(data_path(path.resolve()))
     data.lay_out(model)
-    with paused_gc():
-        graph = ir.serde.serialize_model(model).SerializeToString(deterministic=True)
+    graph = serialize(model).SerializeToString(deterministic=True)
     require_room(path.parent, data.nbytes + len(graph))
     data.create()
     stream(jobs, data.copies, device, progress)

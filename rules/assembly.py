@@ -78,11 +78,10 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
 
     dispatched = {node for dispatch in dispatches for node in dispatch.nodes}
     named = {*products, *combine.nodes, *dispatched}
-    for part in (*cores, *weightings, *(member.claim for member in members)):
-        named.update(part.nodes)
+    named.update(*(each.core.nodes + each.claim.nodes for each in members), *(each.nodes for each in weightings))
     fed: dict[tuple[ir.Node, int], Operand] = {(n, 1 - p.data_index): p.weights for n, p in products.items()}
     for projection in (projection for core in cores for projection in core.projections):
-        fed.update({(bias.node, bias.index): bias.operand for bias in projection.biases})
+        fed.update({(bias.node, bias.slot): bias.operand for bias in projection.biases})
     outer_terms = [term for term in combine.addends if term.producer() not in dispatched]
     carriers = [x, *weights, *outer_terms, *([routing.choice] if claim.dense else [])]
     inputs = list(dict.fromkeys([x, routing.choice, *carriers]))

@@ -100,6 +100,11 @@ def integers(value: ir.Value | None) -> list[int] | None:
     return contents.ravel().tolist() if contents is not None and contents.dtype.kind in "iu" else None
 
 
+def integer(value: ir.Value | None) -> int | None:
+    listed = integers(value)
+    return listed[0] if listed else None
+
+
 def axes_of(node: ir.Node) -> list[int] | None:
     """A node's axes, which moved from an attribute to input 1 in different opsets."""
     axes = optional_operand(node, 1)

@@ -10,6 +10,8 @@ import onnx_ir as ir
 from onnx_qmoe.rules.activations import Feed, match_activation
 from onnx_qmoe.rules.constants import integers
 from onnx_qmoe.rules.graph import (
+    CUTS,
+    GATHERS,
     MEASURES,
     describe,
     maker,
@@ -30,7 +32,7 @@ _LARGEST_ACTIVATION = 48  # nodes
 
 class Bias(NamedTuple):
     node: ir.Node
-    index: int  # which of the node's inputs it is
+    slot: int  # which of the node's inputs it is
     operand: Operand
 
 
@@ -125,7 +127,7 @@ def _first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
             return None
     elif (add := maker(value, "Add")) and (bias := _bias_of(add)):
         seen.append(add)
-        value = through_moves(operand(add, 1 - bias.index), seen)
+        value = through_moves(operand(add, 1 - bias.slot), seen)
     joined = maker(value, "Concat")
     seen += [joined] if joined else []
     products = [product_of(through_moves(part, seen)) for part in (operands(joined) if joined else [value])]
@@ -137,7 +139,8 @@ def _first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
 @memoized
 def upstream(value: ir.Value) -> tuple[tuple[Product, ...], bool]:
     """The nearest products before a value, and whether an attention comes first. Empty if they are far away."""
-    found, pending, seen = [], [value], {value}
+    found: list[Product] = []
+    pending, seen = [value], {value}
     while pending and len(seen) - len(found) < _LARGEST_ACTIVATION:
         value = pending.pop()
         node = value.producer()
@@ -146,7 +149,7 @@ def upstream(value: ir.Value) -> tuple[tuple[Product, ...], bool]:
         elif node is not None and (op_of(node) in PRODUCTS or "Attention" in node.op_type):
             return (), True
         elif node is not None and node.op_type not in MEASURES:
-            data = operands(node)[:1] if node.op_type.startswith("Gather") or only_moves(node) else operands(node)
+            data = operands(node)[:1] if op_of(node) in GATHERS | CUTS or only_moves(node) else operands(node)
             if node.op_type == "Concat" and all(map(product_of, data)):
                 found += filter(None, map(product_of, data))
                 continue
@@ -158,20 +161,21 @@ def upstream(value: ir.Value) -> tuple[tuple[Product, ...], bool]:
 def _through_row_picks(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
     """Back to the value that one expert's rows were cut from."""
     value = through_moves(value, seen)
-    if (node := maker(value, "Gather", "Split", "Slice")) and (
-        node.op_type != "Gather" or index_origins(operand(node, 1)) == ()
-    ):
-        seen.append(node)
-        return through_moves(operand(node, 0), seen)
-    return value
+    node = maker(value, "Gather", *CUTS)
+    if node is None or (node.op_type == "Gather" and index_origins(operand(node, 1)) != ()):
+        return value
+    cuts = [node, *filter(None, [maker(node.inputs[0], "SplitToSequence")])]
+    seen += cuts
+    return through_moves(operand(cuts[-1], 0), seen)
 
 
 def _last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection, ir.Value, ir.Value] | None:
     """The projection that starts with this product, its input and its output. None for a later one of a Concat."""
-    products, output = (product,), product.node.outputs[0]
+    products: tuple[Product, ...] = (product,)
+    output = product.node.outputs[0]
     hidden = through_moves(product.data, seen)
     joined = next((node for node in readers(output) if op_of(node) == "Concat"), None)
-    if joined is not None and maker(hidden, "Gather", "Split", "Slice"):
+    if joined is not None and maker(hidden, "Gather", *CUTS):
         if joined.inputs[0] is not output:
             return None
         members = tuple(filter(None, map(product_of, operands(joined))))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph import GATHERS, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph import CUTS, GATHERS, memoized, op_of, operand, operands
 from onnx_qmoe.rules.masks import mask_of
 from onnx_qmoe.rules.plumbing import index_origins, keeps_order, only_moves
 from onnx_qmoe.rules.shapes import dtype_of, width
@@ -34,7 +34,7 @@ def dispatch_of(value: ir.Value) -> Dispatch:
         elif op == "Mul" and (weights := [side for side in operands(node) if mask_of(side)]):
             factors.append(weights[0])
             source = operand(node, int(weights[0] is source))
-        elif only_moves(node) or op in ("Split", "Slice"):
+        elif only_moves(node) or op in CUTS:
             settles = op in ("Expand", "Tile") or (x is value and keeps_order(node) and _same_rows(source, value))
         else:
             break

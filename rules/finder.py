@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -12,9 +13,10 @@ from onnx_qmoe.rules.combine import first_steps
 from onnx_qmoe.rules.cores import Core, core_ending_in, upstream
 from onnx_qmoe.rules.dispatch import dispatch_of
 from onnx_qmoe.rules.forms import RULES
-from onnx_qmoe.rules.graph import op_of, operands, remembering
+from onnx_qmoe.rules.graph import op_of, operands, readers, remembering
 from onnx_qmoe.rules.layer import Finding, Mismatch, Refusal, RoutedAttention
 from onnx_qmoe.rules.naming import identify
+from onnx_qmoe.rules.plumbing import is_sort
 from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
 from onnx_qmoe.rules.shapes import dims
 from onnx_qmoe.rules.weights import is_static
@@ -35,13 +37,13 @@ def find(model: ir.Model) -> list[Finding]:
         nodes = list(model.graph.all_nodes())
         findings = [_fused(node) for node in nodes if op_of(node) == "com.microsoft.MoE"]
         products = [product_of(node.outputs[0]) for node in nodes if op_of(node) in PRODUCTS and node.outputs]
-        findings += _decomposed(list(filter(None, products)))
+        findings += _decomposed(list(filter(None, products)), any(map(is_sort, nodes)))
         order = {node: position for position, node in enumerate(nodes)}
         return sorted(findings, key=lambda finding: order[finding.node])
 
 
 def _refusal(mismatch: Mismatch, anchors: Iterable[ir.Value], node: ir.Node) -> Refusal:
-    fields = identify(anchors, node) | {"node": mismatch.node or node}
+    fields: dict[str, Any] = identify(anchors, node) | {"node": mismatch.node or node}
     return Refusal(**fields, reason=mismatch.reason, remedy=mismatch.remedy)
 
 
@@ -52,7 +54,7 @@ def _fused(node: ir.Node) -> Finding:
         return _refusal(mismatch, filter(is_static, operands(node)[2:]), node)
 
 
-def _decomposed(products: Sequence[Product]) -> Iterator[Finding]:
+def _decomposed(products: Sequence[Product], reorders_rows: bool) -> Iterator[Finding]:
     groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
     unclaimed: dict[ir.Value, list[Core]] = defaultdict(list)
     cores = list(filter(None, map(core_ending_in, products)))
@@ -79,7 +81,7 @@ def _decomposed(products: Sequence[Product]) -> Iterator[Finding]:
         if cores := _suspects(cores, beside_a_layer=x in claimed_inputs):
             taken.update(product for core in cores for product in core.products)
             yield _refusal(_UNKNOWN_ROUTING, anchors_of(cores), cores[-1].down.products[-1].node)
-    yield from _routed_products([product for product in products if product not in taken])
+    yield from _routed_products([product for product in products if product not in taken], reorders_rows)
 
 
 def _is_stack(product: Product) -> bool:
@@ -98,7 +100,16 @@ def _suspects(cores: list[Core], beside_a_layer: bool) -> list[Core]:
     return stacks or (weighted if len(weighted) > (2 if beside_a_layer else 1) else [])
 
 
-def _routed_products(products: Sequence[Product]) -> Iterator[Finding]:
+def _joined_with_its_like(product: Product) -> ir.Node | None:
+    """The Concat that joins equal products on different rows, as sorted experts' are, however they were routed."""
+    for node in readers(product.node.outputs[0]):
+        members = [product_of(value) for value in operands(node)] if op_of(node) == "Concat" else []
+        if len(members) > 2 and all(members) and len({member.data for member in members if member}) == len(members):
+            return node if len({dims(member.weights.anchor) for member in members if member}) == 1 else None
+    return None
+
+
+def _routed_products(products: Sequence[Product], reorders_rows: bool) -> Iterator[Finding]:
     """Leftover products whose rows or matrices are chosen at run time, grouped by what chooses them."""
     groups: dict[object, list[Product]] = defaultdict(list)
     for product in products:
@@ -108,6 +119,8 @@ def _routed_products(products: Sequence[Product]) -> Iterator[Finding]:
         elif dispatch.origins:
             origin = dispatch.origins[0]
             groups[dispatch.x if origin.op_type == "NonZero" else origin].append(product)
+        elif reorders_rows and (joined := _joined_with_its_like(product)):
+            groups[joined].append(product)
     for group in groups.values():
         anchors, node = [product.weights.anchor for product in group], group[-1].node
         if len(group) == 1 and not _is_stack(group[0]):

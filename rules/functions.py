@@ -5,15 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_qmoe.rules.graph import op_of
+from onnx_qmoe.rules.graph import op_of, op_set
 from onnx_qmoe.rules.products import PRODUCTS
 
 # A function in one of these domains is a fallback for a kernel that ONNX Runtime has.
 _RUNTIME_DOMAINS = ("", "com.microsoft")
-_LAYER_OPS = PRODUCTS | {
-    *"com.microsoft.MoE TopK ArgMax NonZero OneHot ScatterND ScatterElements GatherND".split(),
-    *"Sigmoid Erf Tanh Relu Gelu Swish Softmax".split(),
-}
+_LAYER_OPS = PRODUCTS | op_set(
+    "com.microsoft.MoE TopK ArgMax NonZero OneHot ScatterND ScatterElements GatherND Sigmoid Erf Tanh Relu Gelu "
+    "Swish Softmax"
+)
 
 
 def inline_layer_functions(model: ir.Model) -> None:

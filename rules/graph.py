@@ -13,10 +13,16 @@ import onnx_ir as ir
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
+
+def op_set(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE})
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 GATHERS = frozenset({"Gather", "GatherND", "GatherElements", "Compress"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+CUTS = frozenset({"Split", "Slice", "SplitToSequence", "SequenceAt"})
 CASTS = frozenset({"Cast", "CastLike"})
 MEASURES = frozenset({"Shape", "Size"})
 

@@ -127,4 +127,6 @@ def _masked_sides(node: ir.Node) -> list[ir.Value]:
         return inputs[:1]
     terms = [term for term in inputs if filling(term) != 0]
     # Looking at one term first keeps this from walking down a model's residual stream.
-    return terms if terms and (last := maker(through_moves(terms[-1], []), "Mul", "Where")) and _masked_sides(last) else []
+    return (
+        terms if terms and (last := maker(through_moves(terms[-1], []), "Mul", "Where")) and _masked_sides(last) else []
+    )

@@ -29,7 +29,7 @@ def identify(anchors: Iterable[ir.Value], node: ir.Node) -> dict[str, Any]:
     """The fields of a Finding that ends at this node and whose weights are these static values."""
     tensors = _stored_matrices(anchors)
     aliases = tuple(value.name or "" for value in tensors)
-    prefix = os.path.commonprefix(aliases)
+    prefix = os.path.commonprefix(aliases)  # noqa: RUF071, since these are no paths
     scope = prefix[: max(0, prefix.rfind("."), prefix.rfind("/"))]
     return {
         "name": scope or node.name or node.outputs[0].name or node.op_type,

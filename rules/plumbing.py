@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-
 import onnx_ir as ir
 
 from onnx_qmoe.rules.constants import constant, integers
-from onnx_qmoe.rules.graph import MEASURES, RESHAPES, attribute, maker, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph import (
+    MEASURES,
+    RESHAPES,
+    attribute,
+    maker,
+    memoized,
+    op_of,
+    op_set,
+    operand,
+    operands,
+    optional_operand,
+)
 from onnx_qmoe.rules.shapes import keeps_values
 
+TO_THE_END = 2**31 - 1  # what exporters write, at least, for an open slice
+
 # What may compute indices, masks and shapes inside a region. The proof checks what they add up to.
-INDEX_OPS = RESHAPES | MEASURES | {
-    *"Add Sub Mul Div Mod Neg Abs Sign Floor Ceil Min Max Clip Sum Where Cast CastLike CumSum Range OneHot".split(),
-    *"Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor Not NonZero TopK Compress ConstantOfShape".split(),
-    *"Gather GatherND GatherElements ScatterND ScatterElements Slice Split Concat Expand Tile Transpose Pad".split(),
-    *"ReduceSum ReduceMax ReduceMin ReduceProd SplitToSequence SequenceAt".split(),
-}  # fmt: skip
+INDEX_OPS = (RESHAPES | MEASURES) | op_set(
+    "Add Sub Mul Div Mod Neg Abs Sign Floor Ceil Min Max Clip Sum Where Cast CastLike CumSum Range OneHot Equal "
+    "Less Greater LessOrEqual GreaterOrEqual And Or Xor Not NonZero TopK Compress ConstantOfShape Gather GatherND "
+    "GatherElements ScatterND ScatterElements Slice Split Concat Expand Tile Transpose Pad ReduceSum ReduceMax "
+    "ReduceMin ReduceProd SplitToSequence SequenceAt"
+)
 
 
 def is_no_op(node: ir.Node) -> bool:
@@ -23,6 +35,10 @@ def is_no_op(node: ir.Node) -> bool:
     op = op_of(node)
     if op == "Transpose":
         return list(attribute(node, "perm", [1])) == list(range(len(attribute(node, "perm", []))))
+    if op == "Slice":
+        starts, stops, steps = (integers(optional_operand(node, index)) for index in (1, 2, 4))
+        unit_steps = optional_operand(node, 4) is None or set(steps or ()) == {1}
+        return set(starts or ()) == {0} and min(stops or [0]) >= TO_THE_END and unit_steps
     return op == "Identity" or (op in ("Concat", "Max", "Min", "Sum") and len(node.inputs) == 1) or keeps_values(node)
 
 
@@ -88,5 +104,3 @@ def index_origins(index: ir.Value) -> tuple[ir.Node, ...] | None:
             pending += [source for source in operands(node) if source not in seen]
             seen.update(pending)
     return tuple(found)
-
-

@@ -102,7 +102,8 @@ def region_of(
     """`carriers` are the inputs that hold real numbers; `named` are the nodes that the rules account for."""
     walk = _Walk(inputs, fed)
     walk.collect(y, named)
-    carrying, inner = set(carriers), set()
+    carrying = set(carriers)
+    inner: set[ir.Value] = set()
     for node in walk.nodes:
         contents = operands(node)[: 1 if node.op_type == "CastLike" else None]
         if node in products or not inner.isdisjoint(contents):

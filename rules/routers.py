@@ -7,7 +7,7 @@ import dataclasses
 import onnx_ir as ir
 
 from onnx_qmoe.rules.bounds import bounds
-from onnx_qmoe.rules.constants import axes_of, filling, integers, scalar
+from onnx_qmoe.rules.constants import axes_of, filling, integer, scalar
 from onnx_qmoe.rules.graph import attribute, maker, operand, operands
 from onnx_qmoe.rules.layer import Mismatch, Routing
 from onnx_qmoe.rules.patterns import Piece
@@ -48,7 +48,7 @@ def _before_reshapes(value: ir.Value) -> ir.Value:
 def _slots(ids: ir.Value) -> int | None:
     """How many experts each token lists."""
     if top := _over_last_axis(ids, "TopK"):
-        return (integers(operand(top, 1)) or [None])[0]
+        return integer(operand(top, 1))
     return 1 if _over_last_axis(ids, "ArgMax") else width(ids)
 
 
@@ -105,7 +105,9 @@ def routing_of(choice: ir.Value, dense: bool, weights: ir.Value | None, experts:
     node = choice.producer()
     k = most_nonzeros(choice) if dense else _slots(choice)
     if not k or k > experts:
-        reason = f"a token can list {k} of its {experts} experts" if k else "the number of experts a token uses is not fixed"
+        reason = (
+            f"a token can list {k} of its {experts} experts" if k else "the number of experts a token uses is not fixed"
+        )
         raise Mismatch(reason, "export with a constant top-k over the experts", node)
     if weights is not None and not bounds(weights)[0] >= 0:
         reason = f"its mixing weights '{weights.name}' can be negative, which QMoE cannot express"

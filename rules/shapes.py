@@ -12,19 +12,20 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import axes_of, integers, stored
-from onnx_qmoe.rules.graph import CASTS, attribute, maker, memoized, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.constants import axes_of, integer, integers, stored
+from onnx_qmoe.rules.graph import CASTS, attribute, maker, memoized, op_of, op_set, operand, operands, optional_operand
 
 Dims: TypeAlias = tuple[int | None, ...]
 Lookup: TypeAlias = Callable[[ir.Value], Dims | None]
 
-_SAME_SHAPE = frozenset(
-    "Cast CastLike Identity Softmax LogSoftmax Sigmoid Softplus Relu Gelu Tanh Erf Exp Log Sqrt Neg Abs Not Floor Clip "
-    "Reciprocal CumSum Dropout ScatterElements ScatterND DequantizeLinear LayerNormalization RMSNormalization "
-    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization QuickGelu".split()
+_SAME_SHAPE = op_set(
+    "Cast CastLike Identity Softmax LogSoftmax Sigmoid Softplus Relu Gelu Tanh Erf Exp Log Sqrt Neg Abs Not Floor "
+    "Clip Reciprocal CumSum Dropout ScatterElements ScatterND DequantizeLinear LayerNormalization "
+    "RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization "
+    "QuickGelu"
 )
-_BROADCASTING = frozenset("Add Sub Mul Div Pow Max Min Sum Mod Where And Or Equal Less Greater LessOrEqual".split())
-_BOOLEAN = frozenset("Equal Less Greater LessOrEqual GreaterOrEqual Not And Or IsNaN".split())
+_BROADCASTING = op_set("Add Sub Mul Div Pow Max Min Sum Mod Where And Or Equal Less Greater LessOrEqual")
+_BOOLEAN = op_set("Equal Less Greater LessOrEqual GreaterOrEqual Not And Or IsNaN")
 _INDEXING = frozenset({"ArgMax", "ArgMin", "NonZero", "Shape", "Size"})
 _TYPED_BY_INPUT = {"Where": 1, "OneHot": 2, "CastLike": 1, "DequantizeLinear": 1}
 
@@ -155,7 +156,7 @@ def _infer_from_first(node: ir.Node, first: Dims, second: Dims | None, shapes: l
     if op == "MatMul" and second is not None and min(len(first), len(second)) >= 2:
         return (*_broadcast([first[:-2], second[:-2]]), first[-2], second[-1])
     if op == "TopK":
-        return _with(first, attribute(node, "axis", -1), (integers(operand(node, 1)) or [None])[0])
+        return _with(first, attribute(node, "axis", -1), integer(operand(node, 1)))
     if op == "Split":
         return _with(first, attribute(node, "axis", 0), None)
     if op == "Slice":
@@ -173,7 +174,7 @@ def _infer_from_first(node: ir.Node, first: Dims, second: Dims | None, shapes: l
     if op == "GatherElements":
         return second
     if op == "OneHot" and attribute(node, "axis", -1) in (-1, len(first)):
-        return (*first, (integers(operand(node, 1)) or [None])[0])
+        return (*first, integer(operand(node, 1)))
     axes = [attribute(node, "axis", 0)] if op == "ArgMax" else axes_of(node)
     if op == "Unsqueeze" and axes:
         rank, kept = len(first) + len(axes), iter(first)

@@ -80,9 +80,10 @@ class View:
         axes = list(self.axes)
         if isinstance(index, int):
             return View(self.tensor, self.offset + int(axes.pop(axis)[index]), tuple(axes))
-        offsets = axes[axis]
-        strided = isinstance(offsets, range) and isinstance(index, slice)
-        axes[axis] = offsets[index] if strided else _simplest(listed(offsets)[index])  # type: ignore[index]
+        if isinstance(offsets := axes[axis], range) and isinstance(index, slice):
+            axes[axis] = offsets[index]
+        else:
+            axes[axis] = _simplest(listed(offsets)[index])
         return View(self.tensor, self.offset, tuple(axes))
 
     def reshaped(self, shape: Sequence[int]) -> View:

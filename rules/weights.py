@@ -50,6 +50,8 @@ def weight_of(value: ir.Value) -> Weight:
         return Weight(View.of(tensor))
     node = value.producer()
     assert node is not None
+    if op_of(node) == "SequenceAt" and (cut := maker(node.inputs[0], "SplitToSequence")):
+        return _sequence_item(cut, integers(node.inputs[1]))
     if (step := _STEPS.get(op_of(node))) is None:
         raise Mismatch(f"its weights are computed by {describe(node)}", _FOLD_FIRST, node)
     try:
@@ -118,6 +120,18 @@ def _split(node: ir.Node, weight: Weight, output: ir.Value) -> Weight:
         size = -(-weight.shape[axis] // len(node.outputs))
         return weight.taken(axis, slice(index * size, (index + 1) * size))
     sizes = attribute(node, "split") or _known(listed)
+    return weight.taken(axis, slice(sum(sizes[:index]), sum(sizes[: index + 1])))
+
+
+def _sequence_item(cut: ir.Node, position: list[int] | None) -> Weight:
+    weight, axis, sizes = weight_of(operand(cut, 0)), attribute(cut, "axis", 0), integers(optional_operand(cut, 1))
+    has_sizes = optional_operand(cut, 1) is not None
+    if not position or position[0] < 0 or (has_sizes and not sizes):
+        raise Mismatch(f"its weights are cut by {describe(cut)} at computed places", _FOLD_FIRST, cut)
+    index, sizes = position[0], sizes or [1]
+    if not has_sizes and not attribute(cut, "keepdims", 1):
+        return weight.taken(axis, index)
+    sizes = sizes * (index + 1) if len(sizes) == 1 else sizes
     return weight.taken(axis, slice(sum(sizes[:index]), sum(sizes[: index + 1])))
 
 

@@ -54,7 +54,9 @@ def set_attributes(node, **changes):
     """None removes one."""
     merged = attributes_of(node) | changes
     del node.attribute[:]
-    node.attribute.extend(onnx.helper.make_attribute(name, value) for name, value in merged.items() if value is not None)
+    node.attribute.extend(
+        onnx.helper.make_attribute(name, value) for name, value in merged.items() if value is not None
+    )
 
 
 def tensor_named(model, name):

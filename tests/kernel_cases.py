@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
+from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, Scheme
 
 SCHEMES = {
     "int4-32-sm80": Scheme(layout="sm80"),
@@ -44,5 +44,3 @@ def awkward(shape, dtype):
 def relative_error(got, expected):
     expected = expected.astype(np.float64)
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
-
-

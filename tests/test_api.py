@@ -40,7 +40,11 @@ def test_progress_counts_the_bytes(out):
 
 
 def test_mistakes_raise_our_own_errors():
-    for call in (lambda: onnx_qmoe.rewrite("m.onnx", blocksize=3), lambda: onnx_qmoe.rewrite(make_model()), lambda: onnx_qmoe.inspect("m.onnx", force=True)):
+    for call in (
+        lambda: onnx_qmoe.rewrite("m.onnx", blocksize=3),
+        lambda: onnx_qmoe.rewrite(make_model()),
+        lambda: onnx_qmoe.inspect("m.onnx", force=True),
+    ):
         with pytest.raises(onnx_qmoe.UsageError):
             call()
     assert all(getattr(onnx_qmoe, name) for name in onnx_qmoe.__all__)
@@ -72,12 +76,16 @@ def test_the_pass_raises_on_a_refusal_and_changes_no_node():
 
 
 def test_the_pipeline_example(export, tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / "pipeline.py", export("mixtral-mobius-fp32"), tmp_path / "out.onnx"], check=True)
+    subprocess.run(
+        [sys.executable, EXAMPLES / "pipeline.py", export("mixtral-mobius-fp32"), tmp_path / "out.onnx"], check=True
+    )
     assert len(find_nodes(onnx.load(tmp_path / "out.onnx"), "QMoE")) == 1
 
 
 @pytest.mark.parametrize(("operator", "columns"), [("QMoE", 96), ("MatMulNBits", 100)])
-@pytest.mark.parametrize("options", [{}, {"format": "int8", "zero_points": True}, {"format": "int2", "block_size": 16}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"format": "int8", "zero_points": True}, {"format": "int2", "block_size": 16}], ids=str
+)
 def test_quantize_gives_what_matmul_nbits_takes(operator, columns, options, run):
     weights, x = np.random.default_rng(0).standard_normal((2, 24, columns), np.float32)
     result = onnx_qmoe.quantize(weights, operator=operator, **options)
@@ -86,17 +94,27 @@ def test_quantize_gives_what_matmul_nbits_takes(operator, columns, options, run)
     if operator == "QMoE":
         assert result.codes.shape == (24, columns * bits // 8)
         return
-    arrays = {name: array for name in ("codes", "scales", "zero_points") if (array := getattr(result, name)) is not None}
+    arrays = {
+        name: array for name in ("codes", "scales", "zero_points") if (array := getattr(result, name)) is not None
+    }
     node = onnx.helper.make_node(operator, ["x", *arrays], ["y"], domain="com.microsoft", **result.attributes)
     ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy"]
     graph = onnx.helper.make_graph([node], "g", *ends, list(map(onnx.numpy_helper.from_array, arrays.values(), arrays)))
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(*d) for d in (("", 21), ("com.microsoft", 1))], ir_version=10)
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid(*d) for d in (("", 21), ("com.microsoft", 1))], ir_version=10
+    )
     np.testing.assert_allclose(run(model, {"x": x})["y"], x @ result.dequantize().T, atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("columns", "options"),
-    [(128, {"layout": "cuda"}), (40, {"block_size": "channel"}), (128, {"format": "mxfp4", "layout": "cuda"}), (48, {"format": "nvfp4"}), (200, {"format": "fp8"})],
+    [
+        (128, {"layout": "cuda"}),
+        (40, {"block_size": "channel"}),
+        (128, {"format": "mxfp4", "layout": "cuda"}),
+        (48, {"format": "nvfp4"}),
+        (200, {"format": "fp8"}),
+    ],
     ids=str,
 )
 def test_quantize_takes_stacks_and_dlpack(columns, options):
@@ -112,7 +130,15 @@ def test_quantize_takes_stacks_and_dlpack(columns, options):
     assert decoded.shape == weights.shape and np.abs(decoded - weights).mean() < 0.1
 
 
-@pytest.mark.parametrize(("array", "cause"), [(np.ones((4, 33), np.float32), "multiples of"), (np.ones(64), "must be"), (np.ones((4, 32), int), "floats"), (np.full((4, 32), np.nan), "NaN")])
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (np.ones((4, 33), np.float32), "multiples of"),
+        (np.ones(64), "must be"),
+        (np.ones((4, 32), int), "floats"),
+        (np.full((4, 32), np.nan), "NaN"),
+    ],
+)
 def test_quantize_rejects_what_it_cannot_take(array, cause):
     with pytest.raises(onnx_qmoe.InputError, match=cause):
         onnx_qmoe.quantize(array)

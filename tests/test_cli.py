@@ -35,9 +35,19 @@ def test_rewrite_then_validate_with_their_statuses(source):
 def test_inspect_predicts_the_rewrite(source, out):
     content = json.loads(cli("inspect", source, "--json", "--target", "cuda").stdout)
     layer = content["layers"][0]
-    assert [layer[key] for key in ("form", "experts", "top_k", "hidden", "padded_hidden")] == ["masked-loop", 4, 2, 72, 128]
+    assert [layer[key] for key in ("form", "experts", "top_k", "hidden", "padded_hidden")] == [
+        "masked-loop",
+        4,
+        2,
+        72,
+        128,
+    ]
     each = 3 * 72 * 128
-    assert [content["cost"][key] for key in ("parameters", "active_parameters", "flops_before")] == [4 * each, 2 * each, 8 * each]
+    assert [content["cost"][key] for key in ("parameters", "active_parameters", "flops_before")] == [
+        4 * each,
+        2 * each,
+        8 * each,
+    ]
     assert content["bytes_after"] == pytest.approx(onnx_qmoe.rewrite(source, out, target="cuda").bytes_after, rel=0.1)
     assert "72->128" in cli("inspect", source, "--target", "cuda").stdout
 
@@ -50,7 +60,18 @@ def test_a_refusal_gives_status_3_a_remedy_and_a_report(export, tmp_path, out):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["missing.onnx"], ["--block-size", "big"], ["--format", "int5"], ["--target", "cuda", "--block-size", "16"], ["--device", "tpu"], ["--device", "cuda:99"], ["--method", "gptq"], ["--report", "report.txt"], ["--layer-format", "int8"], ["--max-size", "1GB"]],
+    [
+        ["missing.onnx"],
+        ["--block-size", "big"],
+        ["--format", "int5"],
+        ["--target", "cuda", "--block-size", "16"],
+        ["--device", "tpu"],
+        ["--device", "cuda:99"],
+        ["--method", "gptq"],
+        ["--report", "report.txt"],
+        ["--layer-format", "int8"],
+        ["--max-size", "1GB"],
+    ],
     ids=" ".join,
 )
 def test_bad_usage_gives_one_line_and_status_2(arguments, source):
@@ -71,7 +92,8 @@ def test_names_cannot_drive_the_terminal(tmp_path):
 
 
 def test_help_and_import_load_nothing_heavy():
-    check = "import sys, onnx_qmoe.cli.main; sys.exit(len({'numpy', 'onnx', 'cupy', 'onnxruntime', 'olive'} & set(sys.modules)))"
+    heavy = {"numpy", "onnx", "cupy", "onnxruntime", "olive"}
+    check = f"import sys, onnx_qmoe.cli.main; sys.exit(len({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
     assert "Examples:" in cli("rewrite", "--help").stdout and onnx_qmoe.__version__ in cli("--version").stdout
 

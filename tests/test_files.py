@@ -6,12 +6,23 @@ import random
 import shutil
 import signal
 import subprocess
+import traceback
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import COMMAND, change_tensor, cli, errors_by_token, inputs_for, rewrite_exactly, save, snapshot, tensor_named
+from helpers import (
+    COMMAND,
+    change_tensor,
+    cli,
+    errors_by_token,
+    inputs_for,
+    rewrite_exactly,
+    save,
+    snapshot,
+    tensor_named,
+)
 from onnx import numpy_helper
 from synthetic import Spec, make_model, write_model
 
@@ -27,7 +38,14 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals
 
 def external(folder, name="model.onnx", location="model.onnx.data", model=None, **options):
     (folder / location).parent.mkdir(parents=True, exist_ok=True)
-    return save(model or make_model(SPEC), folder / name, save_as_external_data=True, location=location, size_threshold=64, **options)
+    return save(
+        model or make_model(SPEC),
+        folder / name,
+        save_as_external_data=True,
+        location=location,
+        size_threshold=64,
+        **options,
+    )
 
 
 def edited(change):
@@ -66,7 +84,9 @@ def typed_fields(model):
 
 
 def listed_as_inputs(model):
-    model.graph.input.extend(onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer)
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
 
 
 def ir_version_3(model):
@@ -134,7 +154,13 @@ def test_thousands_of_data_files_under_a_limit_on_descriptors(tmp_path):
     import resource
 
     model = make_model(Spec(experts=400, hidden=32, inner=32, bias=True))
-    source = save(model, tmp_path / "in" / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=64)
+    source = save(
+        model,
+        tmp_path / "in" / "model.onnx",
+        save_as_external_data=True,
+        all_tensors_to_one_file=False,
+        size_threshold=64,
+    )
     assert len(list(source.parent.iterdir())) > 2400
     result = cli("rewrite", source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
     assert result.returncode == 0 and "passed" in result.stdout, result.stdout + result.stderr
@@ -221,8 +247,14 @@ BAD = {
     "shape too large for its bytes": (with_dims(64, 129), "does not hold what"),
     "absurd shape": (with_dims(2**40, 2**40), "impossible shape"),
     "negative shape": (with_dims(-1, 128), "impossible shape"),
-    "data above the folder": (lambda folder: set_location(external(folder), "../in/model.onnx.data"), "outside its folder"),
-    "absolute data path": (lambda folder: set_location(external(folder), folder / "model.onnx.data"), "outside its folder"),
+    "data above the folder": (
+        lambda folder: set_location(external(folder), "../in/model.onnx.data"),
+        "outside its folder",
+    ),
+    "absolute data path": (
+        lambda folder: set_location(external(folder), folder / "model.onnx.data"),
+        "outside its folder",
+    ),
     "data linked outside": (with_data(moved_outside), "outside its folder"),
     "NaN weight": (with_weight(np.nan), "'layers.0.experts.2.down' holds NaN"),
     "infinite weight": (with_weight(-np.inf, "layers.0.experts.3.up"), "'layers.0.experts.3.up' holds NaN, infinite"),
@@ -246,7 +278,9 @@ def test_bad_files_get_a_clear_error(name, tmp_path, out):
 
 
 @posix_only
-@pytest.mark.parametrize("alias", ["model.onnx", "model.onnx.data", "sub/../model.onnx", "soft.onnx", "hard.onnx", "data-link.onnx", "."])
+@pytest.mark.parametrize(
+    "alias", ["model.onnx", "model.onnx.data", "sub/../model.onnx", "soft.onnx", "hard.onnx", "data-link.onnx", "."]
+)
 def test_the_input_is_never_the_output(alias, tmp_path):
     source = external(tmp_path)
     (tmp_path / "sub").mkdir()
@@ -308,15 +342,28 @@ def test_a_write_that_fails_halfway(out, monkeypatch):
     assert not out.parent.exists()
 
 
+def heed_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore them
+
+
 def start_and_wait_for(line, *arguments):
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=heed_interrupts,
+    )
     assert any(seen.startswith(line) for seen in process.stderr)
     return process
 
 
 @pytest.fixture(scope="module")
 def slow_model(tmp_path_factory):
-    return write_model(Spec("fused-moe", experts=16, hidden=1024, inner=512, dtype="fp16"), tmp_path_factory.mktemp("slow") / "model.onnx")
+    return write_model(
+        Spec("fused-moe", experts=16, hidden=1024, inner=512, dtype="fp16"),
+        tmp_path_factory.mktemp("slow") / "model.onnx",
+    )
 
 
 @posix_only
@@ -374,17 +421,27 @@ def damage(content, chance):
     for _ in range(chance.choice([1, 1, 2, 5])):
         at, kind = chance.randrange(len(content)), chance.random()
         if kind < 0.9:
-            content[at] = chance.choice([content[at] ^ 1 << chance.randrange(8), chance.randrange(20), chance.randrange(256)])
+            content[at] = chance.choice(
+                [content[at] ^ 1 << chance.randrange(8), chance.randrange(20), chance.randrange(256)]
+            )
         else:
             del content[at : at + chance.choice([1, 40, len(content) // 2])]
     return bytes(content)
 
 
 def test_random_damage_ends_in_a_status(export, tmp_path, out, monkeypatch):
-    names = ["handwritten-dynamo-einsum-fp32", "gptoss-genai_cpu-fp32", "granitehybrid-mobius-fp32", "mixtral-hfonnx-default-fp32"]
+    names = [
+        "handwritten-dynamo-einsum-fp32",
+        "gptoss-genai_cpu-fp32",
+        "granitehybrid-mobius-fp32",
+        "mixtral-hfonnx-default-fp32",
+    ]
     sources = [external(tmp_path / name, model=onnx.load(export(name))) for name in names]
-    sources += [external(tmp_path / form, model=make_model(Spec(form, bias=True))) for form in ("nonzero-loop", "gathered-weights", "fused-moe")]
-    graphs, statuses = [path.read_bytes() for path in sources], set()
+    sources += [
+        external(tmp_path / form, model=make_model(Spec(form, bias=True)))
+        for form in ("nonzero-loop", "gathered-weights", "fused-moe")
+    ]
+    graphs, statuses, crashes = [path.read_bytes() for path in sources], set(), []
     with Runtime() as shared:
         monkeypatch.setattr(Runtime, "__exit__", lambda *_: None)  # one child for all the runs
         monkeypatch.setattr(command, "Runtime", lambda: shared)
@@ -397,9 +454,10 @@ def test_random_damage_ends_in_a_status(export, tmp_path, out, monkeypatch):
             except onnx_qmoe.QMoEError as error:
                 statuses.add(error.exit_status)
             except Exception as error:
-                raise AssertionError(f"seed {seed}") from error
+                crashes.append(f"seed {seed}: {error!r} at {traceback.extract_tb(error.__traceback__)[-1]}")
             assert not out.parent.exists()
         monkeypatch.undo()
+    assert not crashes, "\n".join(crashes)
     assert statuses >= {0, 2, 3}
 
 

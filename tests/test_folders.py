@@ -13,10 +13,27 @@ import onnx_qmoe
 def folder(export, tmp_path):
     root = tmp_path / "model"
     write_model(Spec(), root / "decoder" / "model.onnx")
-    save(make_model(Spec("fused-moe")), root / "onnx" / "draft.onnx", save_as_external_data=True, location="draft.onnx_data")
-    save(onnx.load(export("llama-optimum-fp32")), root / "vision" / "model.onnx", save_as_external_data=True, location="model.onnx.data")
+    save(
+        make_model(Spec("fused-moe")),
+        root / "onnx" / "draft.onnx",
+        save_as_external_data=True,
+        location="draft.onnx_data",
+    )
+    save(
+        onnx.load(export("llama-optimum-fp32")),
+        root / "vision" / "model.onnx",
+        save_as_external_data=True,
+        location="model.onnx.data",
+    )
     shutil.copyfile(export("gptoss-genai_cpu-fp32").with_name("genai_config.json"), root / "genai_config.json")
-    for name in ("tokenizer.json", "chat_template.jinja", ".gitattributes", "model.safetensors", "old.onnx.data", ".cache/lock"):
+    for name in (
+        "tokenizer.json",
+        "chat_template.jinja",
+        ".gitattributes",
+        "model.safetensors",
+        "old.onnx.data",
+        ".cache/lock",
+    ):
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(name)
     return root
@@ -25,7 +42,14 @@ def folder(export, tmp_path):
 def test_moe_models_are_rewritten_and_the_rest_is_carried_over(folder):
     report = onnx_qmoe.rewrite(folder, target="cpu")
     before, after = snapshot(folder), snapshot(output := folder.with_name("model-qmoe"))
-    carried = [".gitattributes", "chat_template.jinja", "genai_config.json", "tokenizer.json", "vision/model.onnx", "vision/model.onnx.data"]
+    carried = [
+        ".gitattributes",
+        "chat_template.jinja",
+        "genai_config.json",
+        "tokenizer.json",
+        "vision/model.onnx",
+        "vision/model.onnx.data",
+    ]
     written = ["decoder/model.onnx", "decoder/model.onnx.data", "onnx/draft.onnx", "onnx/draft.onnx.data"]
     files = {path.as_posix(): content for path, content in after.items() if content}
     assert sorted(files) == sorted(carried + written)
@@ -39,11 +63,15 @@ def test_moe_models_are_rewritten_and_the_rest_is_carried_over(folder):
 
 
 def test_a_provider_that_the_target_cannot_serve_is_warned_of(folder):
-    assert any("selects the cpu provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True).notes)
+    assert any(
+        "selects the cpu provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True).notes
+    )
     config = json.loads((folder / "genai_config.json").read_text())
     config["model"]["decoder"]["session_options"]["provider_options"] = [{"cuda": {}}]
     (folder / "genai_config.json").write_text(json.dumps(config))
-    assert not any("provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True, force=True).notes)
+    assert not any(
+        "provider" in note for note in onnx_qmoe.rewrite(folder, target="cuda", no_validate=True, force=True).notes
+    )
 
 
 def test_one_refused_model_stops_the_folder_unless_partial(folder):
@@ -55,7 +83,15 @@ def test_one_refused_model_stops_the_folder_unless_partial(folder):
     assert (folder.with_name("model-qmoe") / "odd.onnx").read_bytes() == (folder / "odd.onnx").read_bytes()
 
 
-@pytest.mark.parametrize(("output", "cause"), [("model", "never overwritten"), (".", "never overwritten"), ("model/out", "inside the input"), ("letters", "even --force keeps it")])
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("model", "never overwritten"),
+        (".", "never overwritten"),
+        ("model/out", "inside the input"),
+        ("letters", "even --force keeps it"),
+    ],
+)
 def test_force_never_replaces_the_input_or_a_folder_that_is_no_model(output, cause, folder):
     (folder.parent / "letters").mkdir()
     (folder.parent / "letters" / "to-keep.txt").write_text("Dear all")
@@ -69,4 +105,6 @@ def test_a_link_out_of_the_folder_is_not_followed(folder):
     (secret := folder.parent / "secret.txt").write_text("private")
     (folder / "notes.txt").symlink_to(secret)
     report = onnx_qmoe.rewrite(folder, no_validate=True)
-    assert not (folder.with_name("model-qmoe") / "notes.txt").exists() and any("notes.txt" in note for note in report.notes)
+    assert not (folder.with_name("model-qmoe") / "notes.txt").exists() and any(
+        "notes.txt" in note for note in report.notes
+    )

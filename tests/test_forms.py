@@ -52,7 +52,16 @@ def test_rewrite_validates_on_cuda(name, dtype, out):
     assert (validation.verdict, validation.qmoe_nodes_on_gpu) == ("passed", spec.layers)
 
 
-@pytest.mark.parametrize(("activation", "target", "exact"), [("geglu_tanh", "cuda", True), ("geglu_tanh", "cpu", False), ("reglu", "cpu", True), ("relu2", "portable", True), ("gelu", "cpu", False)])
+@pytest.mark.parametrize(
+    ("activation", "target", "exact"),
+    [
+        ("geglu_tanh", "cuda", True),
+        ("geglu_tanh", "cpu", False),
+        ("reglu", "cpu", True),
+        ("relu2", "portable", True),
+        ("gelu", "cpu", False),
+    ],
+)
 def test_an_inexact_substitute_is_measured(activation, target, exact):
     error = onnx_qmoe.inspect(make_model(Spec(activation=activation)), target=target).layers[0].substitute_error
     assert error is None if exact else 1e-5 < error < 0.02
@@ -67,7 +76,11 @@ def test_an_inexact_substitute_is_measured(activation, target, exact):
         (Spec(router="softmax"), "cpu", {"Softmax", "TopK", "ReduceSum", "Mul"}),
         # Rounded logits would pick other experts, and the CPU breaks ties the other way: the model's TopK stays.
         (Spec(), "cuda", {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"}),
-        (Spec(dtype="fp16"), "cpu", {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"}),
+        (
+            Spec(dtype="fp16"),
+            "cpu",
+            {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"},
+        ),
     ],
 )
 def test_routing_is_as_short_as_it_can_be(spec, target, glue, out):
@@ -90,7 +103,10 @@ def test_weights_as_constant_nodes(run, out):
 def test_layers_inside_local_functions(run, out):
     spec = Spec(residual=False)
     model = make_model(spec)
-    weights, opsets = [tensor.name for tensor in model.graph.initializer], [*model.opset_import, onnx.helper.make_opsetid("local", 1)]
+    weights, opsets = (
+        [tensor.name for tensor in model.graph.initializer],
+        [*model.opset_import, onnx.helper.make_opsetid("local", 1)],
+    )
     for node in find_nodes(model, "Sigmoid"):
         node.domain, node.op_type = "local", "Squash"
     functions = {
@@ -98,7 +114,9 @@ def test_layers_inside_local_functions(run, out):
         "Squash": (["x"], [onnx.helper.make_node("Sigmoid", ["x"], ["y"])]),
         "Unrelated": (["x"], [onnx.helper.make_node("Neg", ["x"], ["y"])]),
     }
-    model.functions.extend(onnx.helper.make_function("local", name, ins, ["y"], body, opsets) for name, (ins, body) in functions.items())
+    model.functions.extend(
+        onnx.helper.make_function("local", name, ins, ["y"], body, opsets) for name, (ins, body) in functions.items()
+    )
     del model.graph.node[:]
     calls = [("Block", ["x", *weights], ["inner"]), ("Unrelated", ["inner"], ["y"])]
     model.graph.node.extend(onnx.helper.make_node(*call, domain="local") for call in calls)

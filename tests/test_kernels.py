@@ -43,7 +43,9 @@ def test_kernel_agrees_with_the_twin(lane, name, transposed, search):
         matrices = [list(parts) for parts in staged(lane, awkward(dims, dtype), transposed, offset)]
         got, expected = (each.quantize(matrices, shape, scheme) for each in (lane, NumpyLane()))
         if not search:
-            assert {n: a.tobytes() for n, a in got.arrays().items()} == {n: a.tobytes() for n, a in expected.arrays().items()}
+            assert {n: a.tobytes() for n, a in got.arrays().items()} == {
+                n: a.tobytes() for n, a in expected.arrays().items()
+            }
         else:  # the sums are taken in another order, so near ties may fall the other way
             assert (got.codes == expected.codes).mean() > 0.99
             ours, twins = (decode(packed, shape, scheme) for packed in (got, expected))
@@ -52,7 +54,10 @@ def test_kernel_agrees_with_the_twin(lane, name, transposed, search):
 
 def test_search_reaches_its_error_on_gaussian_weights(lane):
     weights, scheme = staged(lane, gaussian((1024, 1024), np.float16), False), Scheme(layout="sm80")
-    assert relative_error(decode(lane.quantize([[weights]], weights.shape, scheme), weights.shape, scheme)[0], weights) <= 0.0815
+    assert (
+        relative_error(decode(lane.quantize([[weights]], weights.shape, scheme), weights.shape, scheme)[0], weights)
+        <= 0.0815
+    )
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -63,7 +68,10 @@ def test_bytes_are_those_of_onnxruntimes_packer(lane, bits):
     weights, raw = staged(lane, gaussian((192, 256), np.float16), False), Scheme(bits=bits)
     codes = unpack(lane.quantize([[weights]], weights.shape, raw).codes, weights.shape, raw)[0].copy()
     ours = lane.quantize([[weights]], weights.shape, dataclasses.replace(raw, layout="sm80")).codes
-    assert np.asarray(_pack_weights_for_cuda_mixed_gemm(pack_bits(codes, bits), 192, 256, bits, 80)).tobytes() == ours.tobytes()
+    assert (
+        np.asarray(_pack_weights_for_cuda_mixed_gemm(pack_bits(codes, bits), 192, 256, bits, 80)).tobytes()
+        == ours.tobytes()
+    )
 
 
 @pytest.mark.parametrize("name", ["int4-32-sm80", "int3-64", "int4-channel-sm80", "mxfp4", "nvfp4", "fp8-128"])
@@ -71,7 +79,9 @@ def test_a_weight_that_is_not_finite_spoils_a_scale(lane, name):
     for bad in (np.nan, np.inf):
         weights = staged(lane, gaussian((64, 128), np.float16), False)
         weights[3, 70] = bad
-        assert np.isnan(decode(lane.quantize([[weights]], (64, 128), SCHEMES[name]), (64, 128), SCHEMES[name])[0, 3, 70])
+        assert np.isnan(
+            decode(lane.quantize([[weights]], (64, 128), SCHEMES[name]), (64, 128), SCHEMES[name])[0, 3, 70]
+        )
 
 
 def test_a_matrix_outside_the_staging_bytes_is_refused(lane):
@@ -105,7 +115,9 @@ def test_arrays_on_the_gpu_stay_there(format):
     torch = pytest.importorskip("torch")
     weights = gaussian((3, 128, 256), BFLOAT16)
     expected = onnx_qmoe.quantize(weights, format=format, method="rtn", device="cpu").dequantize()
-    got = onnx_qmoe.quantize(torch.from_numpy(weights.astype(np.float32)).cuda().bfloat16(), format=format, method="rtn")
+    got = onnx_qmoe.quantize(
+        torch.from_numpy(weights.astype(np.float32)).cuda().bfloat16(), format=format, method="rtn"
+    )
     assert isinstance(got.codes, cupy.ndarray) and isinstance(got.scales, cupy.ndarray)
     assert (got.dequantize() == expected).all()
     with pytest.raises(onnx_qmoe.InputError, match="NaN"):

@@ -10,7 +10,9 @@ from onnx_qmoe.reference import top_k_softmax
 
 E, H, K = 4, 64, 2
 RANDOM = np.random.default_rng(0)
-FIRST, LAST = (onnx_qmoe.quantize((RANDOM.standard_normal((E, n, H)) / 8).astype(np.float16), device="cpu") for n in (2 * H, H))
+FIRST, LAST = (
+    onnx_qmoe.quantize((RANDOM.standard_normal((E, n, H)) / 8).astype(np.float16), device="cpu") for n in (2 * H, H)
+)
 X = RANDOM.standard_normal((12, H)).astype(np.float16)
 LOGITS = RANDOM.standard_normal((12, E)).astype(np.float16)
 PROVIDERS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -21,11 +23,24 @@ def node(dtype=np.float16, router_weights=None, **changes):
     inputs = ["x", "logits", "w1", "s1", "", "w2", "s2"]
     if router_weights is not None:
         arrays["mix"], inputs = router_weights, [*inputs, *[""] * 7, "mix"]
-    attributes = FIRST.attributes | {"k": K, "activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1} | changes
-    qmoe = helper.make_node("QMoE", inputs, ["y"], domain="com.microsoft", **{n: v for n, v in attributes.items() if v is not None})
-    x, logits, y = (helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None) for n in ("x", "logits", "y"))
-    graph = helper.make_graph([qmoe], "qmoe", [x, logits], [y], list(map(numpy_helper.from_array, arrays.values(), arrays)))
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)], ir_version=10)
+    attributes = (
+        FIRST.attributes
+        | {"k": K, "activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+        | changes
+    )
+    qmoe = helper.make_node(
+        "QMoE", inputs, ["y"], domain="com.microsoft", **{n: v for n, v in attributes.items() if v is not None}
+    )
+    x, logits, y = (
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+        for n in ("x", "logits", "y")
+    )
+    graph = helper.make_graph(
+        [qmoe], "qmoe", [x, logits], [y], list(map(numpy_helper.from_array, arrays.values(), arrays))
+    )
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)], ir_version=10
+    )
 
 
 def expected(mixing):

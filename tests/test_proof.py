@@ -7,7 +7,15 @@ import random
 import numpy as np
 import onnx
 import pytest
-from helpers import change_tensor, errors_by_token, find_nodes, inputs_for, insert_after, rewrite_exactly, set_attributes
+from helpers import (
+    change_tensor,
+    errors_by_token,
+    find_nodes,
+    inputs_for,
+    insert_after,
+    rewrite_exactly,
+    set_attributes,
+)
 from onnx import numpy_helper
 from synthetic import FORMS, Spec, make_model
 
@@ -83,7 +91,9 @@ def test_the_proof_runs_once_for_layers_wired_alike_and_reads_no_weights(tmp_pat
     from synthetic import write_model
 
     opened, real_open = [], Runtime.open
-    monkeypatch.setattr(Runtime, "open", lambda self, model, *a, **k: opened.append(len(model)) or real_open(self, model, *a, **k))
+    monkeypatch.setattr(
+        Runtime, "open", lambda self, model, *a, **k: opened.append(len(model)) or real_open(self, model, *a, **k)
+    )
     monkeypatch.setattr(FileTensor, "numpy", lambda self: pytest.fail(f"read {self.name}"))
     path = write_model(Spec(layers=5, experts=8, hidden=512, inner=512, dtype="fp16"), tmp_path / "model.onnx")
     report = onnx_qmoe.inspect(path)
@@ -96,7 +106,11 @@ def test_a_refused_layer_stops_the_rewrite_unless_partial_or_excluded(out):
     find_nodes(model, "Sigmoid")[5].op_type = "Tanh"
     with pytest.raises(onnx_qmoe.RefusedError, match="1 of 3 MoE layers refused; --allow-partial"):
         onnx_qmoe.rewrite(model, out)
-    for options, status in (({"allow_partial": True}, "refused"), ({"exclude": "layers.1.*"}, "excluded"), ({"exclude": ["1"]}, "excluded")):
+    for options, status in (
+        ({"allow_partial": True}, "refused"),
+        ({"exclude": "layers.1.*"}, "excluded"),
+        ({"exclude": ["1"]}, "excluded"),
+    ):
         report = onnx_qmoe.rewrite(model, out, force=True, **options)
         assert [layer.status for layer in report.layers] == ["accepted", status, "accepted"]
         assert len(find_nodes(onnx.load(out), "QMoE")) == 2 and report.validation.verdict == "passed"
@@ -109,7 +123,9 @@ def test_a_quantized_model_is_told_from_a_dense_one(out):
 
 def test_soft_routing_is_reported_with_its_size():
     model = make_model(Spec("dense"))
-    user_of(model, find_nodes(model, "ScatterElements")[0].output[0]).input[0] = find_nodes(model, "Softmax")[0].output[0]
+    user_of(model, find_nodes(model, "ScatterElements")[0].output[0]).input[0] = find_nodes(model, "Softmax")[0].output[
+        0
+    ]
     layer = onnx_qmoe.inspect(model).layers[0]
     assert "look like experts" in layer.reason and layer.cost.bytes_before == 4 * 3 * 64 * 128 * 4
 
@@ -119,7 +135,12 @@ def random_edit(model, chance):
     node, kind = chance.choice(nodes), chance.randrange(7)
     earlier = [name for other in nodes[: nodes.index(node)] for name in other.output]
     if kind == 0:
-        swaps = [("Add", "Sub", "Mul", "Max", "Min", "Div"), ("Sigmoid", "Tanh", "Relu", "Softmax"), ("Equal", "Less", "Greater"), ("ReduceSum", "ReduceMax", "ReduceMean")]
+        swaps = [
+            ("Add", "Sub", "Mul", "Max", "Min", "Div"),
+            ("Sigmoid", "Tanh", "Relu", "Softmax"),
+            ("Equal", "Less", "Greater"),
+            ("ReduceSum", "ReduceMax", "ReduceMean"),
+        ]
         node.op_type = chance.choice(next((group for group in swaps if node.op_type in group), [node.op_type]))
     elif kind == 1:
         node.input[:] = node.input[::-1]
@@ -130,10 +151,17 @@ def random_edit(model, chance):
     elif kind == 3:
         insert_after(model, node.output[0], chance.choice(["Neg", "Abs", "Relu", "Identity", "Tanh", "Floor"]))
     elif kind == 4:
-        insert_after(model, node.output[0], chance.choice(["Mul", "Add", "Min", "Max"]), np.float32(chance.choice([-1, 0.3, 2])))
+        insert_after(
+            model, node.output[0], chance.choice(["Mul", "Add", "Min", "Max"]), np.float32(chance.choice([-1, 0.3, 2]))
+        )
     elif kind == 5:
         private = numpy_helper.from_array(np.int64(0), "edited")
-        small = [(slot, t) for slot, name in enumerate(node.input) for t in model.graph.initializer if t.name == name and "constant" in name]
+        small = [
+            (slot, t)
+            for slot, name in enumerate(node.input)
+            for t in model.graph.initializer
+            if t.name == name and "constant" in name
+        ]
         for slot, tensor in chance.sample(small, min(1, len(small))):
             private.CopyFrom(tensor)
             private.name = node.input[slot] = "edited"
@@ -156,7 +184,11 @@ def test_random_edits_never_give_another_function(form, run, out, monkeypatch):
 def outcome_of(form, seed, run, out):
     chance = random.Random(f"{form} {seed}")
     spec = Spec(form, hidden=64, inner=chance.choice([32, 64]), bias=chance.random() < 0.5, residual=False)
-    spec = dataclasses.replace(spec, activation=chance.choice(["swiglu", "swiglu_clamped", "relu"]), router=chance.choice(["softmax", "renormalized"]))
+    spec = dataclasses.replace(
+        spec,
+        activation=chance.choice(["swiglu", "swiglu_clamped", "relu"]),
+        router=chance.choice(["softmax", "renormalized"]),
+    )
     random_edit(model := make_model(spec), chance)
     try:
         expected = run(model, feeds := inputs_for(spec, (4, 9)))["y"]
@@ -173,5 +205,7 @@ def outcome_of(form, seed, run, out):
     if find_nodes(model, "Floor") or not expected.any():  # a step in the output magnifies any rounding
         return "rewritten"
     floor = 0.2 * np.linalg.norm(expected, axis=-1).max()
-    assert (np.linalg.norm(got - expected, axis=-1) <= 0.05 * np.maximum(np.linalg.norm(expected, axis=-1), floor)).all(), (seed, spec)
+    assert (
+        np.linalg.norm(got - expected, axis=-1) <= 0.05 * np.maximum(np.linalg.norm(expected, axis=-1), floor)
+    ).all(), (seed, spec)
     return "rewritten"

@@ -16,16 +16,24 @@ def weights_of(path):
 @pytest.fixture
 def rewritten(tmp_path):
     def write(target, spec=SPEC, **options):
-        onnx_qmoe.rewrite(make_model(spec), path := tmp_path / f"{target}.onnx", target=target, no_validate=True, **options)
+        onnx_qmoe.rewrite(
+            make_model(spec), path := tmp_path / f"{target}.onnx", target=target, no_validate=True, **options
+        )
         return path
 
     return write
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "int8", "block_size": "channel"}, {"zero_points": True}, {"format": "mxfp4"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"format": "int8", "block_size": "channel"}, {"zero_points": True}, {"format": "mxfp4"}], ids=str
+)
 @pytest.mark.parametrize(("source", "target"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_repacking_gives_the_bytes_of_a_direct_rewrite(source, target, options, rewritten, out):
-    spec = Spec("fused-moe", dtype="fp16", bias=True) if options.get("format") != "mxfp4" else Spec("fused-moe", dtype="fp16")
+    spec = (
+        Spec("fused-moe", dtype="fp16", bias=True)
+        if options.get("format") != "mxfp4"
+        else Spec("fused-moe", dtype="fp16")
+    )
     assert onnx_qmoe.repack(rewritten(source, spec, **options), out, target=target).validation.verdict == "passed"
     assert weights_of(out) == weights_of(rewritten(target, spec, **options))
 
@@ -33,7 +41,9 @@ def test_repacking_gives_the_bytes_of_a_direct_rewrite(source, target, options, 
 def test_fusion_2_becomes_fusion_1_so_that_the_cpu_runs_it(rewritten, out):
     model = onnx.load(original := rewritten("portable"))
     for name in ("codes", "scales", "bias"):
-        change_tensor(model, f"qmoe/layer0/fc1_{name}", lambda array: np.concatenate([array[:, ::2], array[:, 1::2]], axis=1))
+        change_tensor(
+            model, f"qmoe/layer0/fc1_{name}", lambda array: np.concatenate([array[:, ::2], array[:, 1::2]], axis=1)
+        )
     set_attributes(find_nodes(model, "QMoE")[0], swiglu_fusion=2)
     onnx_qmoe.repack(model, out, target="cpu")
     assert attributes_of(find_nodes(onnx.load(out), "QMoE")[0])["swiglu_fusion"] == 1
@@ -63,6 +73,8 @@ def test_what_cannot_be_lossless_is_refused(rewritten, out):
 
 
 def test_the_branches_of_an_if_keep_sharing_their_weights(export, tmp_path, out):
-    onnx_qmoe.rewrite(export("qwen3moe-optimum_merged-fp32"), source := tmp_path / "cuda.onnx", target="cuda", no_validate=True)
+    onnx_qmoe.rewrite(
+        export("qwen3moe-optimum_merged-fp32"), source := tmp_path / "cuda.onnx", target="cuda", no_validate=True
+    )
     onnx_qmoe.repack(source, out, target="portable")
     assert len(weights_of(out)) == 4

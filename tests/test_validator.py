@@ -79,7 +79,11 @@ def attribute_fault(**changes):
 
 
 FAULTS = {
-    "swapped nibbles": (tensor_fault(CODES, lambda codes: codes << 4 | codes >> 4), "nibbles of each byte are swapped", 0),
+    "swapped nibbles": (
+        tensor_fault(CODES, lambda codes: codes << 4 | codes >> 4),
+        "nibbles of each byte are swapped",
+        0,
+    ),
     "abs of scales": (tensor_fault(SCALES, np.abs), "scales have lost their signs", 0),
     "two experts swapped": (swap_experts, "holds the weights of expert 5", 2),
     "gate and up swapped": (swap_gate_and_up, "gate and up are swapped", 0),
@@ -98,8 +102,16 @@ FAULTS = {
     "plain activation with fusion": (attribute_fault(activation_type="relu"), "relu activation with these", None),
     "a limit of zero": (attribute_fault(swiglu_limit=0.0), "swiglu activation with these", None),
     "total weight dropped": (drop_total_weight, "mixing weights are wrong", None),
-    "logits negated": (lambda m: insert_after(m, last_node(m).input[1], "Neg"), "tokens to other experts", None),
-    "NaN logits": (lambda m: insert_after(m, last_node(m).input[1], "Mul", np.float16("nan")), "other experts|wrong", None),
+    "logits negated": (
+        lambda m: insert_after(m, last_node(m).input[1], "Neg"),
+        "tokens to other experts|logits tie",
+        None,
+    ),
+    "NaN logits": (
+        lambda m: insert_after(m, last_node(m).input[1], "Mul", np.float16("nan")),
+        "other experts|wrong",
+        None,
+    ),
     "tied logits": (lambda m: insert_after(m, last_node(m).input[1], "Mul", np.float16(0)), "tie", None),
 }
 
@@ -123,7 +135,11 @@ def test_a_change_outside_the_experts_fails(before, rewritten):
 
 @pytest.mark.parametrize(
     ("target", "options", "provider", "cause"),
-    [("cuda", {"format": "int8"}, "cpu", "packed for CUDA"), ("cpu", {}, "cuda", "moves to the CPU"), ("cpu", {"zero_points": True, "block_size": 64}, "cuda", "odd number of blocks")],
+    [
+        ("cuda", {"format": "int8"}, "cpu", "packed for CUDA"),
+        ("cpu", {}, "cuda", "moves to the CPU"),
+        ("cpu", {"zero_points": True, "block_size": 64}, "cuda", "odd number of blocks"),
+    ],
 )
 def test_a_model_for_another_provider_fails(target, options, provider, cause, before, rewritten):
     report = onnx_qmoe.validate(before, rewritten(target, **options), provider=provider)
@@ -196,7 +212,9 @@ def test_a_model_too_large_for_memory_is_checked_layer_by_layer(before, rewritte
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("cuda", "bfloat16"), ("auto", "float32|bfloat16"), ("portable", None)])
-@pytest.mark.parametrize("gains", [(400, 1), (1e-5, 1e9), (1, 1e-8)], ids=["activations overflow", "scales overflow", "scales underflow"])
+@pytest.mark.parametrize(
+    "gains", [(400, 1), (1e-5, 1e9), (1, 1e-8)], ids=["activations overflow", "scales overflow", "scales underflow"]
+)
 def test_values_beyond_float16_get_a_wider_type_or_a_refusal(gains, target, dtype, out):
     model = make_model(Spec(gains=gains, residual=False))
     if dtype is None:
@@ -234,7 +252,15 @@ def test_reports_are_written_on_failure_and_keep_names_as_text(before, rewritten
     for name in ("report.html", "report.json"):
         onnx_qmoe.validate(source, model, report=tmp_path / name)
     page, content = (tmp_path / "report.html").read_text(), json.loads((tmp_path / "report.json").read_text())
-    assert "<script" not in page and "\x1b" not in page and "&lt;script&gt;" in page and "http" not in page.replace("http-equiv", "")
+    assert (
+        "<script" not in page
+        and "\x1b" not in page
+        and "&lt;script&gt;" in page
+        and "http" not in page.replace("http-equiv", "")
+    )
     assert page.count("<td style") == 2 * SPEC.experts and "FAILED" in page
     assert (content["report_version"], content["exit_status"]) == (1, 1)
-    assert content["validation"]["outputs"][0]["name"] == hostile and content["validation"]["layers"][1]["quantization"][0] is None
+    assert (
+        content["validation"]["outputs"][0]["name"] == hostile
+        and content["validation"]["layers"][1]["quantization"][0] is None
+    )

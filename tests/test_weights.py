@@ -40,7 +40,11 @@ def test_views_agree_with_numpy(data):
                 return
         else:
             start = data.draw(st.integers(0, expected.shape[axis] - 1))
-            index = start if step == "i" and expected.ndim > 1 else slice(start, None, data.draw(st.sampled_from([1, 2, -1])))
+            index = (
+                start
+                if step == "i" and expected.ndim > 1
+                else slice(start, None, data.draw(st.sampled_from([1, 2, -1])))
+            )
             view, expected = view.taken(axis, index), expected[(slice(None),) * axis + (index,)]
     np.testing.assert_array_equal(read_view(view), expected)
 
@@ -50,7 +54,9 @@ def test_elements_past_two_to_the_32_in_a_file(tmp_path):
     with (path := tmp_path / "sparse.data").open("wb") as file:
         file.seek(2 * (np.prod(shape) - 2048))
         file.write(last.tobytes())
-    view = View.of(FileTensor(path, 0, ir.LazyTensor(None, ir.DataType.FLOAT16, ir.Shape(shape), name="huge"))).taken(0, 599)
+    view = View.of(FileTensor(path, 0, ir.LazyTensor(None, ir.DataType.FLOAT16, ir.Shape(shape), name="huge"))).taken(
+        0, 599
+    )
     assert (read_view(view.taken(0, 4095)) == last).all()
     assert (read_view(view.taken(1, slice(2040, None)))[-1] == last[2040:]).all()
 
@@ -94,12 +100,20 @@ def blocks_of(weights, block, largest):
 
 def dequantized(dtype, largest, block=None, zero=None, power_of_two=False, axis=None):
     def store(name, weights):
-        scale = blocks_of(weights, block, largest) if block else np.abs(weights).max(axis=axis and (1, 2)) / np.float32(largest)
+        scale = (
+            blocks_of(weights, block, largest)
+            if block
+            else np.abs(weights).max(axis=axis and (1, 2)) / np.float32(largest)
+        )
         scale = np.asarray(2 ** np.ceil(np.log2(scale)) if power_of_two else scale, np.float32)
         spread = scale.repeat(block, -1) if block else scale.reshape(-1, 1, 1)
-        codes = (np.rint(weights / spread) + (zero or 0) if "int" in np.dtype(dtype).name else weights / spread).astype(dtype)
+        codes = (np.rint(weights / spread) + (zero or 0) if "int" in np.dtype(dtype).name else weights / spread).astype(
+            dtype
+        )
         arrays = {"codes": codes, "scale": scale} | ({"zero": np.full(scale.shape, zero, dtype)} if zero else {})
-        node = helper.make_node("DequantizeLinear", [f"{name}.{key}" for key in arrays], [name], axis=2 if block else 0, block_size=block)
+        node = helper.make_node(
+            "DequantizeLinear", [f"{name}.{key}" for key in arrays], [name], axis=2 if block else 0, block_size=block
+        )
         return arrays, [node], (codes.astype(np.float32) - (zero or 0)) * spread
 
     return store
@@ -110,9 +124,21 @@ def cast_and_multiplied(name, weights):
     experts, rows, columns = weights.shape
     tiles = weights.reshape(experts, rows // 128, 128, columns // 128, 128)
     scale = np.abs(tiles).max(axis=(2, 4), keepdims=True) / np.float32(448)
-    arrays = {"codes": (tiles / scale).astype(E4M3).reshape(weights.shape), "scale": scale, "tiled": np.array(tiles.shape), "flat": np.array(weights.shape)}
-    steps = [("Cast", [f"{name}.codes"], {"to": 1}), ("Reshape", [f"{name}.0", f"{name}.tiled"], {}), ("Mul", [f"{name}.1", f"{name}.scale"], {})]
-    nodes = [helper.make_node(op, inputs, [f"{name}.{index}"], **settings) for index, (op, inputs, settings) in enumerate(steps)]
+    arrays = {
+        "codes": (tiles / scale).astype(E4M3).reshape(weights.shape),
+        "scale": scale,
+        "tiled": np.array(tiles.shape),
+        "flat": np.array(weights.shape),
+    }
+    steps = [
+        ("Cast", [f"{name}.codes"], {"to": 1}),
+        ("Reshape", [f"{name}.0", f"{name}.tiled"], {}),
+        ("Mul", [f"{name}.1", f"{name}.scale"], {}),
+    ]
+    nodes = [
+        helper.make_node(op, inputs, [f"{name}.{index}"], **settings)
+        for index, (op, inputs, settings) in enumerate(steps)
+    ]
     values = (arrays["codes"].astype(np.float32).reshape(tiles.shape) * scale).reshape(weights.shape)
     return arrays, [*nodes, helper.make_node("Reshape", [f"{name}.2", f"{name}.flat"], [name])], values
 
@@ -153,7 +179,12 @@ def test_quantized_sources_are_read_with_their_scales(source, run, tmp_path, out
 
 @pytest.mark.parametrize(
     ("source", "options"),
-    [("mxfp4", {"format": "mxfp4"}), ("cast and multiplied", {"format": "fp8", "target": "cuda"}), ("int4", {}), ("int8", {"format": "int8", "block_size": 128})],
+    [
+        ("mxfp4", {"format": "mxfp4"}),
+        ("cast and multiplied", {"format": "fp8", "target": "cuda"}),
+        ("int4", {}),
+        ("int8", {"format": "int8", "block_size": 128}),
+    ],
 )
 def test_a_source_on_the_outputs_grid_loses_nothing(source, options, out):
     model, plain = stored_as(source)
@@ -173,13 +204,26 @@ def test_codes_whose_scales_are_out_of_reach_are_refused():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen2moe-mobius_cpu-fp32", "qwen3_moe-dynamo-batched_mm-kv-fp16", "qwen2_moe-dynamo-batched_mm-noopt-fp32", "gptoss-optimum-fp32"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2moe-mobius_cpu-fp32",
+        "qwen3_moe-dynamo-batched_mm-kv-fp16",
+        "qwen2_moe-dynamo-batched_mm-noopt-fp32",
+        "gptoss-optimum-fp32",
+    ],
+)
 def test_dense_quantizes_all_but_routers_and_gates(name, device, export, out):
     report = onnx_qmoe.rewrite(export(name), out, dense="int4", target=device, device=device)
     model = onnx.load(out)
     assert report.validation.verdict == "passed" and len(find_nodes(model, "MatMulNBits")) == report.dense_matrices >= 5
     stored = {tensor.name: sorted(tensor.dims) for tensor in model.graph.initializer}
-    left = [stored[node.input[1]][0] for op in ("MatMul", "Gemm") for node in find_nodes(model, op) if node.input[1] in stored]
+    left = [
+        stored[node.input[1]][0]
+        for op in ("MatMul", "Gemm")
+        for node in find_nodes(model, op)
+        if node.input[1] in stored
+    ]
     assert report.layers[0].experts in left and set(left) <= {1, report.layers[0].experts}
 
 

@@ -17,7 +17,7 @@ from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker, read_npz
 from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
 
 MOST_TOKENS = 1 << 14
-SEQUENCE_LENGTH = 512
+SEQUENCE_LENGTHS = (512, 128, 32)
 HELD_OUT_EVERY = 6  # sequences
 _FEWEST_TOKENS = 16
 _MOST_CHARACTERS = 1 << 20  # a larger text is sampled before it is tokenized
@@ -60,7 +60,7 @@ def start_of_text(tokenizer: Any, vocabulary: int | None) -> list[int]:
     return empty[:1] if empty[:1] == word[:1] else []
 
 
-def _from_text(path: Path, maker: FeedMaker, folder: Path | None) -> list[Feeds]:
+def _from_text(path: Path, maker: FeedMaker, folder: Path | None, longest: int) -> list[Feeds]:
     text = "\n\n".join(read_text(path))
     tokenizer = find_tokenizer(folder)
     if tokenizer is None or maker.ids_name is None:
@@ -70,13 +70,17 @@ def _from_text(path: Path, maker: FeedMaker, folder: Path | None) -> list[Feeds]
         starts = range(0, len(text), len(text) // _PIECES + 1)
         text = "\n\n".join(text[start : start + _MOST_CHARACTERS // _PIECES] for start in starts)
     if (ids := encode(tokenizer, text, maker.vocabulary)) is None:
-        raise InputError(f"the tokenizer beside the model fails on {path}, or gives ids that the model has no embedding for")
+        raise InputError(
+            f"the tokenizer beside the model fails on {path}, or gives ids that the model has no embedding for"
+        )
     start = start_of_text(tokenizer, maker.vocabulary)
     ids = ids[len(start) :]
-    batch, length = maker.batch_shape(1, min(SEQUENCE_LENGTH, max(_FEWEST_TOKENS, len(ids) // HELD_OUT_EVERY)))
+    batch, length = maker.batch_shape(1, min(longest, max(_FEWEST_TOKENS, len(ids) // HELD_OUT_EVERY)))
     new = max(1, length - len(start))
     if (count := min(len(ids) // new, max(batch, MOST_TOKENS // length)) // batch * batch) == 0:
-        raise InputError(f"{path} has only {len(ids)} tokens, and calibration needs at least {batch * new}; add more text")
+        raise InputError(
+            f"{path} has only {len(ids)} tokens, and calibration needs at least {batch * new}; add more text"
+        )
     firsts = np.linspace(0, len(ids) - new, count).astype(int)
     rows = np.array([(start + ids[first : first + new])[-length:] for first in firsts])
     return [maker.make(rows[first : first + batch]) for first in range(0, count, batch)]
@@ -88,7 +92,9 @@ def _in_batches(feeds: Mapping[str, Any], maker: FeedMaker) -> Iterator[Mapping[
     if not shapes or any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
         yield feeds
         return
-    rows = maker.batch_shape(max(1, min(SEQUENCE_LENGTH // max(1, shapes[0][1]), shapes[0][0] // HELD_OUT_EVERY)), 1)[0]
+    rows = maker.batch_shape(
+        max(1, min(SEQUENCE_LENGTHS[0] // max(1, shapes[0][1]), shapes[0][0] // HELD_OUT_EVERY)), 1
+    )[0]
     for first in range(0, shapes[0][0], rows):
         yield {name: np.asarray(array)[first : first + rows] for name, array in feeds.items()}
 
@@ -98,10 +104,12 @@ def token_count(feeds: Feeds, maker: FeedMaker) -> int:
     return math.prod(shape)
 
 
-def load_batches(source: str | Sequence[Any], maker: FeedMaker, folder: Path | None) -> list[Feeds]:
+def load_batches(
+    source: str | Sequence[Any], maker: FeedMaker, folder: Path | None, longest: int = SEQUENCE_LENGTHS[0]
+) -> list[Feeds]:
     try:
         if isinstance(source, str) and Path(source).suffix.lower() in (".txt", ".jsonl"):
-            return _from_text(Path(source), maker, folder)
+            return _from_text(Path(source), maker, folder, longest)
     except CannotMakeInput as error:
         raise InputError(f"calibration: {error}; give feeds in an .npz file") from None
     if isinstance(source, str) and Path(source).suffix.lower() != ".npz":

@@ -25,6 +25,7 @@ SHRINKAGES = (0.01, 0.3, 1.5)
 _PRIOR_TOKENS = 256  # how many tokens' worth of the whole layer's inputs each expert's statistics get
 _SAMPLED_TOKENS = 512  # that stand for the layer where an expert has to be run on them
 _HELD_OUT_PRIOR = 1 / 16  # the same for the held-out tokens, as a share of the above
+_MOST_DRIFT = 2.0  # times plain search's weight error; beyond that a matrix is fitted to its data alone
 _DAMPING = 1e-3  # of the median input's energy
 
 
@@ -52,7 +53,10 @@ class LayerQuantizer:
         real, random = tokens.mixing.any(axis=1), np.random.default_rng(0)
         self.typical = float(np.square(tokens.mixing).sum() / max(1, np.count_nonzero(tokens.mixing))) or 1.0
         fitted, held = (np.flatnonzero(real & (tokens.held_out == side)) for side in (False, True))
-        self.samples = {False: random.permutation(fitted)[:_SAMPLED_TOKENS], True: random.permutation(held)[: _SAMPLED_TOKENS // 8]}
+        self.samples = {
+            False: random.permutation(fitted)[:_SAMPLED_TOKENS],
+            True: random.permutation(held)[: _SAMPLED_TOKENS // 8],
+        }
         rows = self.x[xp.asarray(fitted)]
         self.prior = rows.T @ rows * np.float32(_PRIOR_TOKENS * self.typical / max(1, len(fitted)))
 
@@ -71,14 +75,18 @@ class LayerQuantizer:
         matrix = assemble([read_weight(linear.matrix) for linear in linears], shape, plan.scheme)
         if not np.isfinite(matrix).all():
             raise not_finite([linear.matrix for linear in linears])
-        biases = [np.zeros((0, 1), np.float32) if each.bias is None else read_weight(each.bias)[:, None] for each in linears]
+        biases = [
+            np.zeros((0, 1), np.float32) if each.bias is None else read_weight(each.bias)[:, None] for each in linears
+        ]
         return matrix, assemble(biases, (shape[0], 1), plan.scheme)
 
     def _hidden(self, x: Array, matrix: Array, bias: Array) -> Array:
         both, plan = x @ matrix + bias, self.plan
         if not plan.activation.gated:
             return activate(plan.activation, None, both)
-        return activate(plan.activation, *(both[:, plan.scheme.rows_of_part(part, 2, both.shape[1])] for part in (0, 1)))
+        return activate(
+            plan.activation, *(both[:, plan.scheme.rows_of_part(part, 2, both.shape[1])] for part in (0, 1))
+        )
 
     def quantize(self, experts: Sequence[int]) -> list[Quantized]:
         xp, members = self.xp, range(len(experts))
@@ -94,7 +102,10 @@ class LayerQuantizer:
             (packed1, decoded1, won1), (packed2, decoded2, won2) = (result[member] for result in results)
             tokens = np.flatnonzero(self.measured & (self.tokens.mixing[:, expert] != 0))
             x = self.x[xp.asarray(tokens)]
-            change = self._hidden(x, decoded1, biases[member]) @ decoded2 - self._hidden(x, first[member], biases[member]) @ second[member]
+            change = (
+                self._hidden(x, decoded1, biases[member]) @ decoded2
+                - self._hidden(x, first[member], biases[member]) @ second[member]
+            )
             change = feedback.to_host(change)[:, : self.plan.layer.hidden] * self.tokens.mixing[tokens, expert, None]
             quantized.append(Quantized((packed1, packed2), won1 + won2, tokens, change))
         return quantized
@@ -104,8 +115,11 @@ class LayerQuantizer:
         packed = [NumpyLane().quantize([[matrix]], shape, scheme) for matrix in matrices]
         return [(each, self.xp.asarray(decode(each, shape, scheme)[0].T), False) for each in packed]
 
-    def _calibrated(self, experts: Sequence[int], first: Array, second: Array, biases: Sequence[Array]) -> list[list[tuple[Packed, Array, bool]]]:
+    def _calibrated(
+        self, experts: Sequence[int], first: Array, second: Array, biases: Sequence[Array]
+    ) -> list[list[tuple[Packed, Array, bool]]]:
         members, held = range(len(experts)), [self._rows(expert, held_out=True) for expert in experts]
+        judges = [len(rows.x) for rows in held]
         wanted = [self._hidden(held[m].x, first[m], biases[m]) @ second[m] for m in members]
 
         def loss(member: int, hidden: Array, down: Array) -> Array:
@@ -117,26 +131,34 @@ class LayerQuantizer:
 
         own = (self._rows(expert, held_out=False, with_prior=False) for expert in experts)
         hessians = self.xp.stack([moments(rows.x, rows.weights) + self.prior for rows in own])
-        ups = self._best(first, hessians, lambda m, up: loss(m, self._hidden(held[m].x, up, biases[m]), second[m]))
+        ups = self._best(
+            first, hessians, judges, lambda m, up: loss(m, self._hidden(held[m].x, up, biases[m]), second[m])
+        )
         # fc2 is fitted to, and judged on, what the quantized fc1 really gives it.
         own = (self._rows(expert, held_out=False) for expert in experts)
-        hessians = self.xp.stack([moments(self._hidden(rows.x, ups[m][1], biases[m]), rows.weights) for m, rows in enumerate(own)])
+        hessians = self.xp.stack(
+            [moments(self._hidden(rows.x, ups[m][1], biases[m]), rows.weights) for m, rows in enumerate(own)]
+        )
         hidden = [self._hidden(held[m].x, ups[m][1], biases[m]) for m in members]
-        return [ups, self._best(second, hessians, lambda m, down: loss(m, hidden[m], down))]
+        return [ups, self._best(second, hessians, judges, lambda m, down: loss(m, hidden[m], down))]
 
-    def _best(self, weights: Array, hessians: Array, loss: Callable[[int, Array], Array]) -> list[tuple[Packed, Array, bool]]:
+    def _best(
+        self, weights: Array, hessians: Array, judges: Sequence[int], loss: Callable[[int, Array], Array]
+    ) -> list[tuple[Packed, Array, bool]]:
         """For each matrix: its bytes, its decoded [K, N] weights, and whether they beat plain search."""
         xp, scheme, count = self.xp, self.plan.scheme, len(weights)
         diagonal = xp.arange(hessians.shape[1])
         hessians = xp.nan_to_num(hessians, posinf=0, neginf=0)
         energy = hessians[:, diagonal, diagonal]
         typical = xp.sort(energy, axis=1)[:, len(diagonal) * 3 // 4, None]
-        hessians[:, diagonal, diagonal] = energy = energy + _DAMPING * typical + 1e-8 * energy.max(axis=1, keepdims=True) + 1e-30
+        hessians[:, diagonal, diagonal] = energy = (
+            energy + _DAMPING * typical + 1e-8 * energy.max(axis=1, keepdims=True) + 1e-30
+        )
         grid = feedback.fit_grid(weights, scheme, energy / energy.max(axis=1, keepdims=True))
         plain = feedback.round_to_nearest(weights, feedback.fit_grid(weights, scheme), scheme)
         if self.method == "gptq":
             tiled = [xp.concatenate([array] * len(SHRINKAGES)) for array in (weights, hessians, *grid)]
-            shrinkage = xp.asarray(np.repeat(np.float32(SHRINKAGES), count))
+            shrinkage = xp.asarray(np.repeat(np.array(SHRINKAGES, np.float32), count))
             tried = feedback.round_with_feedback(tiled[0], tiled[1], shrinkage, Grid(*tiled[2:]), scheme)
         else:
             tried = feedback.round_to_nearest(weights, grid, scheme)
@@ -144,7 +166,12 @@ class LayerQuantizer:
         for member in range(count):
             options: list[Rounded] = [plain.member(member), *map(tried.member, range(member, len(tried.steps), count))]
             decoded = [option.weights()[0] for option in options]
-            losses = feedback.to_host(xp.stack([loss(member, each) for each in decoded]))
-            best = int(np.argmin(np.nan_to_num(losses, nan=np.inf, posinf=np.inf)))  # a tie goes to plain search
+            drifts = [np.square(each - weights[member]).sum() for each in decoded]
+            losses, drifts = feedback.to_host(
+                xp.stack([xp.stack([loss(member, each) for each in decoded]), xp.stack(drifts)])
+            )
+            losses = np.where(np.isfinite(losses) & (drifts <= _MOST_DRIFT**2 * drifts[0]), losses, np.inf)
+            losses[0] *= 1 - max(judges[member], 1) ** -0.5  # the fewer the tokens, the clearer a win must be
+            best = int(np.argmin(np.nan_to_num(losses, posinf=np.inf)))
             results.append((options[best].packed(scheme), decoded[best], best > 0))
         return results

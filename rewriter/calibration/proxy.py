@@ -35,7 +35,14 @@ _PRECISION = Precision(FORMATS["int8"], None)
 
 class Proxy:
     def __init__(
-        self, source: ModelLike, layers: Collection[int], wide: Collection[int], provider: str, device: Device, command: Command, scratch: Path
+        self,
+        source: ModelLike,
+        layers: Collection[int],
+        wide: Collection[int],
+        provider: str,
+        device: Device,
+        command: Command,
+        scratch: Path,
     ) -> None:
         loaded = load(source)
         model, entries = loaded.model, [e for e in survey(loaded.model, command.prover).accepted if e.index in layers]
@@ -75,7 +82,9 @@ class Proxy:
         return sum((changes[index].reshape(output.shape) for index in self.final_layers & changes.keys()), output)
 
 
-def open_proxy(source: ModelLike, layers: Collection[int], wide: Collection[int], device: Device, command: Command, scratch: Path) -> Proxy:
+def open_proxy(
+    source: ModelLike, layers: Collection[int], wide: Collection[int], device: Device, command: Command, scratch: Path
+) -> Proxy:
     if device.gpu is not None and why_no_cuda(command.runtime) is None:
         try:
             return Proxy(source, layers, wide, "cuda", device, command, scratch)

@@ -25,12 +25,18 @@ def _first_tokens(maker: FeedMaker, folder: Path | None, random: np.random.Gener
     if (tokenizer := find_tokenizer(folder)) is None:
         return first
     start = start_of_text(tokenizer, maker.vocabulary)
-    words = [ids[len(start)] for word in _OPENINGS if len(ids := encode(tokenizer, word, maker.vocabulary) or []) > len(start)]
+    words = [
+        ids[len(start)]
+        for word in _OPENINGS
+        if len(ids := encode(tokenizer, word, maker.vocabulary) or []) > len(start)
+    ]
     first[: _SEQUENCES // 2 * bool(words), 0] = np.resize(words, _SEQUENCES // 2 * bool(words))
     return np.hstack([np.full((_SEQUENCES, len(start)), start or 0), random.permutation(first)])
 
 
-def _continued(session: Session, maker: FeedMaker, ids: np.ndarray, added: Feeds, phase: Phase, random: np.random.Generator) -> np.ndarray:
+def _continued(
+    session: Session, maker: FeedMaker, ids: np.ndarray, added: Feeds, phase: Phase, random: np.random.Generator
+) -> np.ndarray:
     """Samples at temperature 1 until the rows are full. The caches stay in the runtime."""
     for position in range(_LENGTH - 1):
         feeds = maker.make(ids[:, position : position + 1], position, with_caches=not position)
@@ -41,7 +47,9 @@ def _continued(session: Session, maker: FeedMaker, ids: np.ndarray, added: Feeds
                 raise
             return ids  # a model with a short context
         if position + 1 == ids.shape[1]:
-            noisy = np.nan_to_num(logits.astype(np.float32), nan=-np.inf) - np.log(random.standard_exponential(logits.shape, np.float32) + 1e-30)
+            noisy = np.nan_to_num(logits.astype(np.float32), nan=-np.inf) - np.log(
+                random.standard_exponential(logits.shape, np.float32) + 1e-30
+            )
             ids = np.hstack([ids, noisy.argmax(axis=1)[:, None]])
         phase.advance(len(ids))
     return ids
@@ -58,7 +66,9 @@ def make_batches(
         first = _first_tokens(maker, folder, random)[: batch * min(_SEQUENCES // batch, _MOST_STEPS // _LENGTH)]
         phase = Phase(progress, "calibrating: sampling text", len(first) * (_LENGTH - 1), "tokens")
         try:
-            groups = [_continued(session, maker, ids, added, phase, random) for ids in np.split(first, len(first) // batch)]
+            groups = [
+                _continued(session, maker, ids, added, phase, random) for ids in np.split(first, len(first) // batch)
+            ]
             batches = [maker.make(ids[row : row + rows]) for ids in groups for row in range(0, len(ids), rows)]
             return batches, "text that the model wrote"
         except (RuntimeFailure, CannotMakeInput, IndexError, ValueError):

@@ -63,7 +63,9 @@ def _bar() -> Iterator[ProgressCallback]:
     from rich import progress
     from rich.console import Console
 
-    label, amount = (progress.TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[amount]}"))
+    label, amount = (
+        progress.TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[amount]}")
+    )
     columns = (label, progress.BarColumn(), amount, progress.TimeRemainingColumn(compact=True))
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
 

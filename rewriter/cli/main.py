@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable, Collection
@@ -14,11 +15,15 @@ import click
 import onnx_qmoe
 from onnx_qmoe.cli.display import say, show_report, showing_progress
 from onnx_qmoe.options import CHOICES, OPTIONS, flag
+from onnx_qmoe.text import first_line
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _QUIET = click.option("--quiet", "-q", is_flag=True, help="Print only errors.")
-_STATUSES = "Exit status: 0 done; 1 validation failed; 2 bad usage, bad input or a failed write; 3 no MoE layer, or one refused."
+_STATUSES = (
+    "Exit status: 0 done; 1 validation failed; 2 bad usage, bad input or a failed write; "
+    "3 no MoE layer, or one refused."
+)
 
 
 def _flags(names: Collection[str]) -> Decorator:
@@ -101,7 +106,9 @@ def inspect(model: str, **options: Any) -> None:
 @cli.command(epilog=_examples("onnx-qmoe validate model.onnx model.qmoe.onnx --report report.html"))
 @click.argument("before")
 @click.argument("after")
-@click.option("--provider", type=click.Choice(["cuda", "cpu"]), help="Where AFTER is meant to run. Default: as it says.")
+@click.option(
+    "--provider", type=click.Choice(["cuda", "cpu"]), help="Where AFTER is meant to run. Default: as it says."
+)
 @_flags(["inputs", "report"])
 @_QUIET
 def validate(before: str, after: str, **options: Any) -> None:
@@ -160,3 +167,8 @@ def main() -> NoReturn:
         _fail("interrupted", 128 + signal.SIGINT)
     except _Terminated:
         _fail("terminated", 128 + signal.SIGTERM)
+    except Exception as error:  # Python's own status for this would be 1, which means a failed validation
+        if os.environ.get("ONNX_QMOE_DEBUG"):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        _fail(f"a damaged model, or a bug ({cause}); nothing was written. ONNX_QMOE_DEBUG=1 shows where", 2)

@@ -83,7 +83,9 @@ def _copy_mapped(view: View, out: np.ndarray) -> None:
     start = (tensor.offset or 0) + stretch.start * out.itemsize
     skip = start % mmap.ALLOCATIONGRANULARITY
     with tensor.file.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), skip + len(stretch) * out.itemsize, access=mmap.ACCESS_READ, offset=start - skip)
+        mapped = mmap.mmap(
+            file.fileno(), skip + len(stretch) * out.itemsize, access=mmap.ACCESS_READ, offset=start - skip
+        )
     out[...] = over(view, np.frombuffer(mapped, np.uint8, offset=skip).view(out.dtype), stretch.start)
 
 
@@ -109,4 +111,5 @@ def read_affine(linear: Linear) -> Affine:
 
 
 def read_mlp(expert: Expert, activation: Activation) -> Mlp:
-    return Mlp(expert.gate and read_affine(expert.gate), read_affine(expert.up), read_affine(expert.down), activation)
+    gate = None if expert.gate is None else read_affine(expert.gate)
+    return Mlp(gate, read_affine(expert.up), read_affine(expert.down), activation)

@@ -78,7 +78,9 @@ class DataFile:
 
     def place(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.STRING or (tensor.nbytes < INLINE_BELOW and not isinstance(tensor, Pending)):
-            return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
+            return (
+                ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
+            )
         if id(tensor) in self._placed:
             return FileTensor(self.path, self._placed[id(tensor)][1], tensor)
         target = FileTensor(self.path, -(-self.nbytes // ALIGNMENT) * ALIGNMENT, tensor)

@@ -12,7 +12,16 @@ from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.files.load import ModelLike, is_inside
 
 # The float checkpoint that an export often lies beside, and data files that no model refers to.
-_WEIGHT_SUFFIXES = (".onnx_data", ".onnx.data", ".safetensors", ".safetensors.index.json", ".gguf", ".pt", ".pth", ".ckpt")
+_WEIGHT_SUFFIXES = (
+    ".onnx_data",
+    ".onnx.data",
+    ".safetensors",
+    ".safetensors.index.json",
+    ".gguf",
+    ".pt",
+    ".pth",
+    ".ckpt",
+)
 _WEIGHT_PATTERNS = ("pytorch_model*.bin*", "*.onnx_data_*", "*.onnx.data.*")
 
 
@@ -30,7 +39,9 @@ def files_in(folder: Path) -> Iterator[Path]:
 def models_in(folder: Path) -> list[Path]:
     models = [file for file in files_in(folder) if file.suffix.lower() == ".onnx" and not file.name.startswith(".")]
     if not models:
-        raise InputError(f"{folder} holds no .onnx file; export the model to ONNX first, for example with `mobius build`")
+        raise InputError(
+            f"{folder} holds no .onnx file; export the model to ONNX first, for example with `mobius build`"
+        )
     return models
 
 
@@ -53,7 +64,7 @@ def side_files(folder: Path, replaced: Collection[Path], needed: Collection[Path
             continue
         elif not real.is_file() or not is_inside(real, folder.resolve()):
             notes.append(f"{name} was not copied: it links to something outside the folder")
-        elif file.name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name or any(map(file.match, _WEIGHT_PATTERNS)):
+        elif (file.name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name) or any(map(file.match, _WEIGHT_PATTERNS)):
             notes.append(f"{name} was not copied: it holds weights that no ONNX model here uses")
         else:
             kept.append(file)
@@ -81,4 +92,7 @@ def provider_warnings(folder: Path, target: str) -> list[str]:
     if provider == target or (target == "portable" and provider in ("cpu", "cuda")):
         return []
     advice = f"use --target {provider}, or change" if provider in ("cpu", "cuda") else "change"
-    return [f"genai_config.json selects the {provider} provider, which the {target} target does not serve; {advice} its provider_options"]
+    return [
+        f"genai_config.json selects the {provider} provider, which the {target} target does not serve; "
+        f"{advice} its provider_options"
+    ]

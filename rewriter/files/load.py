@@ -66,7 +66,9 @@ def load(source: ModelLike) -> Loaded:
             model = source.clone()
             replace_tensors(model, own_copy)
         else:
-            model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label)
+            model = _deserialize(
+                _copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label
+            )
         return adopt(model, path)
 
 
@@ -78,6 +80,18 @@ def adopt(model: ir.Model, path: Path | None = None) -> Loaded:
     tidy(model, label)
     files = {*checker.sizes, *([path.resolve()] if path else [])}
     return Loaded(model, path, files, sum(file.stat().st_size for file in files) if path else checker.total)
+
+
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    try:
+        with paused_gc():
+            return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
+
+
+def _root_cause(error: BaseException) -> str:
+    return first_line(error, 160) if error.__cause__ is None else _root_cause(error.__cause__)
 
 
 def _copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -128,10 +142,7 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     try:
         return ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, TypeError, RecursionError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise InputError(f"{label} is not valid ONNX: {first_line(cause, 160)}; {_AGAIN}") from None
+        raise InputError(f"{label} is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
     finally:
         logger.setLevel(level)
 

@@ -30,18 +30,29 @@ def tidy(model: ir.Model, label: str) -> None:
             model.graph.inputs.remove(value)
 
 
+def _check_names(label: str, *names: object) -> None:
+    if bytes in map(type, names):  # protobuf hands over as bytes what is not UTF-8
+        raise InputError(f"{label} is damaged: a name in it is not text; download or export the model again")
+
+
 def _check_wiring(graph: ir.Graph, label: str) -> bool:
     """Whether the nodes are sorted. Gives repeated node names a suffix, since ONNX Runtime refuses them."""
     done: set[ir.Node] = set()
     names: set[str | None] = set()
     in_order = True
+    _check_names(label, *(value.name for value in (*graph.inputs, *graph.initializers.values())))
     for node in graph:
+        _check_names(label, node.name, node.op_type, node.domain, *(value.name for value in node.outputs))
+        if not node.outputs:
+            raise InputError(f"{label}: its {node.op_type} node '{node.name}' has no output; export the model again")
         for value in node.inputs:
             source = None if value is None else value.producer()
             if source is not None:
                 in_order = in_order and (source in done or source.graph is not graph)
             elif value is not None and value.name and not value.is_graph_input() and not value.is_initializer():
-                raise InputError(f"{label}: nothing computes '{value.name}', which a {node.op_type} needs; export again")
+                raise InputError(
+                    f"{label}: nothing computes '{value.name}', which a {node.op_type} needs; export again"
+                )
         while node.name in names:
             node.name = f"{node.name}_{len(names)}"
         names.add(node.name)

@@ -136,9 +136,13 @@ class Miniature:
             shape = f"shape{self._region.measured.index(operand(node, 0))}"
             bounds = [np.array([attribute(node, "start", 0)]), np.array([attribute(node, "end", 1 << 30)])]
             sliced = self._add("Slice", [shape, *map(self._constant, bounds)])
-            self._names[node.outputs[0]] = self._add("ReduceProd", [shape], keepdims=0) if node.op_type == "Size" else sliced
+            self._names[node.outputs[0]] = (
+                self._add("ReduceProd", [shape], keepdims=0) if node.op_type == "Size" else sliced
+            )
         else:
-            inputs = [self._input(node, index) for index in range(1 if node.op_type == "CastLike" else len(node.inputs))]
+            inputs = [
+                self._input(node, index) for index in range(1 if node.op_type == "CastLike" else len(node.inputs))
+            ]
             self._clone(node, inputs, [self._name(value) for value in node.outputs])
 
     def _input(self, node: ir.Node, index: int) -> str:

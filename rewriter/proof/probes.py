@@ -12,18 +12,18 @@ import onnx_ir as ir
 
 from onnx_qmoe.proof.miniature import literal_of, widened
 from onnx_qmoe.rules.constants import integers
-from onnx_qmoe.rules.graph import operands
+from onnx_qmoe.rules.graph import op_set, operands
 from onnx_qmoe.rules.layer import Mismatch, MoeLayer
+from onnx_qmoe.rules.plumbing import TO_THE_END
 from onnx_qmoe.rules.region import Region, is_literal
 from onnx_qmoe.rules.shapes import Dims
 
 Shape = tuple[int, ...]
 
 _MOST_TOKENS = 1 << 14
-_UNBOUNDED = 2**31 - 1  # what exporters write for "to the end"
 _MOST_GUESSES = 48
 # Operators whose integer operands could make a region change its behaviour past some number of tokens.
-_LIMITING = frozenset("Slice Less Greater LessOrEqual GreaterOrEqual Equal Min Max Clip Mod Range Pad Div".split())
+_LIMITING = op_set("Slice Less Greater LessOrEqual GreaterOrEqual Equal Min Max Clip Mod Range Pad Div")
 
 
 class Probe(NamedTuple):
@@ -57,7 +57,8 @@ def _fitting(known: Dims | None, candidates: list[Shape]) -> list[Shape]:
     return [
         shape
         for shape in dict.fromkeys(candidates)
-        if known is None or (len(known) == len(shape) and all(k in (None, s) for k, s in zip(known, shape, strict=True)))
+        if known is None
+        or (len(known) == len(shape) and all(k in (None, s) for k, s in zip(known, shape, strict=True)))
     ]
 
 
@@ -125,7 +126,9 @@ def usual_tokens(layer: MoeLayer, region: Region) -> int:
     step = 6 * math.prod(filter(None, (region.dims[layer.x] or (None,))[:-1]))
     taken = (layer.hidden, layer.intermediate, len(layer.experts), layer.routing.k)
     least = max(5, -(-2 * len(layer.experts) // (layer.routing.k * step)))
-    return next(count * step for count in itertools.count(least) if count % 2 and {count, count * step}.isdisjoint(taken))
+    return next(
+        count * step for count in itertools.count(least) if count % 2 and {count, count * step}.isdisjoint(taken)
+    )
 
 
 def tokens_past_limits(region: Region, usual: int) -> int | None:
@@ -135,7 +138,7 @@ def tokens_past_limits(region: Region, usual: int) -> int | None:
         if node.op_type in _LIMITING and node not in region.feature_cuts:
             for value in filter(is_literal, operands(node)):
                 sizes = np.abs(literal_of(value).astype(np.float64))
-                if (top := sizes[sizes < _UNBOUNDED].max(initial=0)) > largest:
+                if (top := sizes[sizes < TO_THE_END].max(initial=0)) > largest:
                     largest, culprit = top, node
     if largest > _MOST_TOKENS:
         reason = f"it compares with or cuts at {largest:.0f}, further than the proof can test"
@@ -167,7 +170,9 @@ def extremes(layer: MoeLayer, tokens: int, random: np.random.Generator) -> Itera
         yield Probe(f"the id {stray}", np.where(random.random(spread_out.shape) < 0.2, stray, spread_out))
 
 
-def feeds_for(layer: MoeLayer, region: Region, probe: Probe, frame: Frame, random: np.random.Generator) -> list[np.ndarray]:
+def feeds_for(
+    layer: MoeLayer, region: Region, probe: Probe, frame: Frame, random: np.random.Generator
+) -> list[np.ndarray]:
     """An array for each of the region's inputs."""
     routing, tokens = layer.routing, len(probe.ids)
     arrays = []

@@ -34,7 +34,9 @@ def for_target(activation: Activation, target: str, integer: bool = True) -> Act
         case ("gelu", False):
             return Activation("gelu_tanh", False)
         case ("silu", False) if activation.alpha != 1:
-            raise Mismatch("QMoE has no plain activation x * sigmoid(alpha * x) with alpha other than 1", LEAVE_IN_FLOAT)
+            raise Mismatch(
+                "QMoE has no plain activation x * sigmoid(alpha * x) with alpha other than 1", LEAVE_IN_FLOAT
+            )
         case ("relu2" | "identity", True):
             raise Mismatch(f"QMoE has no gated {activation.function}", LEAVE_IN_FLOAT)
     return activation

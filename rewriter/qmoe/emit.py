@@ -19,7 +19,9 @@ INPUTS = {"codes": (2, 5), "scales": (3, 6), "bias": (4, 7), "zero_points": (11,
 
 
 def format_attributes(chosen: Format, scheme: Scheme) -> dict[str, Any]:
-    attributes: dict[str, Any] = {"expert_weight_bits": scheme.bits} | ({"block_size": scheme.block} if scheme.block else {})
+    attributes: dict[str, Any] = {"expert_weight_bits": scheme.bits} | (
+        {"block_size": scheme.block} if scheme.block else {}
+    )
     if scheme.grid == "int":
         return attributes | {"weights_prepacked": int(scheme.layout == "sm80")}
     k_packed = {"weights_prepacked": 1} if scheme.bits == 4 and scheme.layout == "raw" else {}

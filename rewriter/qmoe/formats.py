@@ -66,7 +66,9 @@ FORMATS = {
         Format("mxfp4", "fp4", "mxfp4", 4, {"cuda": Support((32,), layouts=("n-packed",)), "cpu": Support((32,))}),
         Format("nvfp4", "nvfp4", "nvfp4", 4, {"cuda": Support((16,), slow=_NVFP4_SLOW), "cpu": Support((16,))}, 16),
         Format("fp8", "fp8", "fp8", 8, {"cuda": Support((128, None))}, 128, in_pypi_builds=False),
-        Format("wfp4afp8", "wfp4afp8", "mxfp4", 4, {"cuda": Support((32,), layouts=("n-packed",))}, in_pypi_builds=False),
+        Format(
+            "wfp4afp8", "wfp4afp8", "mxfp4", 4, {"cuda": Support((32,), layouts=("n-packed",))}, in_pypi_builds=False
+        ),
     )
 }
 

@@ -47,7 +47,9 @@ class StoredProjection:
         return read_bytes(tensor, expert * nbytes, nbytes).view(dtype).reshape(1, *tensor.shape.numpy()[1:])
 
     def packed(self, expert: int) -> Packed:
-        codes, scales, zeros, factor = (self._slice(n, expert) for n in ("codes", "scales", "zero_points", "global_scales"))
+        codes, scales, zeros, factor = (
+            self._slice(n, expert) for n in ("codes", "scales", "zero_points", "global_scales")
+        )
         if zeros is not None and zeros.ndim == 2:  # per channel, they are packed along N
             zeros = pack_bits(unpack_bits(zeros, self.scheme.bits, self.shape[0])[..., None], self.scheme.bits)
         return Packed(codes, scales, zeros, factor)
@@ -90,7 +92,9 @@ class QmoeNode:
         return self.format.name in ("int4", "int8") and self.mark == -1 and self.dtype != ir.DataType.FLOAT
 
     def with_layout(self, layout: Layout) -> QmoeNode:
-        fc1, fc2 = (dataclasses.replace(p, scheme=dataclasses.replace(p.scheme, layout=layout)) for p in (self.fc1, self.fc2))
+        fc1, fc2 = (
+            dataclasses.replace(p, scheme=dataclasses.replace(p.scheme, layout=layout)) for p in (self.fc1, self.fc2)
+        )
         return dataclasses.replace(self, fc1=fc1, fc2=fc2)
 
     def mlp(self, expert: int) -> Mlp:
@@ -111,12 +115,17 @@ class QmoeNode:
                 if (sample := getattr(decoded(0), role)[field]) is None:
                     return None
                 shape, dtype = ir.Shape(sample.shape), ir.DataType.FLOAT
-                return Weight(View.of(ir.LazyTensor(lambda: ir.Tensor(getattr(decoded(expert), role)[field]), dtype, shape)))
+                return Weight(
+                    View.of(ir.LazyTensor(lambda: ir.Tensor(getattr(decoded(expert), role)[field]), dtype, shape))
+                )
 
             return Linear(lazy(0), lazy(1))  # type: ignore[arg-type]
 
         gated = self.activation.gated
-        experts = (Expert(linear(e, "gate") if gated else None, linear(e, "up"), linear(e, "down")) for e in range(self.experts))
+        experts = (
+            Expert(linear(e, "gate") if gated else None, linear(e, "up"), linear(e, "down"))
+            for e in range(self.experts)
+        )
         return MoeLayer(
             **identify(operands(self.node)[2:], self.node),
             form="qmoe",
@@ -136,7 +145,9 @@ def _unreadable(node: ir.Node, reason: str) -> Mismatch:
 def read_node(node: ir.Node) -> QmoeNode:
     """Raises Mismatch for a node that does not hold together. An unmarked layout is taken to be raw."""
     quant_type, bits = attribute(node, "quant_type", "int"), attribute(node, "expert_weight_bits", 4)
-    chosen = next((f for f in FORMATS.values() if f.quant_type == quant_type and (f.grid != "int" or f.bits == bits)), None)
+    chosen = next(
+        (f for f in FORMATS.values() if f.quant_type == quant_type and (f.grid != "int" or f.bits == bits)), None
+    )
     if chosen is None:
         raise _unreadable(node, f"quant_type '{quant_type}' with {bits} bits is no format that QMoE has")
     if optional_operand(node, 8) is not None:

@@ -93,7 +93,9 @@ def _mixing_matrix(build: Builder, routing: Routing, experts: int, wraps: bool) 
         ids = build.op("Where", negative, build.op("Add", ids, build.constant(experts)), ids)
     hits = build.cast(build.op("Equal", ids, build.constant(range(experts)), dtype=ir.DataType.BOOL), FLOAT)
     if weights is not None:
-        hits = build.op("Mul", hits, build.reshape(weights, [-1, 1, experts] if routing.by_expert else [-1, routing.k, 1]))
+        hits = build.op(
+            "Mul", hits, build.reshape(weights, [-1, 1, experts] if routing.by_expert else [-1, routing.k, 1])
+        )
     return build.sum(hits, axis=1, keepdims=False)
 
 

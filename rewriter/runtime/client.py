@@ -20,7 +20,9 @@ from onnx_qmoe.text import first_line
 
 Feeds = dict[str, np.ndarray]
 
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*onnxruntime\S*\.(?:cc|h|cu):\d+ .*?\)(?: const)?(?: \[with .*?\])? ")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*onnxruntime\S*\.(?:cc|h|cu):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
+)
 
 
 class RuntimeFailure(Exception):

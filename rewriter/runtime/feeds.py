@@ -47,7 +47,9 @@ def read_npz(path: str | os.PathLike[str]) -> Feeds:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
-        raise InputError(f"{path} is not an .npz of plain arrays ({first_line(error, 100)}); write it with numpy.savez") from None
+        raise InputError(
+            f"{path} is not an .npz of plain arrays ({first_line(error, 100)}); write it with numpy.savez"
+        ) from None
     return feeds
 
 
@@ -69,7 +71,9 @@ def _users(value: ir.Value, depth: int = 4) -> list[tuple[ir.Node, int]]:
 
 
 def _vocabulary(value: ir.Value) -> int | None:
-    tables = [stored(operand(node, 0)) for node, index in _users(value) if node.op_type.startswith("Gather") and index == 1]
+    tables = [
+        stored(operand(node, 0)) for node, index in _users(value) if node.op_type.startswith("Gather") and index == 1
+    ]
     return min((table.shape.numpy()[0] for table in tables if table is not None and len(table.shape) > 1), default=None)
 
 
@@ -130,10 +134,19 @@ class FeedMaker:
     def draw_ids(self, batch: int, length: int, random: np.random.Generator) -> np.ndarray:
         return random.integers(self.vocabulary or _UNKNOWN_VOCABULARY, size=self.batch_shape(batch, length))
 
-    def make(self, ids: np.ndarray, past: int = 0, given: Mapping[str, Any] | None = None, seed: int = 0, with_caches: bool = True) -> Feeds:
+    def make(
+        self,
+        ids: np.ndarray,
+        past: int = 0,
+        given: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        with_caches: bool = True,
+    ) -> Feeds:
         """Feeds for these [B, S] tokens after `past` others, apart from those that are given."""
         given, random = dict(given or {}), np.random.default_rng(seed)
-        fixed_pasts = [shape[2] for name in self._caches if self._is_key_or_value(name) and (shape := self._shapes[name])]
+        fixed_pasts = [
+            shape[2] for name in self._caches if self._is_key_or_value(name) and (shape := self._shapes[name])
+        ]
         past = next(filter(None, fixed_pasts), past)
         names = [name for name in self._shapes if with_caches or name not in self._caches]
         made = {name: given[name] if name in given else self._make(name, ids, past, random) for name in names}
@@ -152,7 +165,7 @@ class FeedMaker:
         for name, array in given.items():
             if np.asarray(array).dtype.kind in "USOcM" or np.asarray(array).dtype == np.dtype("V2"):
                 raise InputError(f"{label}: '{name}' does not hold numbers; store bfloat16 as float32")
-        first = np.asarray(given[self.ids_name] if self.ids_name in given else next(iter(given.values()), 0))
+        first = np.asarray(given[self.ids_name or ""] if self.ids_name in given else next(iter(given.values()), 0))
         ids = np.atleast_2d(first) if self.ids_name in given else np.zeros((*first.shape, 1, 1)[:2], np.int64)
         helpers = [name for name in self._shapes if name in self._caches or re.search("mask|position|cache|type", name)]
         if missing := [name for name in self._shapes if name not in given and name not in helpers]:

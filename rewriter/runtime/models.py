@@ -15,7 +15,7 @@ from onnx import helper
 
 from onnx_qmoe.cupy_kernels.driver import find_driver
 from onnx_qmoe.files.datafile import DataFile
-from onnx_qmoe.files.load import paused_gc
+from onnx_qmoe.files.load import serialize
 from onnx_qmoe.files.tensors import FileTensor, replace_tensors, tensors_of
 from onnx_qmoe.machine import clashing_runtimes
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
@@ -37,9 +37,10 @@ def open_model(runtime: Runtime, model: ir.Model, provider: str, scratch: Path) 
     files = {tensor.file for tensor in tensors_of(model) if isinstance(tensor, FileTensor)}
     root = Path(os.path.commonpath([file.parent for file in files] or [scratch]))
     located = functools.cache(lambda file: file.relative_to(root).as_posix())
-    replace_tensors(model, lambda t: FileTensor(t.file, t.offset or 0, t, located(t.file)) if isinstance(t, FileTensor) else t)
-    with paused_gc():
-        proto = ir.serde.serialize_model(model)
+    replace_tensors(
+        model, lambda t: FileTensor(t.file, t.offset or 0, t, located(t.file)) if isinstance(t, FileTensor) else t
+    )
+    proto = serialize(model)
     proto.ir_version = min(proto.ir_version, _NEWEST_IR_VERSION)
     return runtime.open(proto.SerializeToString(), provider, root)
 
@@ -58,7 +59,10 @@ def why_no_cuda(runtime: Runtime) -> str | None:
         runtime.open(trial.SerializeToString(), "cuda")
         runtime.run({"x": np.ones(1, np.float32)})
     except RuntimeFailure as failure:
-        return clashing_runtimes() or f"the CUDA provider does not start ({failure}); the cuda13 extra brings its libraries"
+        return (
+            clashing_runtimes()
+            or f"the CUDA provider does not start ({failure}); the cuda13 extra brings its libraries"
+        )
     return None
 
 

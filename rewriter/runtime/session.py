@@ -52,7 +52,12 @@ class Session:
 
 
 def sessions(
-    runtime: Runtime, model: ir.Model, providers: Sequence[str], in_place: dict[str, str], scratch: Path, failures: list[str]
+    runtime: Runtime,
+    model: ir.Model,
+    providers: Sequence[str],
+    in_place: dict[str, str],
+    scratch: Path,
+    failures: list[str],
 ) -> Iterator[Session]:
     """The model on each of these providers that loads it; why one does not is added to `failures`."""
     for provider in providers:
@@ -78,7 +83,7 @@ class LayerTaps:
         self._layer, self._wraps = layer, wraps
         routing = layer.routing
         self._x, self._y, self._choice = map(taps.watch, (layer.x, layer.y, routing.choice))
-        self._weights = routing.weights and taps.watch(routing.weights)
+        self._weights = taps.watch(routing.weights) if routing.weights else None
         self._addends = [taps.watch(addend) for addend in layer.addends]
 
     @property

@@ -75,7 +75,8 @@ def _adapt_node(build: Builder, node: ir.Node, provider: str, decode: bool) -> l
     for position, projection in zip(INPUTS["codes"], (found.fc1, found.fc2), strict=True):
         codes = projection.tensors["codes"]
         rows, columns = projection.shape
-        shape = codes.shape if found.layout == "n-packed" else ir.Shape([found.experts, rows, columns * projection.scheme.bits // 8])
+        raw_shape = (found.experts, rows, columns * projection.scheme.bits // 8)
+        shape = ir.Shape(codes.shape.numpy() if found.layout == "n-packed" else raw_shape)
         raw = ir.LazyTensor(functools.partial(_unpacked, projection, found.experts, shape), codes.dtype, shape)
         node.replace_input_with(position, build.initializer(f"{len(build.model.graph.initializers)}", raw))
     node.attributes["weights_prepacked"] = ir.AttrInt64("weights_prepacked", int(found.layout == "n-packed"))
@@ -95,7 +96,9 @@ def _widen(model: ir.Model) -> bool:
     def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype != BFLOAT16:
             return tensor
-        return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FLOAT, ir.Shape(tensor.shape.numpy()))
+        return ir.LazyTensor(
+            lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FLOAT, ir.Shape(tensor.shape.numpy())
+        )
 
     replace_tensors(model, widened)
     values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]

@@ -41,7 +41,9 @@ class Worker:
             onnxruntime.preload_dlls()
             self._has_cuda_libraries = True
         settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"} if provider == "cuda" else {}
-        session = onnxruntime.InferenceSession(model, options, [(_PROVIDERS[provider], settings)], enable_fallback=False)
+        session = onnxruntime.InferenceSession(
+            model, options, [(_PROVIDERS[provider], settings)], enable_fallback=False
+        )
         if _PROVIDERS[provider] not in session.get_providers():
             raise RuntimeError(f"{_PROVIDERS[provider]} did not load")
         self._session, self._provider = session, provider
@@ -51,9 +53,13 @@ class Worker:
         return placed
 
     def run(
-        self, feeds: Mapping[str, np.ndarray], in_place: Mapping[str, str], wanted: list[str] | None, carry: Mapping[str, str]
+        self,
+        feeds: Mapping[str, np.ndarray],
+        in_place: Mapping[str, str],
+        wanted: list[str] | None,
+        carry: Mapping[str, str],
     ) -> dict[str, np.ndarray]:
-        """Both mappings go from outputs to inputs: `in_place` ones share a buffer; `carry` ones stay for the next run."""
+        """Both mappings go from outputs to inputs: `in_place` share a buffer, `carry` stay for the next run."""
         binding, arrays = self._session.io_binding(), [np.array(array, order="C") for array in feeds.values()]
         values = {name: value for name, value in self._carried.items() if name in carry.values()}
         for name, array in zip(feeds, arrays, strict=True):

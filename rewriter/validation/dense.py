@@ -23,14 +23,20 @@ _LARGEST_OUTPUT_ERROR = 0.6
 def original_matrix(pair: DensePair) -> Weight | None:
     producer = pair.original.producer()
     product = plain_matrix(producer) if producer is not None else None
-    return product and product.matrices[0]
+    return product.matrices[0] if product else None
 
 
 def weight_fault(node: ir.Node, original: Weight) -> str | None:
     """For a MatMulNBits in its plain form; other forms are judged by their output alone."""
-    codes, scales, zeros = (value and stored(value) for value in (optional_operand(node, i) for i in (1, 2, 3)))
+    codes, scales, zeros = (stored(v) if (v := optional_operand(node, i)) else None for i in (1, 2, 3))
     plain = not attribute(node, "weight_prepacked") and optional_operand(node, 4) is None
-    if node.op_type != "MatMulNBits" or codes is None or scales is None or not plain or (zeros and zeros.dtype != ir.DataType.UINT8):
+    if (
+        node.op_type != "MatMulNBits"
+        or codes is None
+        or scales is None
+        or not plain
+        or (zeros and zeros.dtype != ir.DataType.UINT8)
+    ):
         return None
     rows, block = attribute(node, "N"), attribute(node, "block_size")
     if (rows, attribute(node, "K")) != original.shape:
@@ -39,13 +45,18 @@ def weight_fault(node: ir.Node, original: Weight) -> str | None:
     for first in range(0, rows, _ROWS_AT_ONCE):
         count = min(_ROWS_AT_ONCE, rows - first)
         arrays = [
-            tensor and read_bytes(tensor, first * (tensor.nbytes // rows), count * (tensor.nbytes // rows)).view(tensor.dtype.numpy()).reshape(1, count, -1)
+            tensor
+            and read_bytes(tensor, first * (tensor.nbytes // rows), count * (tensor.nbytes // rows))
+            .view(tensor.dtype.numpy())
+            .reshape(1, count, -1)
             for tensor in (codes, scales, zeros)
         ]
         decoded = decode(Packed(*arrays), (count, -(-original.shape[1] // block) * block), scheme)[0]
         wanted = read_weight(original.taken(0, slice(first, first + count)))
         if not (fit := fit_of(np.ascontiguousarray(decoded[:, : wanted.shape[1]]), wanted, scheme)).is_sound:
-            return f"the weights of {describe(node)} are {fit.error:.1%} off, where their format costs {fit.expected:.1%}"
+            return (
+                f"the weights of {describe(node)} are {fit.error:.1%} off, where their format costs {fit.expected:.1%}"
+            )
     return None
 
 

@@ -52,19 +52,23 @@ class KernelProbe(NamedTuple):
         x = random.standard_normal((tokens, found.fc1.shape[1])) * (2 / gain if 1e-30 < gain < 1e30 else 1)
         if found.dtype == ir.DataType.FLOAT16:
             x = x.clip(-6e4, 6e4)
-        x, logits = (array.astype(found.dtype.numpy()).astype(np.float32) for array in (x, logits))
-        return cls(x, logits, top_k_softmax(logits, k, bool(attribute(found.node, "normalize_routing_weights"))))
+        rows, scores = (array.astype(found.dtype.numpy()).astype(np.float32) for array in (x, logits))
+        return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))))
 
 
 def _alone(found: QmoeNode) -> ir.Model:
     x, logits, y = (ir.Value(name=name, type=ir.TensorType(found.dtype)) for name in ("x", "logits", "y"))
     constants = [
-        ir.Value(name=f"input{index}", const_value=copy.copy(tensor)) if value is not None and (tensor := stored(value)) is not None else None
+        ir.Value(name=f"input{index}", const_value=copy.copy(tensor))
+        if value is not None and (tensor := stored(value)) is not None
+        else None
         for index, value in enumerate(found.node.inputs[2:])
     ]
     node = ir.Node(MICROSOFT, "QMoE", [x, logits, *constants], list(found.node.attributes.values()), outputs=[y])
     initializers = [value for value in constants if value is not None]
-    graph = ir.Graph([x, logits], [y], nodes=[node], initializers=initializers, opset_imports={"": 21, MICROSOFT: 1}, name="node")
+    graph = ir.Graph(
+        [x, logits], [y], nodes=[node], initializers=initializers, opset_imports={"": 21, MICROSOFT: 1}, name="node"
+    )
     return ir.Model(graph, ir_version=10)
 
 
@@ -74,5 +78,8 @@ def run_alone(found: QmoeNode, probe: KernelProbe, provider: str, runtime: Runti
     standins.adapt(model, provider)
     open_model(runtime, model, provider, scratch)
     dtype = (model.graph.inputs[0].dtype or found.dtype).numpy()
-    runs = ({"x": probe.x[rows].astype(dtype), "logits": probe.logits[rows].astype(dtype)} for rows in (slice(None), slice(1)))
+    runs = (
+        {"x": probe.x[rows].astype(dtype), "logits": probe.logits[rows].astype(dtype)}
+        for rows in (slice(None), slice(1))
+    )
     return np.concatenate([runtime.run(feeds)["y"].astype(np.float32) for feeds in runs])

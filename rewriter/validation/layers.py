@@ -43,12 +43,15 @@ class LayerResult:
 
 
 class LayerChecker:
-    def __init__(self, pair: Pair, probe: KernelProbe, observed: Sequence[Observed]) -> None:
+    def __init__(self, pair: Pair, probe: KernelProbe, observed: Sequence[Observed], headroom: float) -> None:
+        self.headroom = headroom
         self.pair, self.found, self.layer, self.observed = pair, pair.found, pair.layer, observed
         self.result = LayerResult(LayerCheck(pair.entry.index, pair.layer.name, structure=pair.entry.proof.error))
         self.token_sets = [(probe.x, probe.mixing, False)]
         if observed:
-            x, mixing = (np.concatenate([getattr(each.original, name) for each in observed]) for name in ("x", "mixing"))
+            x, mixing = (
+                np.concatenate([getattr(each.original, name) for each in observed]) for name in ("x", "mixing")
+            )
             x = np.pad(x, ((0, 0), (0, probe.x.shape[1] - x.shape[1])))
             self.token_sets.append((x, mixing, self.layer.routing.scales_input))
 
@@ -75,7 +78,9 @@ class LayerChecker:
         decoded = self.found.mlp(index)
         fits, bad_bias = {}, None
         for role, got, wanted in weights.sides(decoded, read_mlp(self.layer.experts[index], self.layer.activation)):
-            fits[role] = weights.fit_of(got.matrix, wanted.matrix, (self.found.fc2 if role == "down" else self.found.fc1).scheme)
+            fits[role] = weights.fit_of(
+                got.matrix, wanted.matrix, (self.found.fc2 if role == "down" else self.found.fc1).scheme, self.headroom
+            )
             bad_bias = role if weights.bias_differs(got, wanted) else bad_bias
         shares, sizes = [], (math.inf, 0.0)
         for x, mixing, scales_input in self.token_sets:
@@ -120,7 +125,10 @@ class LayerChecker:
 
     def _judge_wiring(self, expected: np.ndarray, experts: Sequence[_ExpertResult], provider: str) -> None:
         check, hidden, mixing = self.result.check, self.layer.hidden, self.token_sets[1][1]
-        if any(each.guided_y.size != each.original.y.size or each.guided_logits.size != each.original.mixing.size for each in self.observed):
+        if any(
+            each.guided_y.size != each.original.y.size or each.guided_logits.size != each.original.mixing.size
+            for each in self.observed
+        ):
             self.fail("wiring", "inside the model its output or its logits have another size than the original's")
             return
         got, original, addend, guided, free = (
@@ -140,9 +148,14 @@ class LayerChecker:
         rerouted = int((usable & ~same & ~tied).sum())
         # Rounding moves a few tokens across a router's threshold; a fault moves most of them.
         if rerouted > 1 + len(mixing) * (0.05 if self.layer.dtype == ir.DataType.FLOAT else 0.3):
-            self.fail("wiring", f"on the original's own input it sends {rerouted} of {len(mixing)} tokens to other experts")
+            self.fail(
+                "wiring", f"on the original's own input it sends {rerouted} of {len(mixing)} tokens to other experts"
+            )
         if tied.sum() > 1 + 0.7 * len(mixing):
-            self.fail("wiring", f"its logits tie for {tied.sum()} of {len(mixing)} tokens, and the providers break ties differently")
+            self.fail(
+                "wiring",
+                f"its logits tie for {tied.sum()} of {len(mixing)} tokens, and the providers break ties differently",
+            )
         if not judged.any():
             return
         norms = np.linalg.norm((original - addend)[judged].astype(np.float64), axis=1)
@@ -154,20 +167,28 @@ class LayerChecker:
         limit = max(kernel.tolerance(self.found, provider), 2 * kernel.ROUNDING[self.layer.dtype])
         if np.mean(errors > limit) <= 0.25 and errors.max() <= 0.3:
             return
-        smallest, largest = float(np.median([e.sizes[0] for e in experts if e.sizes[1]] or [1])), max(e.sizes[1] for e in experts)
+        smallest, largest = (
+            float(np.median([e.sizes[0] for e in experts if e.sizes[1]] or [1])),
+            max(e.sizes[1] for e in experts),
+        )
         if largest > _FLOAT16_RANGE[1] or smallest < _FLOAT16_RANGE[0]:
             self.result.beyond_float16 = True
             self.fail("wiring", f"its activations ({smallest:.1e} to {largest:.1e}) do not fit the node's float16")
         else:
             amount = f"{min(errors.max(), 99):.1%} off its decoded weights under the original routing"
-            self.fail("wiring", f"inside the model its output is up to {amount}: its input, logits or mixing weights are wrong")
+            self.fail(
+                "wiring",
+                f"inside the model its output is up to {amount}: its input, logits or mixing weights are wrong",
+            )
 
 
 def _magnitudes(mlp: Mlp, x: np.ndarray) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         hidden = mlp.hidden(x)
         stages = [np.abs(stage) for stage in (x, mlp.up(x), (mlp.gate or mlp.up)(x), hidden, mlp.down(hidden))]
-    return min(float(stage.mean()) for stage in stages), max(float(np.nan_to_num(stage, nan=np.inf).max()) for stage in stages)
+    return min(float(stage.mean()) for stage in stages), max(
+        float(np.nan_to_num(stage, nan=np.inf).max()) for stage in stages
+    )
 
 
 def _same_choice(logits: np.ndarray, mixing: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,7 @@ def pair_layers(entries: Sequence[Entry], nodes: Sequence[QmoeNode], in_after: N
             continue
         output = in_after.get(layer.y)
         if (node := _qmoe_behind(output)) in unpaired:
-            pairs.append(Pair(entry, layer, unpaired.pop(node), output))  # type: ignore[arg-type]
+            pairs.append(Pair(entry, layer, unpaired.pop(node), output))
         elif output is None:
             left.append((entry, layer))
     if len(left) == len(unpaired):

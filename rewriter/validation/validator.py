@@ -15,7 +15,6 @@ from threadpoolctl import threadpool_limits
 
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
-from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.folders import only_model
 from onnx_qmoe.files.load import Loaded, ModelLike, load
 from onnx_qmoe.options import FeedMap, PathLike
@@ -36,7 +35,8 @@ from onnx_qmoe.validation import dense, kernel, nodes
 from onnx_qmoe.validation.kernel import KernelProbe
 from onnx_qmoe.validation.layers import LayerChecker, LayerResult
 from onnx_qmoe.validation.pairing import Namesakes, Pair, pair_dense, pair_layers
-from onnx_qmoe.validation.weights import fit_of
+from onnx_qmoe.validation.providers import providers_for
+from onnx_qmoe.validation.weights import HEADROOM, HEADROOM_WITH_FEEDBACK
 from onnx_qmoe.validation.whole import WholeModel
 
 _STANDS_OUT = 50  # times the median layer's worst token
@@ -120,16 +120,22 @@ class Validator:
         self.runtime.close()
 
         phase, layers = Phase(progress, "validating: weights", len(pairs), "layers"), []
+        options = recorded_options(after.model)
+        headroom = HEADROOM_WITH_FEEDBACK if options.get("calibration") else HEADROOM
         with threadpool_limits(1):  # the experts run side by side instead
             for pair in pairs:
                 index = pair.entry.index
-                layers.append(LayerChecker(pair, probes[index], whole.observed[index]).run(outputs[index], result.provider))
+                layers.append(
+                    LayerChecker(pair, probes[index], whole.observed[index], headroom).run(
+                        outputs[index], result.provider
+                    )
+                )
                 phase.advance()
         faults = [dense.weight_fault(node, matrix) for node, matrix in matrices.items() if matrix is not None]
         faults += [dense.output_fault(node, error) for node, error in whole.dense_errors.items()]
         for fault in filter(None, faults):
             self.fail("quantization", fault)
-        return self._conclude(layers, calibrated=bool(recorded_options(after.model).get("calibration")))
+        return self._conclude(layers, calibrated=bool(options.get("calibration")))
 
     def _pairs(self, before: ir.Model, after: ir.Model) -> list[Pair]:
         entries = survey(before, self.command.prover).entries
@@ -155,12 +161,8 @@ class Validator:
 
     def _claimed_providers(self, after: ir.Model, pairs: list[Pair], provider: str | None) -> tuple[str, ...]:
         """Where the model is meant to run: as the user says, as its metadata says, or as its nodes suggest."""
-        claimed = (provider,) if provider else PROVIDERS.get(str(recorded_options(after).get("target")))
-        if claimed is None:
-            found = [pair.found if not _looks_prepacked(pair) else pair.found.with_layout("sm80") for pair in pairs]
-            needs_cuda = any(each.layout != "raw" or not standins.cpu_has_kernel(each) for each in found)
-            needs_cpu = any(each.dtype == ir.DataType.FLOAT or each.layout_is_unmarked for each in found)
-            claimed = ("cuda",) if needs_cuda or any(e.dtype == ir.DataType.BFLOAT16 for e in found) else ("cpu",) if needs_cpu else ("cuda", "cpu")
+        recorded = PROVIDERS.get(str(recorded_options(after).get("target")))
+        claimed: tuple[str, ...] = (provider,) if provider else recorded or providers_for(pairs)
         for pair in pairs:
             if pair.found.layout_is_unmarked and "cuda" in claimed:
                 pair.found = pair.found.with_layout("sm80")
@@ -199,7 +201,9 @@ class Validator:
             self.runtime.close()
             shutil.rmtree(scratch, ignore_errors=True)
         if not outputs:
-            self.result.stand_ins.append(f"no QMoE kernel has checked {_what(found)}: only a float decode of the weights")
+            self.result.stand_ins.append(
+                f"no QMoE kernel has checked {_what(found)}: only a float decode of the weights"
+            )
         return outputs
 
     def _conclude(self, layers: list[LayerResult], calibrated: bool) -> Validation:
@@ -215,21 +219,11 @@ class Validator:
         for layer in standing_out if not result.failures and not calibrated else ():
             index = layer.check.index
             result.advice.append(
-                f"layer {index} stands out: its worst token's error is {layer.worst_token / (usual or 1):.0f} times the "
-                f"usual; try --layer-format {index}=int8, or --calibration auto"
+                f"layer {index} stands out: its worst token's error is {layer.worst_token / (usual or 1):.0f} times "
+                f"the usual; try --layer-format {index}=int8, or --calibration auto"
             )
         return result
 
 
 def _what(found: QmoeNode) -> str:
     return f"{found.format.name} with {found.activation}" if found.format.in_pypi_builds else found.format.name
-
-
-def _looks_prepacked(pair: Pair) -> bool:
-    """For a node with no layout mark: whether its bytes match the original's weights when read as CUDA does."""
-    found = pair.found
-    if not found.layout_is_unmarked or found.fc2.shape[0] % 64 or found.fc2.shape[1] % 64 or any(nodes.differences(found, pair.layer)):
-        return False
-    original = read_weight(pair.layer.experts[0].down.matrix)
-    raw, packed = (fit_of(each.fc2.affine(0).matrix, original, each.fc2.scheme) for each in (found, found.with_layout("sm80")))
-    return packed.error < raw.error

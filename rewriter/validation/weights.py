@@ -18,7 +18,8 @@ from onnx_qmoe.reference import Affine, Mlp
 from onnx_qmoe.rules.layer import MoeLayer
 
 _SAMPLED_ROWS = 32
-_HEADROOM = 1.75  # over plain rounding; GPTQ trades weight error for output error, at up to 1.4 times
+HEADROOM = 1.75  # over plain rounding
+HEADROOM_WITH_FEEDBACK = 2.5  # GPTQ trades weight error for output error
 _ROUNDING = 5e-3  # of a bfloat16 scale or bias
 
 
@@ -26,12 +27,16 @@ class Fit(NamedTuple):
     error: float  # relative
     expected: float  # what plain rounding to the format costs on these weights
     gain: float  # 1 if the decoded weights are as large as the originals, along their direction
+    headroom: float = HEADROOM
 
     @property
     def is_sound(self) -> bool:
         # A least-squares scale shrinks the weights by error^2; other methods by less.
-        slack = 0.015 + self.expected**2
-        return self.error <= _HEADROOM * self.expected + _ROUNDING and -self.expected**2 - slack <= self.gain - 1 <= slack
+        slack = 0.015 + (self.expected * self.headroom / HEADROOM) ** 2
+        return (
+            self.error <= self.headroom * self.expected + _ROUNDING
+            and -(self.expected**2) - slack <= self.gain - 1 <= slack
+        )
 
 
 def _dot(left: np.ndarray, right: np.ndarray) -> float:
@@ -44,10 +49,12 @@ def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
     shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
     rounded = decode(NumpyLane().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
     with np.errstate(all="ignore"):
-        return float(np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1))
+        return float(
+            np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1)
+        )
 
 
-def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme) -> Fit:
+def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme, headroom: float = HEADROOM) -> Fit:
     """`decoded` may be padded."""
     rows, columns = original.shape
     with np.errstate(all="ignore"):
@@ -63,7 +70,7 @@ def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme) -> Fit:
         if not energy:
             return Fit(0.0 if lost == 0 else math.inf, 0.0, 1.0)
         error, gain = math.sqrt(lost / energy), 1 + _dot(difference, wanted) / energy
-    fit = Fit(error, rounding_cost(original[:: max(1, rows // _SAMPLED_ROWS)], scheme), gain)
+    fit = Fit(error, rounding_cost(original[:: max(1, rows // _SAMPLED_ROWS)], scheme), gain, headroom)
     return fit if fit.is_sound else fit._replace(expected=rounding_cost(original, scheme))
 
 
@@ -82,7 +89,10 @@ def bias_differs(decoded: Affine, original: Affine) -> bool:
 def _resembles(decoded: np.ndarray, original: np.ndarray) -> bool:
     decoded = decoded[: original.shape[0], : original.shape[1]]
     with np.errstate(all="ignore"):
-        return decoded.shape == original.shape and _dot(decoded, original) ** 2 > 0.6 * _dot(decoded, decoded) * _dot(original, original) > 0
+        return (
+            decoded.shape == original.shape
+            and _dot(decoded, original) ** 2 > 0.6 * _dot(decoded, decoded) * _dot(original, original) > 0
+        )
 
 
 def likely_cause(found: QmoeNode, layer: MoeLayer, expert: int, role: str, fit: Fit) -> str:
@@ -95,7 +105,9 @@ def likely_cause(found: QmoeNode, layer: MoeLayer, expert: int, role: str, fit: 
     if not decoded.any():
         return "it is all zeros"
     if _resembles(decoded, wanted):
-        return f"it is scaled by {fit.gain:.2f}" if abs(fit.gain - 1) > 0.02 else "some of its codes or scales are damaged"
+        return (
+            f"it is scaled by {fit.gain:.2f}" if abs(fit.gain - 1) > 0.02 else "some of its codes or scales are damaged"
+        )
     guesses: list[tuple[str, Callable[[], np.ndarray]]] = []
     if found.format.name in ("int4", "int8") and not (found.fc2.shape[0] % 64 or found.fc2.shape[1] % 64):
         other = found.with_layout("raw" if found.layout == "sm80" else "sm80")

@@ -90,7 +90,9 @@ class WholeModel:
                 if session.is_the_file:
                     session.open(self.scratch)
                 for step in steps:
-                    self._run_guided(session, guide, step, pairs, layers, dict(zip([d.node for d in dense], originals, strict=True)))
+                    self._run_guided(
+                        session, guide, step, pairs, layers, dict(zip([d.node for d in dense], originals, strict=True))
+                    )
         except RuntimeFailure as failure:
             if "of memory" in str(failure):
                 self.result.skipped.append(f"the whole quantized model: {failure}; its layers were checked one by one")
@@ -108,7 +110,9 @@ class WholeModel:
         for batch, length, past in _ATTEMPTS:
             ids = self.maker.draw_ids(batch, length, np.random.default_rng(0))
             if text:  # each row starts as a text does
-                ids = np.stack([np.resize(text[:1] + text[1 + row * ids.shape[1] :], ids.shape[1]) for row in range(len(ids))])
+                ids = np.stack(
+                    [np.resize(text[:1] + text[1 + row * ids.shape[1] :], ids.shape[1]) for row in range(len(ids))]
+                )
             attempts.append(self.maker.make(ids, past))
         return attempts
 
@@ -122,7 +126,9 @@ class WholeModel:
         not_loaded: list[str] = []
         raised = None
         providers = list(dict.fromkeys([self.result.provider, "cpu"]))
-        for session in sessions(self.runtime, self.before.model, providers, self.maker.in_place, self.scratch, not_loaded):
+        for session in sessions(
+            self.runtime, self.before.model, providers, self.maker.in_place, self.scratch, not_loaded
+        ):
             for feeds in attempts:
                 try:
                     steps = [_Step("prefill" if self.maker.has_cache else "run", feeds, session.run(feeds))]
@@ -130,7 +136,9 @@ class WholeModel:
                     raised = str(failure)
                     continue
                 if session.provider != self.result.provider:
-                    self.result.stand_ins.append(f"the original ran on the CPU, since CUDA fails on it: {raised or not_loaded[0]}")
+                    self.result.stand_ins.append(
+                        f"the original ran on the CPU, since CUDA fails on it: {raised or not_loaded[0]}"
+                    )
                 self.result.stand_ins += [f"the original ran as {stand_in}" for stand_in in session.stand_ins]
                 return steps + self._decode_step(session, steps[0])
         if raised and given is not None:
@@ -151,7 +159,9 @@ class WholeModel:
             feeds = self.maker.next_step(prefill.feeds, prefill.outputs, tokens)
             return [_Step("decode", feeds, session.run(feeds))]
         except (RuntimeFailure, CannotMakeInput, ValueError) as failure:
-            self.result.stand_ins.append(f"no decode step, since the original cannot run one ({failure}); each QMoE node ran one token alone")
+            self.result.stand_ins.append(
+                f"no decode step, since the original cannot run one ({failure}); each QMoE node ran one token alone"
+            )
             return []
 
     def _run_plainly(self, session: Session, steps: Sequence[_Step], guide: _Guide | None) -> None:
@@ -172,20 +182,32 @@ class WholeModel:
                     if check.non_finite:
                         self.fail(f"its output '{name}' has {check.non_finite} NaN or infinite values ({step.name})")
                     elif guide is None and check.median_token_error > _UNGUIDED_LIMIT:
-                        self.fail(f"its output '{name}' is {check.median_token_error:.0%} off, more than quantizing explains")
+                        self.fail(
+                            f"its output '{name}' is {check.median_token_error:.0%} off, more than quantizing explains"
+                        )
         if guide is None:
             result.skipped.append("each layer inside the model: the two graphs' values cannot be matched up")
 
     def _run_guided(
-        self, session: Session, guide: _Guide, step: _Step, pairs: Sequence[Pair], layers: Sequence[LayerTaps], dense: dict[ir.Node, str]
+        self,
+        session: Session,
+        guide: _Guide,
+        step: _Step,
+        pairs: Sequence[Pair],
+        layers: Sequence[LayerTaps],
+        dense: dict[ir.Node, str],
     ) -> None:
         traffic = [taps.read(step.outputs) for taps in layers]
         wanted = [each and each.y for each in traffic] + [step.outputs[name] for name in dense.values()]
-        given = {o.given: array for o, array in zip(guide.overrides, wanted, strict=True) if array is not None and array.size}
+        given = {
+            o.given: array for o, array in zip(guide.overrides, wanted, strict=True) if array is not None and array.size
+        }
         free, guided = (session.run(step.feeds | guide.taps.feeds(each)) for each in (None, given))
         for pair, original, override, logits in zip(pairs, traffic, guide.overrides, guide.logits, strict=False):
             if original is not None:
-                self.observed[pair.entry.index].append(Observed(original, guided[override.own], guided[logits], free[logits]))
+                self.observed[pair.entry.index].append(
+                    Observed(original, guided[override.own], guided[logits], free[logits])
+                )
         for (node, name), override in zip(dense.items(), guide.overrides[len(pairs) :], strict=True):
             if step.outputs[name].size:
                 error = float(np.median(token_errors(guided[override.own], step.outputs[name])))
@@ -196,14 +218,19 @@ class WholeModel:
             if guided[name].shape == step.outputs[name].shape and expected.size:
                 errors = token_errors(np.nan_to_num(as_tokens(guided[name]), posinf=0, neginf=0), expected)
                 if np.mean(errors > limit) > 0.2:
-                    self.fail(f"its output '{name}' is {np.median(errors):.1%} off even with the original's MoE outputs put in: something else changed")
+                    self.fail(
+                        f"its output '{name}' is {np.median(errors):.1%} off even with the original's MoE "
+                        "outputs put in: something else changed"
+                    )
                     return
 
 
 class _Guide:
     """The quantized model with a switch that replaces each quantized operator's result."""
 
-    def __init__(self, model: ir.Model, pairs: Sequence[Pair], replaced: Sequence[tuple[ir.Value, ir.DataType]]) -> None:
+    def __init__(
+        self, model: ir.Model, pairs: Sequence[Pair], replaced: Sequence[tuple[ir.Value, ir.DataType]]
+    ) -> None:
         self.taps = Taps(model)
         self.outputs = {value.name for value, _ in replaced if value.is_graph_output() and value.graph is model.graph}
         self.overrides: list[Override] = [self.taps.override(value, dtype) for value, dtype in replaced]

@@ -14,5 +14,7 @@ def claim(core: Core, dispatch: Dispatch) -> Claim | None:
     for factor in factors:
         for mask in weighting_of(factor).masks:
             if not mask.dense:
-                return Claim("masked-loop", mask.choice, False, place if mask.expert is None else mask.expert, mask.depth)
+                return Claim(
+                    "masked-loop", mask.choice, False, place if mask.expert is None else mask.expert, mask.depth
+                )
     return None

@@ -20,5 +20,6 @@ def claim(core: Core, dispatch: Dispatch) -> Claim | None:
     sort = next(filter(is_sort, dispatch.origins), None)
     if sort is None:
         return None
-    baked = any(node.op_type == "Split" and constant(optional_operand(node, 1)) is not None for node in dispatch.nodes)
+    splits = [node for node in dispatch.nodes if node.op_type.startswith("Split")]
+    baked = any(constant(optional_operand(node, 1)) is not None for node in splits)
     return Claim("sorted-groups", ids_behind(operand(sort, 0)), flaw=_BAKED if baked else None)

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+RUN := .venv/$(BIN)/python
+HEAVY := .venv-heavy/$(BIN)/python
+# cuda12 or cuda13, as the driver says; nothing without a GPU.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*/,cuda\1/p' | head -n 1)
+
+.PHONY: demo test test-heavy lint kernels wheel benchmarks
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(RUN) -m pip install --quiet --editable ".[dev$(CUDA)]"
+	touch $@
+
+# Apart, because onnxruntime-genai brings plain onnxruntime, which overwrites onnxruntime-gpu.
+.venv-heavy/ready: pyproject.toml tests/heavy-requirements.txt
+	$(PYTHON) -m venv .venv-heavy
+	$(HEAVY) -m pip install --quiet --requirement tests/heavy-requirements.txt --editable ".[dev,olive]"
+	touch $@
+
+demo: .venv/ready
+	$(RUN) fixtures/build_cases.py demo fixtures/exports/qwen3moe-mobius_cuda-fp16
+	$(RUN) -m onnx_qmoe rewrite demo/qwen3moe-mobius_cuda-fp16/model.onnx --force --report demo/report.html
+
+test: .venv/ready
+	$(RUN) -m pytest --quiet --numprocesses auto --maxprocesses 8
+
+test-heavy: .venv-heavy/ready
+	$(HEAVY) -m pytest --quiet -m heavy
+
+lint: .venv/ready
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) .ci/check_types.py
+
+kernels: .venv/ready
+	$(RUN) -m pip install --quiet --upgrade --target .venv/nvrtc12 "nvidia-cuda-nvrtc-cu12==12.*"
+	$(RUN) -m pip install --quiet --upgrade --target .venv/nvrtc13 "nvidia-cuda-nvrtc==13.*"
+	$(RUN) .ci/compile_kernels.py .venv/nvrtc12
+	$(RUN) .ci/compile_kernels.py .venv/nvrtc13
+
+wheel: .venv/ready
+	$(RUN) .ci/check_wheel.py
+
+benchmarks: .venv/ready
+	$(RUN) -m benchmarks
