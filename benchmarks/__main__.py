@@ -4,10 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import kernels, latency, throughput
+from benchmarks import graphs, kernels, latency, throughput
 from onnx_qmoe.cupy_kernels.driver import find_driver
 
-NAMES = ("kernels", "throughput", "latency", "formats")
+NAMES = ("kernels", "throughput", "graphs", "latency", "formats")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; default: all")
@@ -25,5 +25,7 @@ with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
             kernels.main()
         elif name == "throughput":
             throughput.main(Path(scratch), arguments.gigabytes, arguments.only)
+        elif name == "graphs":
+            graphs.main(Path(scratch))
         elif name in ("latency", "formats"):
             (latency.forms if name == "latency" else latency.formats)(Path(scratch))

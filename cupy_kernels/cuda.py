@@ -16,6 +16,7 @@ from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
 from onnx_qmoe.cupy_kernels.source import OPTIONS, TILE_COLUMNS, Variant
 
 MOST_PIECES = 65535  # the grid's second dimension
+_MOST_SPARE_BYTES = 6 << 20
 _compiling = threading.Lock()
 
 
@@ -135,8 +136,9 @@ class _PinnedBytes:
 
     def take(self, size: int) -> np.ndarray:
         if len(self._bytes) < size:
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-            self._bytes = np.frombuffer(memory, np.uint8, size)
+            room = size + min(size // 2, _MOST_SPARE_BYTES)  # pinning again stalls every lane
+            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(room), 0)
+            self._bytes = np.frombuffer(memory, np.uint8, room)
         return self._bytes[:size]
 
 

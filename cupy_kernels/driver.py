@@ -14,11 +14,15 @@ class Driver:
     gpus: tuple[str, ...]
 
 
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @functools.cache
 def find_driver() -> Driver | None:
     """The driver and its visible GPUs, or None where there is none."""
     try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda = _library()
     except OSError:
         return None
     count, version = ctypes.c_int(), ctypes.c_int()
@@ -32,3 +36,10 @@ def find_driver() -> Driver | None:
         cuda.cuDeviceGetName(name, len(name), handle)
         names.append(name.value.decode(errors="replace"))
     return Driver(version.value // 1000, tuple(names))
+
+
+def start_context(index: int) -> None:
+    """Make the card's primary context, which CuPy then finds ready. CuPy also reports any failure."""
+    cuda, handle = _library(), ctypes.c_int()
+    if not cuda.cuDeviceGet(ctypes.byref(handle), index):
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), handle)

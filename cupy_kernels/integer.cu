@@ -95,7 +95,10 @@ __device__ __forceinline__ Step choose_step(Tile& tile, int first) {
   return step;
 }
 
-__device__ __forceinline__ void quantize_rows(Tile& tile, u8* codes, void* scales, u8* zero_points) {
+// Zero points come out as one byte each.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_TILES)
+quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, void* scales, u8* zero_points) {
+  Tile tile(pieces, {piece_rows, rows, columns}, PER_CHANNEL);
   if (!PER_CHANNEL) tile.load();
   Codes packed;
 #pragma unroll
@@ -106,8 +109,9 @@ __device__ __forceinline__ void quantize_rows(Tile& tile, u8* codes, void* scale
       if (PER_CHANNEL) packed = Codes();
 #pragma unroll
       for (int i = first; i < first + OWNED; ++i) {
-        const float steps = fminf(fmaxf(__fmul_rn(tile.w[i], ratio), -step.zero), TOP - step.zero);
-        packed.put(i, __float_as_uint(__fadd_rn(steps, ROUNDER)) - __float_as_uint(ROUNDER) + u32(step.zero));
+        // Clamped as an integer: from sm_90 on, adding, min and max are one instruction.
+        const int rounded = __float_as_int(__fadd_rn(__fmul_rn(tile.w[i], ratio), ROUNDER));
+        packed.put(i, max(min(rounded + (int(step.zero) - __float_as_int(ROUNDER)), int(TOP)), 0));
       }
       if (first + OWNED == GROUP && tile.in_output()) packed.store(codes, tile);
     });
@@ -121,14 +125,6 @@ __device__ __forceinline__ void quantize_rows(Tile& tile, u8* codes, void* scale
       if (ZERO_POINTS) zero_points[block] = step.zero;
     }
   }
-}
-
-// Zero points come out as one byte each.
-extern "C" __global__ void __launch_bounds__(THREADS)
-quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, void* scales, u8* zero_points) {
-  Tile tile(pieces, {piece_rows, rows, columns}, PER_CHANNEL);
-  do quantize_rows(tile, codes, scales, zero_points);
-  while (tile.next_rows());
 }
 
 // Joins each row's zero points into bytes, low bits first.

@@ -61,27 +61,23 @@ __device__ __forceinline__ float error_with(const Tile& tile, int first, float s
 extern "C" __global__ void __launch_bounds__(THREADS)
 find_peaks(const Piece* pieces, int piece_rows, int rows, int columns, u32* peaks) {
   Tile tile(pieces, {piece_rows, rows, columns});
-  do {
-    tile.load();
-    const u32 peak = across<LANES_PER_REGION>(tile.peak_key<GROUP>(0) >> 1, Largest());
-    if (peak && threadIdx.x % LANES_PER_REGION == 0) atomicMax(peaks + region_of(tile), peak);
-  } while (tile.next_rows());
+  tile.load();
+  const u32 peak = across<LANES_PER_REGION>(tile.peak_key<GROUP>(0) >> 1, Largest());
+  if (peak && threadIdx.x % LANES_PER_REGION == 0) atomicMax(peaks + region_of(tile), peak);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 score_regions(const Piece* pieces, int piece_rows, int rows, int columns, const u32* peaks, u64* errors) {
   constexpr float factors[CANDIDATE_COUNT] = CANDIDATES;
   Tile tile(pieces, {piece_rows, rows, columns});
-  do {
-    tile.load();
-    const i64 region = region_of(tile);
+  tile.load();
+  const i64 region = region_of(tile);
 #pragma unroll
-    for (int c = 0; c < CANDIDATE_COUNT; ++c) {
-      const float own = error_with<Fp8, GROUP>(tile, 0, scale_for_peak(peaks[region], Fp8::largest) * factors[c]);
-      const u64 error = across<LANES_PER_REGION>(own * factors[c] * factors[c], Sum()) * 0x1p20f;
-      if (error && threadIdx.x % LANES_PER_REGION == 0) atomicAdd(errors + region * CANDIDATE_COUNT + c, error);
-    }
-  } while (tile.next_rows());
+  for (int c = 0; c < CANDIDATE_COUNT; ++c) {
+    const float own = error_with<Fp8, GROUP>(tile, 0, scale_for_peak(peaks[region], Fp8::largest) * factors[c]);
+    const u64 error = across<LANES_PER_REGION>(own * factors[c] * factors[c], Sum()) * 0x1p20f;
+    if (error && threadIdx.x % LANES_PER_REGION == 0) atomicAdd(errors + region * CANDIDATE_COUNT + c, error);
+  }
 }
 
 __device__ __forceinline__ void quantize_fp8(const Tile& tile, const u32* peaks, const u64* errors, Codes& packed,
@@ -143,14 +139,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 quantize(const Piece* pieces, int piece_rows, int rows, int columns, const u32* peaks, const u64* errors, u8* codes,
          u8* block_scales, float* region_scales) {
   Tile tile(pieces, {piece_rows, rows, columns});
-  do {
-    tile.load();
-    if (!tile.in_output()) continue;
-    Codes packed;
-    if constexpr (GRID == FP8) quantize_fp8(tile, peaks, errors, packed, region_scales);
-    else quantize_fp4(tile, peaks, packed, block_scales, region_scales);
-    packed.store(codes, tile);
-  } while (tile.next_rows());
+  tile.load();
+  if (!tile.in_output()) return;
+  Codes packed;
+  if constexpr (GRID == FP8) quantize_fp8(tile, peaks, errors, packed, region_scales);
+  else quantize_fp4(tile, peaks, packed, block_scales, region_scales);
+  packed.store(codes, tile);
 }
 
 // [count, N, K/2] nibbles to [count, K, N/2].

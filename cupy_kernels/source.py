@@ -22,13 +22,16 @@ class Variant:
 
     @property
     def tile_rows(self) -> int:
-        # A transposed tile is one 128-byte cache line tall.
-        return 128 // self.source_type.itemsize if self.transposed else 32
+        return 32
 
     @property
     def threads(self) -> int:
-        several_rows_each = self.transposed and self.scheme.block is not None
-        return self.tile_rows * LANES_PER_ROW // (2 if several_rows_each else 1)
+        return self.tile_rows * LANES_PER_ROW
+
+    @property
+    def resident_tiles(self) -> int:
+        """How many thread blocks a multiprocessor should hold, which caps their registers."""
+        return 2 if self.scheme.block is None else 4 if self.scheme.search or self.scheme.zero_points else 5
 
     def source(self) -> str:
         scheme = self.scheme
@@ -36,7 +39,7 @@ class Variant:
             "SOURCE_TYPE": SOURCE_TYPES.index(self.source_type),
             "TRANSPOSED": self.transposed,
             "TILE_ROWS": self.tile_rows,
-            "THREADS": self.threads,
+            "RESIDENT_TILES": self.resident_tiles,
             "BITS": scheme.bits,
             "BLOCK": scheme.block or 0,
             "SM80": scheme.layout == "sm80",

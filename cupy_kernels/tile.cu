@@ -14,7 +14,7 @@ enum FloatType { F32, F16, BF16 };
 constexpr int GROUP = 32;
 constexpr int LANES_PER_ROW = 8;
 constexpr int TILE_COLUMNS = GROUP * LANES_PER_ROW;
-constexpr int ROWS_AT_ONCE = THREADS / LANES_PER_ROW;
+constexpr int THREADS = TILE_ROWS * LANES_PER_ROW;
 constexpr int SOURCE_BYTES = SOURCE_TYPE == F32 ? 4 : 2;
 constexpr int PER_VECTOR = 16 / SOURCE_BYTES;
 constexpr u32 INFINITY_BITS = 0x7F800000u;
@@ -110,12 +110,6 @@ struct Tile {
     column = left + threadIdx.x % LANES_PER_ROW * GROUP;
   }
 
-  // A transposed tile is taller than its threads: that keeps more bytes in flight for each register.
-  __device__ bool next_rows() {
-    row += ROWS_AT_ONCE;
-    return TILE_ROWS > ROWS_AT_ONCE && row < top + TILE_ROWS;
-  }
-
   __device__ bool in_output() const { return row < extent.piece_rows && column < extent.columns; }
   __device__ int row_in_matrix() const { return piece.first_row + row * piece.row_step; }
   __device__ i64 output_row() const { return piece.matrix * extent.rows + row_in_matrix(); }
@@ -179,13 +173,12 @@ struct Tile {
   // Unlike fmaxf, it lets no NaN slip through.
   template <int COUNT>
   __device__ __forceinline__ u32 peak_key(int first) const {
-    u32 key = 0;
+    int positive = 0;  // as a signed integer the largest positive weight wins, and unsigned the largest negative one
+    u32 negative = 0;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const u32 bits = __float_as_uint(w[first + i]);
-      key = max(key, __funnelshift_l(bits, bits, 1));
-    }
-    return key;
+    for (int i = first; i < first + COUNT; ++i)
+      positive = max(positive, __float_as_int(w[i])), negative = max(negative, __float_as_uint(w[i]));
+    return max(u32(positive) << 1, __funnelshift_l(negative, negative, 1));
   }
 };
 

@@ -31,16 +31,17 @@ class Command:
         report_file: Path | None,
         progress: ProgressCallback | None,
         raises: bool = True,
+        runtime: Runtime | None = None,
     ) -> None:
         self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
         self.progress = progress
         self.inputs: set[Path] = set()
         self._report_file, self._raises = report_file, raises
         self._started = time.perf_counter()
+        self.runtime = runtime or Runtime()
+        self.prover = Prover(self.runtime)
 
     def __enter__(self) -> Self:
-        self.runtime = Runtime()
-        self.prover = Prover(self.runtime)
         return self
 
     def load(self, source: ModelLike) -> Loaded:

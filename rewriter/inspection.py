@@ -7,8 +7,9 @@ from typing import Unpack
 from onnx_qmoe.blueprint import draw_up
 from onnx_qmoe.command import Command
 from onnx_qmoe.files import folders
-from onnx_qmoe.files.load import ModelLike, paused_gc
+from onnx_qmoe.files.load import ModelLike
 from onnx_qmoe.folder_report import go_ahead_in_folder, sum_up
+from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.options import Options
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.report import Report

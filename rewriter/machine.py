@@ -9,7 +9,7 @@ import re
 import warnings
 from importlib import metadata
 
-from onnx_qmoe.cupy_kernels.driver import find_driver
+from onnx_qmoe.cupy_kernels.driver import find_driver, start_context
 from onnx_qmoe.cupy_kernels.scheme import Lane
 from onnx_qmoe.cupy_kernels.twin import NumpyLane
 from onnx_qmoe.errors import UsageError
@@ -47,6 +47,12 @@ def gpu_asked_for(request: str) -> int | None:
     if not found:
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{request}'")
     return int(found[2] or 0) if found[1] else None
+
+
+def wake(request: str) -> None:
+    """The slow part of `choose_device` that needs neither CuPy's import nor the interpreter's lock."""
+    if request != "cpu" and importlib.util.find_spec("cupy") and find_driver():
+        start_context(gpu_asked_for(request) or 0)
 
 
 def choose_device(request: str) -> Device:

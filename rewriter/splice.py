@@ -15,7 +15,7 @@ from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.dense import DensePlan, declare_dense, emit_dense
 from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.files.load import paused_gc
+from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.jobs import Job, operator_shape
 from onnx_qmoe.machine import Device
 from onnx_qmoe.qmoe.emit import INPUTS, emit

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.files.load import paused_gc
+from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.proof.prover import Proof, Prover
 from onnx_qmoe.rules.finder import find
 from onnx_qmoe.rules.graph import MalformedGraphError, op_of

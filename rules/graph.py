@@ -78,7 +78,8 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+    inputs = node.inputs
+    return inputs[index] if index < len(inputs) else None
 
 
 def operands(node: ir.Node) -> list[ir.Value]:

@@ -55,24 +55,36 @@ def is_last_axis(axis: int, value: ir.Value) -> bool:
 
 
 def dtype_of(value: ir.Value) -> ir.DataType | None:
-    while True:
-        tensor, node = stored(value), value.producer()
-        if tensor is not None:
-            return tensor.dtype
-        if value.dtype is not None or node is None or node.op_type in ("If", "Loop", "Scan") or not node.inputs:
-            return value.dtype
-        if node.op_type == "Cast" or "output_dtype" in node.attributes:
-            return ir.DataType(attribute(node, "to", attribute(node, "output_dtype")))
-        if node.op_type in _INDEXING or (node.op_type == "TopK" and value.index() == 1):
-            return ir.DataType.INT64
-        if node.op_type in _BOOLEAN:
-            return ir.DataType.BOOL
-        if node.op_type == "ConstantOfShape":
-            return getattr(attribute(node, "value"), "dtype", ir.DataType.FLOAT)
-        source = optional_operand(node, _TYPED_BY_INPUT.get(node.op_type, 0))
-        if source is None:
-            return None
-        value = source
+    """The answer is kept for every value on the way back, which may lead through the whole model."""
+    known, passed = _types_in(value.graph), []
+    found: ir.Value | ir.DataType | None = value
+    while isinstance(found, ir.Value):
+        passed.append(found)
+        found = known[found] if found in known else _type_or_its_source(found)
+    known.update(dict.fromkeys(passed, found))
+    return found
+
+
+@memoized
+def _types_in(graph: object) -> dict[ir.Value, ir.DataType | None]:
+    return {}
+
+
+def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
+    tensor, node = stored(value), value.producer()
+    if tensor is not None:
+        return tensor.dtype
+    if value.dtype is not None or node is None or node.op_type in ("If", "Loop", "Scan") or not node.inputs:
+        return value.dtype
+    if node.op_type == "Cast" or "output_dtype" in node.attributes:
+        return ir.DataType(attribute(node, "to", attribute(node, "output_dtype")))
+    if node.op_type in _INDEXING or (node.op_type == "TopK" and value.index() == 1):
+        return ir.DataType.INT64
+    if node.op_type in _BOOLEAN:
+        return ir.DataType.BOOL
+    if node.op_type == "ConstantOfShape":
+        return getattr(attribute(node, "value"), "dtype", ir.DataType.FLOAT)
+    return optional_operand(node, _TYPED_BY_INPUT.get(node.op_type, 0))
 
 
 def keeps_values(node: ir.Node) -> bool:

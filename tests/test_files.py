@@ -27,7 +27,7 @@ from onnx import numpy_helper
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
-from onnx_qmoe import command
+from onnx_qmoe import rewriting
 from onnx_qmoe.files import datafile, staging
 from onnx_qmoe.runtime.client import Runtime
 
@@ -444,7 +444,7 @@ def test_random_damage_ends_in_a_status(export, tmp_path, out, monkeypatch):
     graphs, statuses, crashes = [path.read_bytes() for path in sources], set(), []
     with Runtime() as shared:
         monkeypatch.setattr(Runtime, "__exit__", lambda *_: None)  # one child for all the runs
-        monkeypatch.setattr(command, "Runtime", lambda: shared)
+        monkeypatch.setattr(rewriting, "Runtime", lambda: shared)
         for seed in range(DAMAGED_FILES):
             source = sources[seed % len(sources)]
             source.write_bytes(damage(graphs[seed % len(sources)], random.Random(seed)))

@@ -9,7 +9,7 @@ from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 import onnx_qmoe
 from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
-from onnx_qmoe.cupy_kernels.twin import NumpyLane
+from onnx_qmoe.cupy_kernels.twin import NumpyLane, assemble
 
 pytestmark = pytest.mark.gpu
 
@@ -48,8 +48,9 @@ def test_kernel_agrees_with_the_twin(lane, name, transposed, search):
             }
         else:  # the sums are taken in another order, so near ties may fall the other way
             assert (got.codes == expected.codes).mean() > 0.99
-            ours, twins = (decode(packed, shape, scheme) for packed in (got, expected))
-            assert relative_error(ours, twins) < 0.06 * 2.0**-scheme.bits * 8
+            weights = np.stack([assemble(parts, shape, scheme) for parts in matrices])
+            ours, twins = (relative_error(decode(packed, shape, scheme), weights) for packed in (got, expected))
+            assert ours == pytest.approx(twins, rel=0.01)
 
 
 def test_search_reaches_its_error_on_gaussian_weights(lane):

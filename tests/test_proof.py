@@ -20,7 +20,7 @@ from onnx import numpy_helper
 from synthetic import FORMS, Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe import command
+from onnx_qmoe import rewriting
 from onnx_qmoe.files.tensors import FileTensor
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 
@@ -175,7 +175,7 @@ def random_edit(model, chance):
 def test_random_edits_never_give_another_function(form, run, out, monkeypatch):
     with Runtime() as shared:
         monkeypatch.setattr(Runtime, "__exit__", lambda *_: None)  # one child for all the rewrites
-        monkeypatch.setattr(command, "Runtime", lambda: shared)
+        monkeypatch.setattr(rewriting, "Runtime", lambda: shared)
         outcomes = [outcome_of(form, seed, run, out) for seed in range(EDITS_PER_FORM)]
         monkeypatch.undo()
     assert outcomes.count("rewritten") >= 2 and (form == "fused-moe" or outcomes.count("refused") >= 4)

@@ -30,6 +30,7 @@ from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.splice import Ready, weights_key
 
 _MEASURED_TOKENS = 2048
+_LARGEST_SHIFT = 60  # of a logit; its exponential fits float32
 
 
 @dataclasses.dataclass
@@ -159,6 +160,13 @@ def _distance_from(base: np.ndarray, are_logits: bool) -> Callable[[np.ndarray],
     """KL for logits, else the squared relative error."""
     if not are_logits:
         return lambda output: np.square(output - base).sum() / np.square(base).sum()
-    logs = log_softmax(base)
-    shares = np.exp(logs)
-    return lambda output: np.nansum(shares * (logs - log_softmax(output)), axis=-1).mean()
+    shares, masked = np.exp(log_softmax(base)), ~np.isfinite(base)
+
+    def divergence(output: np.ndarray) -> float:
+        """log E[exp(shift - E[shift])], which needs no second softmax."""
+        shift = output - base
+        shift[masked] = 0
+        shift -= np.vecdot(shares, shift)[..., None]
+        return np.log(np.vecdot(shares, np.exp(np.minimum(shift, _LARGEST_SHIFT, out=shift), out=shift))).mean()
+
+    return divergence

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import os
@@ -62,6 +63,7 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
         show_report(report)
     if report.error:
         say(f"error: {report.error}", err=True)
+    gc.freeze()  # or the exit would first take the graphs apart, object by object
     sys.exit(report.exit_status)
 
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import logging
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TypeAlias
 
@@ -20,6 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.files.tidy import tidy
+from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.text import first_line, size
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ir.Model"
@@ -43,18 +41,6 @@ class Loaded:
         """The same files, as the model's folder names them."""
         locations = {os.fspath(tensor.location) for tensor in tensors_of(self.model) if isinstance(tensor, FileTensor)}
         return locations | ({self.path.name} if self.path else set())
-
-
-@contextlib.contextmanager
-def paused_gc() -> Iterator[None]:
-    """A graph is millions of long-lived objects; scanning them over and over doubles the time to build it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def load(source: ModelLike) -> Loaded:
