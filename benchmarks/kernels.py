@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import statistics
 
 import numpy as np
@@ -22,15 +23,12 @@ SCHEMES = {
 def gpu_seconds(work) -> float:
     import cupy
 
-    times = []
-    for _ in range(13):
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
+    events = [cupy.cuda.Event() for _ in range(16)]
+    for event in events:  # the launches queue up, so the GPU never waits for Python
         work()
-        end.record()
-        end.synchronize()
-        times.append(cupy.cuda.get_elapsed_time(start, end) / 1000)
-    return statistics.median(times[3:])
+        event.record()
+    events[-1].synchronize()
+    return statistics.median(cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(events[3:])) / 1000
 
 
 def eager_pytorch(weights) -> float:

@@ -47,14 +47,12 @@ ROWS = {
     "auto": {"calibration": "auto"},
     "text": {"calibration": "text"},
     "text, pure int4": {"calibration": "text", "layer_format": "*=int4"},
-    "block 128": {"block_size": 128},
     "zero points": {"zero_points": True},
     **{name: {"format": name} for name in ("int8", "int3", "int2", "mxfp4", "nvfp4")},
     "fp8": {"format": "fp8", "target": "cuda"},
-    "dense int8": {"dense": "int8"},
     "dense int4": {"dense": "int4"},
 }
-PEERS = ("absmax/8", "accuracy_level=4", "MatMulNBitsQuantizer", "Olive k-quant")
+PEERS = ("absmax/8", "accuracy_level=0", "MatMulNBitsQuantizer", "Olive k-quant")
 
 
 def texts(half: int) -> list[str]:
@@ -98,13 +96,13 @@ def absmax_over_eight(source: Path, output: Path) -> None:
     write_model(blueprint.loaded.model, splice.jobs, output, device, None)
 
 
-def with_accuracy_level(source: Path, output: Path) -> None:
+def with_float_activations(source: Path, output: Path) -> None:
     import onnx
 
     onnx_qmoe.rewrite(source, output, target="cpu", no_validate=True)
     model = onnx.load(output, load_external_data=False)
     for node in (node for node in model.graph.node if node.op_type == "QMoE"):
-        node.attribute.append(onnx.helper.make_attribute("accuracy_level", 4))
+        next(each for each in node.attribute if each.name == "accuracy_level").i = 0
     output.write_bytes(model.SerializeToString())
 
 
@@ -143,12 +141,12 @@ class Runner:
     def tokens_a_second(self, path: Path) -> float:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names, feeds, times = [output.name for output in session.get_outputs()], self.maker.make(self.ids[:1, :8]), []
-        for step in range(13):
+        for step in range(32):
             started = time.perf_counter()
             outputs = dict(zip(names, session.run(None, feeds), strict=True))
             times.append(time.perf_counter() - started)
             feeds = self.maker.next_step(feeds, outputs, self.ids[:1, 8 + step])
-        return 1 / float(np.median(times[3:]))
+        return 1 / float(np.median(times[16:]))
 
 
 def main() -> None:
@@ -158,7 +156,7 @@ def main() -> None:
     arguments = parser.parse_args()
     source, makers = (
         arguments.folder / "model.onnx",
-        (absmax_over_eight, with_accuracy_level, matmul_nbits_quantizer, olive_k_quant),
+        (absmax_over_eight, with_float_activations, matmul_nbits_quantizer, olive_k_quant),
     )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

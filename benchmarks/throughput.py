@@ -21,7 +21,7 @@ IDLE_CUPY = "import cupy, time; cupy.zeros(1).get(); time.sleep(0.3)"
 
 
 def only_move_bytes(source: Path, target: Path, output_bytes: int) -> float:
-    """Seconds to read the input and write as many bytes as the output, on as many threads as we use."""
+    """Seconds to read the input and write as many bytes as the output, on up to 12 threads."""
     total, threads = source.stat().st_size, min(thread_count(), 12)
     share = CHUNK * output_bytes // total
 
@@ -88,7 +88,6 @@ def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
     rows = [
         ["weights", "input, GB", "s", "GB/s", "x CudaQuantizer", "of moving the bytes", "resident, GiB", "GPU, GiB"]
     ]
-    profiles = []
     for form, dtype, share, flags in (case for case in cases if only is None or only in " ".join(map(str, case))):
         spec = qwen(form=form, dtype=dtype)
         layer_bytes = 3 * spec.experts * spec.hidden * spec.inner * np.dtype(TYPES[dtype]).itemsize
@@ -122,14 +121,9 @@ def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
             f"{ceiling / run.seconds:.0%}",
         ]
         rows.append([name, *figures, gib(run.resident), gib(run.gpu) if on_gpu else "-"])
-        profiles.append(
-            f"{name}, {nbytes / 1e9:.0f} GB: "
-            + "; ".join(
-                f"{at:.1f} s {line}" for at, line in run.phases if line.startswith(("read", "find", "quant", "input"))
-            ).partition("input")[0]
-        )
+        profile = (f"{at:.1f} s {line}" for at, line in run.phases if line.startswith(("read", "find", "quant")))
+        print(*rows[-1], f"moving: {ceiling:.1f} s", *profile, sep=" | ", flush=True)
     show("The whole command" + (f"; CudaQuantizer takes {peer / 1e9:.3f} GB/s" if peer else ""), rows)
-    print("", *profiles, sep="\n")
     if on_gpu:
         idle = measure([sys.executable, "-c", IDLE_CUPY], gpu_bytes)
         print(f"\nAn idle CuPy process: {gib(idle.resident)} GiB resident, {gib(idle.gpu)} GiB on the GPU")

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
-from onnx_qmoe.cupy_kernels.source import OPTIONS, TILE_COLUMNS, Variant
+from onnx_qmoe.cupy_kernels.source import OPTIONS, THREADS, TILE_COLUMNS, TILE_ROWS, Variant
 
 MOST_PIECES = 65535  # the grid's second dimension
 _MOST_SPARE_BYTES = 6 << 20
@@ -75,11 +75,10 @@ class Launch:
             self._run_minifloat()
 
     def _over_tiles(self, name: str, *arrays: Any, whole_rows: bool = False) -> None:
-        variant = self._variant
-        tiles = -(-self._piece_rows // variant.tile_rows) * (1 if whole_rows else -(-self._shape[1] // TILE_COLUMNS))
+        tiles = -(-self._piece_rows // TILE_ROWS) * (1 if whole_rows else -(-self._shape[1] // TILE_COLUMNS))
         arguments = (self._pieces, *map(np.int32, (self._piece_rows, *self._shape)), *arrays)
-        kernel = _kernel(variant, name, self._pieces.device.id)
-        kernel((tiles, len(self._pieces)), (variant.threads,), arguments)
+        kernel = _kernel(self._variant, name, self._pieces.device.id)
+        kernel((tiles, len(self._pieces)), (THREADS,), arguments)
 
     def _over_bytes(self, name: str, source: Any, sizes: Sequence[int], out: Any) -> None:
         kernel = _kernel(self._variant, name, out.device.id)
@@ -152,9 +151,13 @@ class CudaLane:
         self._pool = cupy.cuda.MemoryPool()
         self._input, self._output = _PinnedBytes(), _PinnedBytes()
         self._staged = np.empty(0, np.uint8)
+        self._largest = 0
 
     def staging(self, size: int) -> np.ndarray:
         with cupy.cuda.Device(self._device):
+            if size > self._largest:  # the pool would keep the outgrown buffers beside the new ones
+                self._pool.free_all_blocks()
+                self._largest = size
             self._staged = self._input.take(size)
         return self._staged
 

@@ -10,8 +10,7 @@ import numpy as np
 from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Scheme
 
 OPTIONS = ("--std=c++17",)
-LANES_PER_ROW = 8
-TILE_COLUMNS = 256
+TILE_ROWS, TILE_COLUMNS, THREADS = 32, 256, 256  # as in tile.cu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,24 +20,17 @@ class Variant:
     transposed: bool  # whether the source is contiguous along N
 
     @property
-    def tile_rows(self) -> int:
-        return 32
-
-    @property
-    def threads(self) -> int:
-        return self.tile_rows * LANES_PER_ROW
-
-    @property
     def resident_tiles(self) -> int:
         """How many thread blocks a multiprocessor should hold, which caps their registers."""
-        return 2 if self.scheme.block is None else 4 if self.scheme.search or self.scheme.zero_points else 5
+        if self.scheme.search or self.scheme.zero_points:
+            return 4
+        return 2 if self.scheme.block is None else 5
 
     def source(self) -> str:
         scheme = self.scheme
         constants = {
             "SOURCE_TYPE": SOURCE_TYPES.index(self.source_type),
             "TRANSPOSED": self.transposed,
-            "TILE_ROWS": self.tile_rows,
             "RESIDENT_TILES": self.resident_tiles,
             "BITS": scheme.bits,
             "BLOCK": scheme.block or 0,

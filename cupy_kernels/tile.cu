@@ -13,7 +13,7 @@ enum FloatType { F32, F16, BF16 };
 
 constexpr int GROUP = 32;
 constexpr int LANES_PER_ROW = 8;
-constexpr int TILE_COLUMNS = GROUP * LANES_PER_ROW;
+constexpr int TILE_ROWS = 32, TILE_COLUMNS = GROUP * LANES_PER_ROW;
 constexpr int THREADS = TILE_ROWS * LANES_PER_ROW;
 constexpr int SOURCE_BYTES = SOURCE_TYPE == F32 ? 4 : 2;
 constexpr int PER_VECTOR = 16 / SOURCE_BYTES;
@@ -93,7 +93,7 @@ struct Tile {
   int top, left;    // the tile's corner in the piece
   int row, column;  // this thread's weights in the piece
   float w[GROUP];
-  int staged_left = -1;  // which columns shared memory holds
+  bool has_staged = false;
 
   // Neighbouring thread blocks take neighbouring bytes of the source.
   __device__ Tile(const Piece* pieces, Extent extent, bool whole_rows = false)
@@ -150,20 +150,18 @@ struct Tile {
   __device__ __forceinline__ void load_through_shared_memory() {
     constexpr int PER_COLUMN = TILE_ROWS / PER_VECTOR, PER_GROUP = GROUP * PER_COLUMN + 1;
     __shared__ uint4 staged[TRANSPOSED ? LANES_PER_ROW * PER_GROUP : 1];
-    if (staged_left != left) {
-      if (staged_left >= 0) __syncthreads();  // the last columns may still be being read
-      staged_left = left;
-      constexpr int COLUMNS_AT_ONCE = THREADS / PER_COLUMN;
-      const int r = top + threadIdx.x % PER_COLUMN * PER_VECTOR, first = threadIdx.x / PER_COLUMN;
-      const u8* source = address_of(r, left + first);
+    if (has_staged) __syncthreads();  // the last columns may still be being read
+    has_staged = true;
+    constexpr int COLUMNS_AT_ONCE = THREADS / PER_COLUMN;
+    const int r = top + threadIdx.x % PER_COLUMN * PER_VECTOR, first = threadIdx.x / PER_COLUMN;
+    const u8* source = address_of(r, left + first);
 #pragma unroll
-      for (int c = 0; c < TILE_COLUMNS; c += COLUMNS_AT_ONCE) {
-        const bool inside = r < piece.rows && left + first + c < piece.columns;
-        const u8* from = inside ? source + c * piece.column_stride : (const u8*)piece.address;
-        start_copy(staged + c * PER_COLUMN + threadIdx.x + (first + c) / GROUP, from, inside);
-      }
-      finish_copies();
+    for (int c = 0; c < TILE_COLUMNS; c += COLUMNS_AT_ONCE) {
+      const bool inside = r < piece.rows && left + first + c < piece.columns;
+      const u8* from = inside ? source + c * piece.column_stride : (const u8*)piece.address;
+      start_copy(staged + c * PER_COLUMN + threadIdx.x + (first + c) / GROUP, from, inside);
     }
+    finish_copies();
     const u8* mine = (const u8*)(staged + threadIdx.x % LANES_PER_ROW * PER_GROUP) + (row - top) * SOURCE_BYTES;
 #pragma unroll
     for (int i = 0; i < GROUP; ++i) w[i] = read_weight(mine + i * TILE_ROWS * SOURCE_BYTES);

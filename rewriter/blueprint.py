@@ -12,7 +12,7 @@ from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.qmoe.activations import substitute_error
-from onnx_qmoe.qmoe.formats import FORMATS, Precision
+from onnx_qmoe.qmoe.formats import Precision
 from onnx_qmoe.qmoe.plan import Plan, plan_layer
 from onnx_qmoe.report import Cost, Layer, Report
 from onnx_qmoe.rules.graph import describe, remembering
@@ -127,8 +127,7 @@ def draw_up(loaded: Loaded, settings: Settings, prover: Prover, wide: Collection
     blueprint.make_plans()
     if settings.dense:
         with remembering():
-            bits, search = FORMATS[settings.dense].bits, settings.method != "rtn"
-            blueprint.dense = plan_dense(loaded.model, blueprint.survey, bits, search, settings.exclude)
+            blueprint.dense = plan_dense(loaded.model, blueprint.survey, settings)
     return blueprint
 
 

@@ -13,11 +13,13 @@ import onnx_ir as ir
 from onnx_qmoe.builder import MICROSOFT, Builder
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.jobs import Job
+from onnx_qmoe.qmoe.formats import FORMATS, accuracy_level
 from onnx_qmoe.rules.graph import MEASURES, op_of, operands
 from onnx_qmoe.rules.layer import Mismatch, MoeLayer
 from onnx_qmoe.rules.naming import identify
 from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
 from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.settings import Settings
 from onnx_qmoe.survey import Survey
 
 _SMALLEST_SIDE = 16  # anything narrower is a gate
@@ -30,6 +32,7 @@ class DensePlan:
     product: Product
     scheme: Scheme
     weights: frozenset[str]
+    target: str
 
     def job(self) -> Job:
         matrix = self.product.matrices[0]
@@ -69,7 +72,9 @@ def plain_matrix(node: ir.Node) -> Product | None:
         return None
 
 
-def plan_dense(model: ir.Model, found: Survey, bits: int, search: bool, exclude: Sequence[str]) -> list[DensePlan]:
+def plan_dense(model: ir.Model, found: Survey, settings: Settings) -> list[DensePlan]:
+    assert settings.dense is not None
+    bits, search, exclude = FORMATS[settings.dense].bits, settings.method != "rtn", settings.exclude
     nodes = list(model.graph.all_nodes())
     routers = _routers(nodes, found)
     experts: Collection[str] = {name for entry in found.entries for name in entry.finding.aliases}
@@ -81,7 +86,7 @@ def plan_dense(model: ir.Model, found: Survey, bits: int, search: bool, exclude:
         excluded = any(name in experts or any(fnmatchcase(name, pattern) for pattern in exclude) for name in names)
         if not excluded and dtype in _TYPES and min(product.matrices[0].shape) >= _SMALLEST_SIDE:
             scheme = Scheme(bits=bits, block=_BLOCK, search=search, scale_type=dtype.numpy())
-            plans.append(DensePlan(product, scheme, frozenset(names)))
+            plans.append(DensePlan(product, scheme, frozenset(names), settings.target))
     return plans
 
 
@@ -96,8 +101,9 @@ def declare_dense(build: Builder, job: Job, fill: Callable[[Job], None]) -> list
 def emit_dense(build: Builder, plan: DensePlan, weights: Sequence[ir.Value]) -> None:
     product = plan.product
     rows, columns = product.matrices[0].shape
-    sizes: dict[str, Any] = {"K": columns, "N": rows, "bits": plan.scheme.bits, "block_size": _BLOCK}
-    result = build.op("MatMulNBits", product.data, *weights, domain=MICROSOFT, **sizes)
+    attributes: dict[str, Any] = {"K": columns, "N": rows, "bits": plan.scheme.bits, "block_size": _BLOCK}
+    attributes |= accuracy_level(plan.target, plan.scheme)
+    result = build.op("MatMulNBits", product.data, *weights, domain=MICROSOFT, **attributes)
     if product.bias is not None:
         result = build.op("Add", result, product.bias)
     build.replace(product.node.outputs[0], result)

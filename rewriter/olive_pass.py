@@ -68,8 +68,13 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
         return _TARGETS[name]
 
     def _run_for_config(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
-        if not isinstance(model, CompositeModelHandler):
-            return self._rewrite(model, config, output_model_path)
+        rewrite = self._rewrite_parts if isinstance(model, CompositeModelHandler) else self._rewrite
+        try:
+            return rewrite(model, config, output_model_path)
+        except onnx_qmoe.QMoEError as error:  # Olive only logs other types, and then ends with status 0
+            raise ValueError(str(error)) from error
+
+    def _rewrite_parts(self, model: Any, _: BasePassConfig, output_model_path: str) -> Any:
         folder, parts = Path(output_model_path).with_suffix(""), dict(model.get_model_components())
         has_experts = {name: bool(onnx_qmoe.inspect(part.model_path).layers) for name, part in parts.items()}
         if not any(has_experts.values()):

@@ -16,6 +16,7 @@ from onnx_qmoe.cupy_kernels.scheme import FLOAT32, SOURCE_TYPES, Lane, Packed
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.files.arrays import is_compact, is_strided, over, read_view, read_weight, span
 from onnx_qmoe.files.datafile import Copy
+from onnx_qmoe.files.handles import keeping_open
 from onnx_qmoe.files.tensors import read_bytes
 from onnx_qmoe.jobs import Job
 from onnx_qmoe.machine import Device, thread_count
@@ -25,11 +26,11 @@ from onnx_qmoe.text import first_line
 
 logger = logging.getLogger(__name__)
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 32 << 20  # each chunk costs a millisecond or two that no other lane can overlap
 _CPU_CHUNK_BYTES = 8 << 20
 _SMALLEST_CHUNK_BYTES = 1 << 20
-_BYTES_IN_FLIGHT = 384 << 20  # over all lanes; formats that need whole matrices get fewer lanes
-_MOST_GPU_LANES = 12
+_BYTES_IN_FLIGHT = 256 << 20  # over all lanes; formats that need whole matrices get fewer lanes
+_MOST_GPU_LANES = 8
 _MOST_MATRICES = 1024  # in one chunk
 _ROW_MULTIPLE = 128
 _ALIGNMENT = 256
@@ -145,6 +146,7 @@ class _Run:
         self.source_types = {job: _source_type(job) for job in jobs if not job.ready}
         self.worker, self.lock = _Worker(), threading.Lock()
 
+    @keeping_open()
     def perform(self, task: Chunk | Copy) -> None:
         if isinstance(task, Copy):
             task.run()

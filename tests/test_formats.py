@@ -2,8 +2,9 @@
 
 import itertools
 
+import onnx
 import pytest
-from helpers import errors_by_token, inputs_for
+from helpers import errors_by_token, find_nodes, inputs_for
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -72,6 +73,15 @@ def test_formats_that_no_kernel_has_checked_say_so(name, block, out):
 def test_what_a_target_cannot_run_is_refused_before_the_model_is_read(options, remedy):
     with pytest.raises(onnx_qmoe.UsageError, match=remedy):
         onnx_qmoe.rewrite("no-such-file.onnx", **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "levels"), [("cpu", "int4", {4}), ("cpu", "int8", {None}), ("portable", "int4", {None})]
+)
+def test_only_int4_for_the_cpu_asks_for_int8_activations(target, name, levels, export, out):
+    onnx_qmoe.rewrite(export("mixtral-mobius-fp32"), out, target=target, format=name, dense=name, no_validate=True)
+    nodes = [node for op in ("QMoE", "MatMulNBits") for node in find_nodes(onnx.load(out), op)]
+    assert {next((a.i for a in node.attribute if a.name == "accuracy_level"), None) for node in nodes} == levels
 
 
 def test_a_slow_combination_is_warned_of():

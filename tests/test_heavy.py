@@ -45,7 +45,7 @@ def test_fresh_exports(family, exporter, optimize, tmp_path, out):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3moe-optimum-fp32", "gptoss-optimum-fp32", "switch-torchscript-fp32", "olmoe-hfonnx-grouped_mm-noopt-fp32"],
+    ["qwen3moe-optimum-fp32", "gptoss-optimum-fp32", "switch-torchscript-fp32", "mixtral-hfonnx-default-fp32"],
 )
 def test_after_onnxslim(name, export, out):
     import onnxslim
@@ -54,14 +54,34 @@ def test_after_onnxslim(name, export, out):
     assert validation.verdict == "passed" and validation.outputs[0].median_token_error < 0.045
 
 
-def test_the_genai_builders_own_qmoe_validates_and_repacks(tmp_path, out):
-    from export_case import genai_command, save_checkpoint, tiny_model
+def save_gpt_oss(folder):
+    """As it is published: the builder quantizes from the MXFP4 tensors, and from nothing else."""
+    import torch
+    from export_case import save_checkpoint, tiny_model
+    from safetensors.torch import load_file, save_file
 
-    save_checkpoint(tiny_model("gpt_oss", "fp32"), tmp_path / "checkpoint")
-    for precision in ("fp32", "int4"):
-        subprocess.run(genai_command(tmp_path / "checkpoint", tmp_path / precision, precision), check=True)
-    assert onnx_qmoe.validate(tmp_path / "fp32", tmp_path / "int4").validation.verdict == "passed"
-    assert onnx_qmoe.repack(tmp_path / "int4", out, target="cuda").validation.verdict == "passed"
+    model, packed = tiny_model("gpt_oss", "fp32"), {}
+    for name, weights in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            result = onnx_qmoe.quantize(weights.transpose(1, 2), format="mxfp4")
+            weights.data.copy_(torch.from_numpy(result.dequantize()).transpose(1, 2))
+            packed[f"{name}_blocks"] = torch.from_numpy(result.codes.reshape(*result.scales.shape, 16))
+            packed[f"{name}_scales"] = torch.from_numpy(result.scales.view(np.uint8))
+    save_checkpoint(model, folder)
+    save_file(load_file(folder / "model.safetensors") | packed, folder / "both")
+    (folder / "both").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(("provider", "float_type", "layout"), [("cpu", "fp32", "raw"), ("cuda", "fp16", "cuda")])
+def test_the_genai_builders_own_qmoe_validates_and_repacks(provider, float_type, layout, tmp_path, out):
+    from export_case import genai_command
+
+    save_gpt_oss(tmp_path / "checkpoint")
+    for precision in (float_type, "int4"):
+        subprocess.run(genai_command(tmp_path / "checkpoint", tmp_path / precision, precision, provider), check=True)
+    assert onnx_qmoe.validate(tmp_path / float_type, tmp_path / "int4").validation.verdict == "passed"
+    repacked = onnx_qmoe.repack(tmp_path / "int4", out, target="portable", source_layout=layout)
+    assert repacked.validation.verdict == "passed"
 
 
 def test_quantize_takes_torch_tensors():
@@ -110,7 +130,8 @@ def run_olive(recipe, **settings):
     recipe["passes"] = {"experts": recipe["passes"]["experts"] | settings}
     olive.run(recipe, package_config="olive_config.json")
     return {
-        path.relative_to("olive-output").as_posix(): onnx.load(path) for path in Path("olive-output").rglob("*.onnx")
+        path.relative_to("olive-output").as_posix(): onnx.load(path, load_external_data=False)
+        for path in Path("olive-output").rglob("*.onnx")
     }
 
 
@@ -128,11 +149,14 @@ def test_the_recipe_runs_our_pass_and_then_k_quant(recipe, run):
         "olive_config.json",
     ]
     subprocess.run(command, check=True)
-    model = onnx.load(result := Path("olive-output/model.onnx"))
+    model = onnx.load(result := Path("olive-output/model.onnx").resolve())
     assert len(find_nodes(model, "QMoE")) == 1 and len(find_nodes(model, "MatMulNBits")) >= 5
     feeds = dict(np.load("export/feeds.npz"))
     assert (
-        np.median(errors_by_token(*(run(path, feeds)["logits"] for path in (result, Path("export/model.onnx"))))) < 0.4
+        np.median(
+            errors_by_token(*(run(path, feeds)["logits"] for path in (result, Path("export/model.onnx").resolve())))
+        )
+        < 0.4
     )
 
 
@@ -193,6 +217,6 @@ def test_a_failed_validation_fails_the_run(recipe, monkeypatch):
 
     real = emit.node_attributes
     monkeypatch.setattr(emit, "node_attributes", lambda plan: real(plan) | {"activation_alpha": 2.0})
-    with pytest.raises(onnx_qmoe.ValidationError):
+    with pytest.raises(ValueError, match="validation failed: layer 0"):
         run_olive(recipe)
     assert not any(path.suffix == ".onnx" for path in snapshot(Path("olive-output")))

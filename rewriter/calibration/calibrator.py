@@ -29,7 +29,7 @@ from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.splice import Ready, weights_key
 
-_MEASURED_TOKENS = 2048
+_MEASURED_TOKENS = 1024
 _LARGEST_SHIFT = 60  # of a logit; its exponential fits float32
 
 

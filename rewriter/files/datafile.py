@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.files.handles import opened_at
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
@@ -33,9 +34,9 @@ class Pending(ir.LazyTensor):
 
 
 def _write(tensor: FileTensor, start: int, data: np.ndarray) -> None:
-    with tensor.file.open("r+b") as file:
-        file.seek((tensor.offset or 0) + start)
-        file.write(data.data)
+    with opened_at(tensor.file, (tensor.offset or 0) + start, "r+") as file:
+        while len(data):
+            data = data[file.write(data.data) :]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Tensors in data files. No file stays open or mapped, so their number does not matter."""
+"""Tensors in data files. No file stays open for long or is mapped, so their number does not matter."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.files.handles import opened_at
 
 
 class FileTensor(ir.ExternalTensor):
@@ -64,8 +65,7 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
         out[:] = memory_of(tensor)[start : start + count]
         return out
     try:
-        with tensor.file.open("rb", buffering=0) as file:
-            file.seek((tensor.offset or 0) + start)
+        with opened_at(tensor.file, (tensor.offset or 0) + start, "r") as file:
             done = 0
             while done < count:
                 if not (got := file.readinto(out[done:].data)):

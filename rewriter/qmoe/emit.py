@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_qmoe.builder import MICROSOFT, Builder
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.qmoe import activations
-from onnx_qmoe.qmoe.formats import Format
+from onnx_qmoe.qmoe.formats import Format, accuracy_level
 from onnx_qmoe.qmoe.plan import Plan
 from onnx_qmoe.qmoe.routing import route
 
@@ -31,6 +31,7 @@ def format_attributes(chosen: Format, scheme: Scheme) -> dict[str, Any]:
 def node_attributes(plan: Plan) -> dict[str, Any]:
     attributes = {"k": plan.layer.routing.k, "normalize_routing_weights": 1}
     attributes |= activations.attributes(plan.activation, plan.scheme.interleave)
+    attributes |= accuracy_level(plan.target, plan.scheme)
     return attributes | format_attributes(plan.precision.format, plan.scheme)
 
 

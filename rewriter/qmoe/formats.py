@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.errors import UsageError
 
 Provider: TypeAlias = Literal["cuda", "cpu"]
@@ -71,6 +72,11 @@ FORMATS = {
         ),
     )
 }
+
+
+def accuracy_level(target: str, scheme: Scheme) -> dict[str, int]:
+    """The attribute that lets the CPU use int8 dot products: far faster, and their error vanishes beside int4's."""
+    return {"accuracy_level": 4} if (target, scheme.grid, scheme.bits) == ("cpu", "int", 4) and scheme.block else {}
 
 
 def block_name(block: Block) -> str:
