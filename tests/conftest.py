@@ -6,6 +6,7 @@ from build_cases import build
 from helpers import EXPORTS
 from hypothesis import settings
 
+from onnx_qmoe import command, rewriting
 from onnx_qmoe.cupy_kernels.driver import find_driver
 from onnx_qmoe.runtime.client import Runtime
 
@@ -31,6 +32,22 @@ def export(tmp_path_factory):
 def runtime():
     with Runtime() as started:
         yield started
+
+
+class Lent(Runtime):
+    def __exit__(self, *_):
+        self.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_child_process():
+    """Starting ONNX Runtime takes longer than most tests. Those that run the command line still start their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        lent = Lent()
+        for module in (command, rewriting):
+            patch.setattr(module, "Runtime", lambda: lent)
+        yield
+        Runtime.__exit__(lent)
 
 
 @pytest.fixture(scope="session")

@@ -27,9 +27,7 @@ from onnx import numpy_helper
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
-from onnx_qmoe import rewriting
 from onnx_qmoe.files import datafile, staging
-from onnx_qmoe.runtime.client import Runtime
 
 SPEC = Spec(bias=True, residual=False)
 DAMAGED_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "150"))
@@ -182,6 +180,12 @@ def set_location(path, location=None, **entries):
     return path
 
 
+def misspelt_offset(folder):
+    path = external(folder)
+    path.write_bytes(path.read_bytes().replace(b"offset", b"offsit"))
+    return path
+
+
 def with_bytes(content):
     def make(folder):
         path = save(make_model(SPEC), folder / "model.onnx")
@@ -243,6 +247,7 @@ BAD = {
     "short data": (with_data(lambda data: os.truncate(data, 5000)), "has only 5 kB"),
     "offset past the end": (lambda folder: set_location(external(folder), offset=10**12), "has only"),
     "negative offset": (lambda folder: set_location(external(folder), offset=-8), "not valid ONNX|has only"),
+    "misspelt offset": (misspelt_offset, "unknown key 'offsit'"),
     "wrong length": (lambda folder: set_location(external(folder), length=12), "declares 12 bytes"),
     "shape too large for its bytes": (with_dims(64, 129), "does not hold what"),
     "absurd shape": (with_dims(2**40, 2**40), "impossible shape"),
@@ -429,7 +434,7 @@ def damage(content, chance):
     return bytes(content)
 
 
-def test_random_damage_ends_in_a_status(export, tmp_path, out, monkeypatch):
+def test_random_damage_ends_in_a_status(export, tmp_path, out):
     names = [
         "handwritten-dynamo-einsum-fp32",
         "gptoss-genai_cpu-fp32",
@@ -442,21 +447,17 @@ def test_random_damage_ends_in_a_status(export, tmp_path, out, monkeypatch):
         for form in ("nonzero-loop", "gathered-weights", "fused-moe")
     ]
     graphs, statuses, crashes = [path.read_bytes() for path in sources], set(), []
-    with Runtime() as shared:
-        monkeypatch.setattr(Runtime, "__exit__", lambda *_: None)  # one child for all the runs
-        monkeypatch.setattr(rewriting, "Runtime", lambda: shared)
-        for seed in range(DAMAGED_FILES):
-            source = sources[seed % len(sources)]
-            source.write_bytes(damage(graphs[seed % len(sources)], random.Random(seed)))
-            try:
-                statuses.add(onnx_qmoe.rewrite(source, out).exit_status)
-                shutil.rmtree(out.parent)
-            except onnx_qmoe.QMoEError as error:
-                statuses.add(error.exit_status)
-            except Exception as error:
-                crashes.append(f"seed {seed}: {error!r} at {traceback.extract_tb(error.__traceback__)[-1]}")
-            assert not out.parent.exists()
-        monkeypatch.undo()
+    for seed in range(DAMAGED_FILES):
+        source = sources[seed % len(sources)]
+        source.write_bytes(damage(graphs[seed % len(sources)], random.Random(seed)))
+        try:
+            statuses.add(onnx_qmoe.rewrite(source, out).exit_status)
+            shutil.rmtree(out.parent)
+        except onnx_qmoe.QMoEError as error:
+            statuses.add(error.exit_status)
+        except Exception as error:
+            crashes.append(f"seed {seed}: {error!r} at {traceback.extract_tb(error.__traceback__)[-1]}")
+        assert not out.parent.exists()
     assert not crashes, "\n".join(crashes)
     assert statuses >= {0, 2, 3}
 

@@ -20,7 +20,6 @@ from onnx import numpy_helper
 from synthetic import FORMS, Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe import rewriting
 from onnx_qmoe.files.tensors import FileTensor
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 
@@ -172,12 +171,8 @@ def random_edit(model, chance):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_random_edits_never_give_another_function(form, run, out, monkeypatch):
-    with Runtime() as shared:
-        monkeypatch.setattr(Runtime, "__exit__", lambda *_: None)  # one child for all the rewrites
-        monkeypatch.setattr(rewriting, "Runtime", lambda: shared)
-        outcomes = [outcome_of(form, seed, run, out) for seed in range(EDITS_PER_FORM)]
-        monkeypatch.undo()
+def test_random_edits_never_give_another_function(form, run, out):
+    outcomes = [outcome_of(form, seed, run, out) for seed in range(EDITS_PER_FORM)]
     assert outcomes.count("rewritten") >= 2 and (form == "fused-moe" or outcomes.count("refused") >= 4)
 
 

@@ -54,7 +54,8 @@ def test_a_float32_model_is_padded_and_cast_for_cuda(rewritten, run, out):
     source = rewritten("cpu", spec := Spec(hidden=96, inner=32, router="softmax", residual=False))
     report = onnx_qmoe.repack(source, out, target="portable")
     assert (report.layers[0].padded_hidden, report.layers[0].dtype) == (128, "float16") and "rounded" in report.notes[0]
-    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, source))).max() < 3e-3
+    # The cpu target rounds its activations to int8.
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, source))).max() < 0.025
 
 
 def test_an_unmarked_layout_is_asked_for(rewritten, out):

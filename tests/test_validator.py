@@ -160,7 +160,8 @@ def test_a_sound_model_passes_without_our_metadata_or_marks(target, before, rewr
     validation = onnx_qmoe.validate(before, model).validation
     assert validation.verdict == "passed"
     for layer in validation.layers:
-        assert layer.structure < 1e-5 and layer.kernel < 3e-3 and layer.wiring < 3e-3
+        rounding = 0.025 if target == "cpu" else 3e-3  # that target's activations are rounded to int8
+        assert layer.structure < 1e-5 and layer.kernel < rounding and layer.wiring < rounding
         assert len(layer.quantization) == SPEC.experts and all(0.07 < error < 0.09 for error in layer.quantization)
 
 

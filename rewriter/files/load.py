@@ -26,6 +26,8 @@ LARGEST_GRAPH_FILE = 2**31  # protobuf's limit
 MOST_ELEMENTS = 2**40
 MOST_AXES = 32
 _LARGE_INLINE = 1 << 16
+# onnx-ir skips any other key, and would read a tensor whose "offset" is misspelt from the start of the file.
+_DATA_KEYS = ("location", "offset", "length", "checksum", "basepath", "prepacked")
 _AGAIN = "download or export the model again"
 
 
@@ -55,13 +57,13 @@ def load(source: ModelLike) -> Loaded:
             model = _deserialize(
                 _copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label
             )
-        return adopt(model, path)
+        return adopt(model, path, has_folder=not isinstance(source, onnx.ModelProto))
 
 
-def adopt(model: ir.Model, path: Path | None = None) -> Loaded:
-    """Check and tidy a model in place."""
+def adopt(model: ir.Model, path: Path | None = None, has_folder: bool = True) -> Loaded:
+    """Check and tidy a model in place. A bare proto has no folder to look for its data in."""
     label = str(path or "the model")
-    checker = _TensorChecker(path, label)
+    checker = _TensorChecker(path, label, has_folder)
     replace_tensors(model, checker.check)
     tidy(model, label)
     files = {*checker.sizes, *([path.resolve()] if path else [])}
@@ -122,6 +124,9 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         raise InputError(f"{label} is cut off or not an ONNX model: it has no outputs or no opsets; {_AGAIN}")
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse initializers, which would be lost; store them as dense tensors")
+    for tensor in proto.graph.initializer:
+        if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
+            raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
     logger = logging.getLogger("onnx_ir.serde")
     level = logger.level
     logger.setLevel(logging.ERROR)  # what it warns of, `tidy` reports
@@ -134,8 +139,8 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
 
 
 class _TensorChecker:
-    def __init__(self, path: Path | None, label: str) -> None:
-        self.path, self.label = path, label
+    def __init__(self, path: Path | None, label: str, has_folder: bool) -> None:
+        self.path, self.label, self.has_folder = path, label, has_folder
         self.sizes: dict[Path, int] = {}
         self.total = 0
         self.locate = functools.cache(self._locate)
@@ -175,7 +180,7 @@ class _TensorChecker:
         return FileTensor(file, offset, tensor, location)
 
     def _locate(self, location: str, base: str) -> Path:
-        if self.path is None and not base:
+        if not self.has_folder:
             raise InputError(f"the model's data is in '{location}', in a folder that it does not know; pass its path")
         folder = (self.path.absolute().parent if self.path else Path(base)).resolve()
         file = Path(os.path.realpath(folder / location))

@@ -85,8 +85,8 @@ class Runtime:
         self, model: bytes | Path, provider: str, data_folder: Path | None = None, optimize: bool = True
     ) -> dict[str, list[str]]:
         """Load a model, and say which operators each provider took."""
-        source = model if isinstance(model, bytes) else str(model)
-        return self._call("open", source, provider, data_folder and str(data_folder), optimize)
+        source = model if isinstance(model, bytes) else str(model.absolute())
+        return self._call("open", source, provider, data_folder and str(data_folder.absolute()), optimize)
 
     def run(
         self,
