@@ -130,4 +130,5 @@ def formats(folder: Path) -> None:
             bare = Timed(bare_node(source.with_name("qmoe.onnx")))
             times = [f"{bare.microseconds(count):.0f}" for count in counts]
         rows.append([case["format"] + " with zero points" * ("zero_points" in case), f"{seconds:.2f}", *times])
+        print(*rows[-1], sep=" | ", flush=True)
     show(f"Formats on {DEVICE}: one layer's rewrite, and its QMoE node", rows)

@@ -69,10 +69,10 @@ def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
     if on_gpu:
         cases = [
             (stacked, "fp16", 1, ()),
-            (looped, "fp16", 1, ()),
-            (stacked, "bf16", 1, ()),
-            (stacked, "fp32", 1, ()),
             (stacked, "fp16", 0.1, ()),
+            (looped, "fp16", 1, ()),
+            (stacked, "fp32", 1, ()),
+            (stacked, "bf16", 1, ()),
         ]
     else:
         cases = [

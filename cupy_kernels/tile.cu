@@ -70,11 +70,13 @@ struct Largest {
   __device__ T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
-// 16 bytes to shared memory, or zeros. From sm_80 on the copy needs no registers.
+// 16 bytes to shared memory, or zeros. From sm_80 on the copy needs no registers, and it
+// fetches the whole cache line, whose other half the next tile wants.
 __device__ __forceinline__ void start_copy(uint4* to, const u8* from, bool real) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("{ .reg .u64 wide; .reg .u32 narrow; cvta.to.shared.u64 wide, %0; cvt.u32.u64 narrow, wide;"
-               "cp.async.cg.shared.global [narrow], [%1], 16, %2; }" ::"l"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+               "cp.async.cg.shared.global.L2::128B [narrow], [%1], 16, %2; }"
+               ::"l"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 #else
   *to = real ? __ldg((const uint4*)from) : uint4{0, 0, 0, 0};
 #endif
