@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
-from helpers import errors_by_token, find_nodes, inputs_for, rewrite_exactly
+from helpers import errors_by_token, find_nodes, inputs_for, insert_after, rewrite_exactly
 from synthetic import FORMS, GATED, PLAIN, Spec, make_model
 
 import onnx_qmoe
@@ -67,26 +67,33 @@ def test_an_inexact_substitute_is_measured(activation, target, exact):
     assert error is None if exact else 1e-5 < error < 0.02
 
 
+OWN_TOP_K = {"Softmax", "TopK", "ReduceSum", "Log", "ConstantOfShape", "ScatterElements"}
+
+
 @pytest.mark.parametrize(
     ("spec", "target", "glue"),
     [
         (Spec("fused-moe"), "cpu", set()),
-        (Spec(), "cpu", set()),
         (Spec(dtype="fp16"), "cuda", set()),
-        (Spec(router="softmax"), "cpu", {"Softmax", "TopK", "ReduceSum", "Mul"}),
+        (Spec(dtype="fp16", router="softmax"), "cuda", {"Softmax", "TopK", "ReduceSum", "Mul"}),
         # Rounded logits would pick other experts, and the CPU breaks ties the other way: the model's TopK stays.
-        (Spec(), "cuda", {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"}),
-        (
-            Spec(dtype="fp16"),
-            "cpu",
-            {"Softmax", "TopK", "ReduceSum", "Div", "Log", "ConstantOfShape", "ScatterElements", "Cast"},
-        ),
+        (Spec(), "cuda", OWN_TOP_K | {"Div", "Cast"}),
+        (Spec(), "cpu", OWN_TOP_K | {"Div"}),
+        (Spec(dtype="fp16"), "portable", OWN_TOP_K | {"Div", "Cast"}),
     ],
 )
 def test_routing_is_as_short_as_it_can_be(spec, target, glue, out):
     rewrite_exactly(make_model(spec), out, target=target)
     ops = {node.op_type for node in onnx.load(out).graph.node}
     assert ops - {"MatMul", "QMoE", "Add", "Constant", "Reshape", "Shape"} == glue
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+def test_tied_logits_choose_as_top_k_does(target, run, out):
+    model = make_model(spec := Spec(residual=False))
+    insert_after(model, find_nodes(model, "Softmax")[0].input[0], "Relu")
+    rewrite_exactly(model, out, target=target)
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
 
 
 def test_weights_as_constant_nodes(run, out):

@@ -122,9 +122,8 @@ def test_a_quantized_model_is_told_from_a_dense_one(out):
 
 def test_soft_routing_is_reported_with_its_size():
     model = make_model(Spec("dense"))
-    user_of(model, find_nodes(model, "ScatterElements")[0].output[0]).input[0] = find_nodes(model, "Softmax")[0].output[
-        0
-    ]
+    sparse, soft = (find_nodes(model, op)[0].output[0] for op in ("ScatterElements", "Softmax"))
+    user_of(model, sparse).input[0] = soft
     layer = onnx_qmoe.inspect(model).layers[0]
     assert "look like experts" in layer.reason and layer.cost.bytes_before == 4 * 3 * 64 * 128 * 4
 

@@ -46,8 +46,8 @@ def _keeps_the_choice(dtype: ir.DataType | None, plan: Plan) -> bool:
     """Whether QMoE picks the same experts from logits of this type as the model does."""
     if plan.layer.routing.kind == "logits":
         return plan.dtype in (dtype, FLOAT)
-    # 16-bit logits often tie, and the CPU's QMoE breaks ties the other way from TopK.
-    return dtype == plan.dtype and (dtype == FLOAT or plan.target == "cuda")
+    # Rounded or clamped logits tie, and the CPU's QMoE breaks ties the other way from TopK.
+    return dtype == plan.dtype and plan.target == "cuda"
 
 
 def _has_slots(build: Builder, routing: Routing) -> bool:
