@@ -20,11 +20,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 
 import onnx_qmoe
 from benchmarks.common import show
 from onnx_qmoe.blueprint import draw_up
+from onnx_qmoe.builder import MICROSOFT, Builder, live_nodes, remove_made_dead
 from onnx_qmoe.command import Command
 from onnx_qmoe.cupy_kernels.layout import pack
 from onnx_qmoe.cupy_kernels.scheme import Packed
@@ -32,6 +34,8 @@ from onnx_qmoe.cupy_kernels.twin import assemble
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.load import load
 from onnx_qmoe.machine import choose_device
+from onnx_qmoe.qmoe.activations import attributes
+from onnx_qmoe.qmoe.node import qmoe_nodes, read_node
 from onnx_qmoe.reference import log_softmax
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.session import Session
@@ -40,6 +44,7 @@ from onnx_qmoe.settings import settle
 from onnx_qmoe.splice import Splice
 from onnx_qmoe.writer import write_model
 
+FLOAT = ir.DataType.FLOAT
 SEQUENCES, LENGTH = 9, 512
 ROWS = {
     "rtn": {"method": "rtn"},
@@ -125,16 +130,42 @@ def olive_k_quant(source: Path, output: Path) -> None:
     quantizer.run(ONNXModelHandler(str(source)), str(output))
 
 
+def decode_to_float_moe(model: ir.Model) -> None:
+    """The same function as float MoE nodes, for the formats that the CPU runs slowly or not at all."""
+    were_live, build = live_nodes(model), Builder(model, "decoded/")
+
+    def stack(found, which: int) -> ir.Tensor:
+        mlps = map(found.mlp, range(found.experts))
+        parts = ([mlp.down] if which else filter(None, (mlp.gate, mlp.up)) for mlp in mlps)
+        arrays = [np.stack([part.matrix for part in each], axis=1) for each in parts]
+        return ir.Tensor(np.stack(arrays).reshape(found.experts, -1, arrays[0].shape[-1]))
+
+    for number, found in enumerate([read_node(node) for node in qmoe_nodes(model)][::-1]):
+        if found.format.grid == "int" or found.mlp(0).up.bias is not None:
+            continue
+        first, second = (
+            build.initializer(
+                f"{number}.{which}",
+                ir.LazyTensor(functools.partial(stack, found, which), FLOAT, ir.Shape([found.experts, *each.shape])),
+            )
+            for which, each in enumerate((found.fc1, found.fc2))
+        )
+        x, logits = (build.cast(value, FLOAT) for value in found.node.inputs[:2])
+        settings = {"k": found.k, "normalize_routing_weights": 1} | attributes(found.activation, interleaved=True)
+        result = build.op("MoE", x, logits, first, None, second, domain=MICROSOFT, **settings)
+        build.replace(found.node.outputs[0], build.cast(result, found.dtype))
+    remove_made_dead(model, were_live)
+
+
 @dataclasses.dataclass
 class Runner:
     maker: FeedMaker
     ids: np.ndarray
-    scratch: Path
 
     def log_probabilities(self, path: Path):
-        """Through our own session, which decodes the formats that the CPU has no kernel for."""
-        with Command("validate", path, None, None) as command:
-            session = Session(command.runtime, load(path).model, "cpu", {}).open(self.scratch, path)
+        decode_to_float_moe(model := load(path).model)
+        with tempfile.TemporaryDirectory() as scratch, Command("validate", path, None, None) as command:
+            session = Session(command.runtime, model, "cpu", {}).open(Path(scratch))
             for row in self.ids:
                 yield log_softmax(session.run(self.maker.make(row[None]), ["logits"])["logits"][0].astype(np.float32))
 
@@ -161,7 +192,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (text := scratch / "text.txt").write_text("\n\n".join(kind[:40000] for kind in texts(0)), encoding="utf-8")
-        runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder), scratch)
+        runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder))
         reference = list(runner.log_probabilities(source))
         table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s", "in int8"]]
         table.append(
@@ -201,7 +232,7 @@ def main() -> None:
                 f"{kl[:, 1:].mean():.4f}",
                 f"{np.mean(agreements):.1%}",
             ]
-            speed = "-" if row == "fp8" else f"{runner.tokens_a_second(output):.1f}"
+            speed = "-" if row.endswith(("fp4", "fp8")) else f"{runner.tokens_a_second(output):.1f}"
             table.append(
                 [row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))]
             )

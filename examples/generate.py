@@ -5,11 +5,15 @@ python examples/generate.py FOLDER "What is the capital of France?"
 
 import json
 import sys
+from pathlib import Path
 
 import onnxruntime_genai as genai
 
 folder, question = sys.argv[1:]
-model = genai.Model(folder)
+config = genai.Config(folder)
+if json.loads(Path(folder, "genai_config.json").read_text(encoding="utf-8"))["model"]["type"] == "granitemoe":
+    config.overlay('{"model": {"type": "granite"}}')  # mobius writes a type that onnxruntime-genai 0.18 lacks
+model = genai.Model(config)
 tokenizer = genai.Tokenizer(model)
 prompt = tokenizer.encode(
     tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True)
