@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -107,6 +108,9 @@ class Scheme:
         if self.grid != "int":
             arrays["global_scales"] = ((count,), FLOAT32)
         return arrays
+
+    def nbytes(self, count: int, shape: Shape) -> int:
+        return sum(math.prod(dims) * dtype.itemsize for dims, dtype in self.arrays(count, shape).values())
 
     def rows_of_part(self, part: int, parts: int, rows: int) -> slice:
         """Which of an output matrix's rows one of its parts fills."""

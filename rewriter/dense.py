@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -41,7 +40,7 @@ class DensePlan:
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(dims) * dtype.itemsize for dims, dtype in self.scheme.arrays(1, self.job().shape).values())
+        return self.scheme.nbytes(1, self.job().shape)
 
 
 def _routers(nodes: Iterable[ir.Node], found: Survey) -> set[ir.Node]:

@@ -26,10 +26,6 @@ class Job:
     def __post_init__(self) -> None:
         self.largest_scales = np.zeros(len(self.matrices))
 
-    @property
-    def source_bytes(self) -> int:
-        return len(self.matrices) * sum(part.nbytes for part in self.matrices[0])
-
     def declare(self, name: str, shape: Sequence[int], dtype: np.dtype, fill: Callable[[Job], None]) -> Pending:
         """The tensor for one of the arrays. If no file is written, reading it calls `fill`."""
 

@@ -40,8 +40,7 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        specs = [spec for shape in self.shapes for spec in self.scheme.arrays(len(self.layer.experts), shape).values()]
-        return sum(math.prod(dims) * dtype.itemsize for dims, dtype in specs)
+        return sum(self.scheme.nbytes(len(self.layer.experts), shape) for shape in self.shapes)
 
     def cost(self) -> Cost:
         layer = self.layer
