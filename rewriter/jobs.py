@@ -49,6 +49,8 @@ class Job:
     def store(self, first: int, first_row: int, packed: Packed) -> None:
         """Write consecutive matrices, or some rows of one."""
         for name, array in packed.arrays().items():
+            if first_row and name == "global_scales":  # a matrix has one, which its first rows bring
+                continue
             per_matrix = self.outputs[name].nbytes // len(self.matrices)
             self.outputs[name].write(first * per_matrix + first_row * per_matrix // self.shape[0], array)
 

@@ -17,6 +17,7 @@ from onnx_qmoe.cupy_kernels.twin import NumpyLane
 from onnx_qmoe.files.arrays import read_view
 from onnx_qmoe.files.load import load
 from onnx_qmoe.files.tensors import FileTensor
+from onnx_qmoe.qmoe.formats import FORMATS
 from onnx_qmoe.qmoe.node import qmoe_nodes, read_node
 from onnx_qmoe.rules.views import View
 
@@ -71,6 +72,28 @@ def test_chunking_and_the_device_do_not_change_the_bytes(form, device, tmp_path,
         monkeypatch.setattr(stream, name, 50_000)
     onnx_qmoe.rewrite(source, tmp_path / "chunked.onnx", device=device, **options)
     assert (tmp_path / "whole.onnx.data").read_bytes() == (tmp_path / "chunked.onnx.data").read_bytes()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_every_format_can_be_cut_into_chunks(target, device, tmp_path, monkeypatch):
+    source = write_model(Spec("fused-moe", experts=3, hidden=256, inner=320, dtype="fp16"), tmp_path / "model.onnx")
+    cases = [
+        {"format": name, "block_size": blocks[-1] or "channel", "zero_points": zero_points}
+        for name, chosen in FORMATS.items()
+        for zero_points in (False, True)
+        if (blocks := chosen.blocks(target, zero_points))
+    ]
+
+    def written(case):
+        options = {"target": target, "device": device, "method": "rtn", "no_validate": True, "force": True}
+        onnx_qmoe.rewrite(source, tmp_path / "out.onnx", **options, **case)
+        return (tmp_path / "out.onnx.data").read_bytes()
+
+    whole = list(map(written, cases))
+    for name in ("CHUNK_BYTES", "_CPU_CHUNK_BYTES"):
+        monkeypatch.setattr(stream, name, 50_000)
+    assert [case for case, expected in zip(cases, whole, strict=True) if written(case) != expected] == []
 
 
 def test_running_out_of_memory_gives_smaller_chunks_and_then_a_message(out, monkeypatch):
