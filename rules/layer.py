@@ -89,7 +89,9 @@ class Routing:
     scales_input: bool = False  # the weight multiplies the expert's input instead of its output
     distinct: bool = True  # no token lists an expert twice
     stray_ids: tuple[int, ...] = ()  # of -1 and E, those that an id might be
-    normalized: bool = False  # each token's weights sum to 1
+    normalized: bool = False  # each token's weights sum to `gain`
+    gain: float = 1.0
+    shares: ir.Value | None = None  # the weights before they were normalised or scaled
     scores: ir.Value | None = None  # some [.., E] tensor, for its shape
     logits: ir.Value | None = None  # if the weights are proportional to the softmax of the top k of these
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import onnx_ir as ir
 
@@ -71,18 +72,23 @@ def _are_distinct(ids: ir.Value) -> bool:
     return True
 
 
-def _softmax_logits(top: ir.Node, weights: ir.Value) -> tuple[ir.Value | None, bool]:
-    """The logits, if the weights are proportional to the softmax of their top k; and whether they sum to 1."""
-    weights, normalized = through_no_ops(weights, []), False
-    if (scaled := maker(weights, "Mul")) and (scalar(scaled.inputs[1]) or 0) > 0:
-        return _softmax_logits(top, operand(scaled, 0))[0], False
-    if softmax := _over_last_axis(weights, "Softmax"):
-        of_top = through_no_ops(operand(softmax, 0), []) is top.outputs[0]
-        return _unwidened(operand(top, 0)) if of_top else None, True
+def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
+    """What each token's weights are proportional to, and their sum if that is the same for every token."""
+    weights = through_no_ops(weights, [])
+    if (scaled := maker(weights, "Mul")) and 0 < (gain := scalar(scaled.inputs[1]) or 0) < math.inf:
+        shares, total = _shares(operand(scaled, 0))
+        return shares, total and total * gain
     if divided := _DIVIDED_BY_SUM.match(weights):
-        weights, normalized = through_no_ops(divided["top"], []), True
+        return through_no_ops(divided["top"], []), 1.0
+    return weights, 1.0 if _over_last_axis(weights, "Softmax") else None
+
+
+def _softmax_logits(top: ir.Node, shares: ir.Value) -> ir.Value | None:
+    """The logits, if the shares are proportional to the softmax of their top k."""
+    if softmax := _over_last_axis(shares, "Softmax"):
+        return _unwidened(operand(top, 0)) if through_no_ops(operand(softmax, 0), []) is top.outputs[0] else None
     softmax = _over_last_axis(operand(top, 0), "Softmax")
-    return _unwidened(operand(softmax, 0)) if softmax and weights is top.outputs[0] else None, normalized
+    return _unwidened(operand(softmax, 0)) if softmax and shares is top.outputs[0] else None
 
 
 def _unwidened(logits: ir.Value) -> ir.Value:
@@ -131,7 +137,9 @@ def routing_of(choice: ir.Value, dense: bool, weights: ir.Value | None, experts:
     top = _over_last_axis(choice, "TopK")
     if top is None or (dims(operand(top, 0)) or (None,))[-1] != experts:
         return routing
-    logits, normalized = _softmax_logits(top, weights) if weights is not None else (None, False)
-    if not attribute(top, "largest", 1) or routing.by_expert:
-        logits, normalized = None, False
-    return dataclasses.replace(routing, scores=operand(top, 0), logits=logits, normalized=normalized)
+    routing = dataclasses.replace(routing, scores=operand(top, 0))
+    if weights is None or routing.by_expert or not attribute(top, "largest", 1):
+        return routing
+    shares, total = _shares(weights)
+    logits = _softmax_logits(top, shares)
+    return dataclasses.replace(routing, logits=logits, shares=shares, normalized=total is not None, gain=total or 1.0)

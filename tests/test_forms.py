@@ -30,6 +30,7 @@ SPECS = {
     "layers-back-to-back": Spec(layers=2, residual=False, k=4),
     "512-experts": Spec(experts=512, k=8, hidden=32, inner=32),
 }
+ROUTINGS = ("k-equals-e", "k-equals-e-gathered", "dropped-ids", "masked-loop-opset14")
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -45,7 +46,7 @@ def test_rewrite_computes_the_same_function(name, run, out):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize("name", [*FORMS, *GATED, *PLAIN, "padded", "k-equals-e", "dropped-ids", "512-experts"])
+@pytest.mark.parametrize("name", [*FORMS, *GATED, *PLAIN, "padded", *ROUTINGS, "512-experts"])
 def test_rewrite_validates_on_cuda(name, dtype, out):
     spec = dataclasses.replace(SPECS[name], dtype=dtype, opset=24)
     validation = onnx_qmoe.rewrite(make_model(spec), out, format="int8").validation
@@ -67,7 +68,7 @@ def test_an_inexact_substitute_is_measured(activation, target, exact):
     assert error is None if exact else 1e-5 < error < 0.02
 
 
-OWN_TOP_K = {"Softmax", "TopK", "ReduceSum", "Log", "ConstantOfShape", "ScatterElements"}
+OWN_TOP_K = {"TopK", "Log", "ConstantOfShape", "ScatterElements"}
 
 
 @pytest.mark.parametrize(
@@ -77,9 +78,12 @@ OWN_TOP_K = {"Softmax", "TopK", "ReduceSum", "Log", "ConstantOfShape", "ScatterE
         (Spec(dtype="fp16"), "cuda", set()),
         (Spec(dtype="fp16", router="softmax"), "cuda", {"Softmax", "TopK", "ReduceSum", "Mul"}),
         # Rounded logits would pick other experts, and the CPU breaks ties the other way: the model's TopK stays.
-        (Spec(), "cuda", OWN_TOP_K | {"Div", "Cast"}),
-        (Spec(), "cpu", OWN_TOP_K | {"Div"}),
-        (Spec(dtype="fp16"), "portable", OWN_TOP_K | {"Div", "Cast"}),
+        (Spec(), "cuda", OWN_TOP_K | {"Softmax", "Cast"}),
+        (Spec(), "cpu", OWN_TOP_K | {"Softmax"}),
+        (Spec(dtype="fp16"), "portable", OWN_TOP_K | {"Softmax", "Cast"}),
+        # Normalised and scaled: the total is a constant.
+        (Spec(dtype="fp16", router="sigmoid"), "cuda", OWN_TOP_K | {"Sigmoid", "Mul"}),
+        (Spec(dtype="bf16", router="sigmoid"), "cuda", OWN_TOP_K | {"Sigmoid", "Mul", "ReduceSum", "Div", "Cast"}),
     ],
 )
 def test_routing_is_as_short_as_it_can_be(spec, target, glue, out):
@@ -93,6 +97,15 @@ def test_tied_logits_choose_as_top_k_does(target, run, out):
     model = make_model(spec := Spec(residual=False))
     insert_after(model, find_nodes(model, "Softmax")[0].input[0], "Relu")
     rewrite_exactly(model, out, target=target)
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
+
+
+@pytest.mark.parametrize("op", ["Mul", "Add", "Pow"])
+@pytest.mark.parametrize("after", ["TopK", "Div"])
+def test_weights_that_are_changed_on_their_way(op, after, run, out):
+    model = make_model(spec := Spec(router="sigmoid", residual=False))
+    insert_after(model, find_nodes(model, after)[0].output[0], op, np.float32(3))
+    rewrite_exactly(model, out)
     assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
 
 

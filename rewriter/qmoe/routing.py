@@ -16,14 +16,15 @@ from onnx_qmoe.builder import Builder
 from onnx_qmoe.qmoe.plan import Plan
 from onnx_qmoe.rules.layer import Routing
 
-FLOAT = ir.DataType.FLOAT
+FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 FLOOR = -1e4  # fits float16, and its exponential is 0
 
 
 class Glue(NamedTuple):
     logits: ir.Value  # [T, E], in the node's type
-    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is 1
+    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is always `gain`
     rank: int = 2  # of `total`
+    gain: float = 1.0
 
 
 def route(build: Builder, plan: Plan) -> Glue:
@@ -31,15 +32,18 @@ def route(build: Builder, plan: Plan) -> Glue:
     source = routing.choice if routing.kind == "logits" else routing.logits
     as_they_are = source is not None and _keeps_the_choice(build.dtype(source), plan)
     if routing.kind == "logits":
-        return _from_logits(build, routing, experts, plan.dtype, as_they_are)
-    if routing.scores is None or routing.weights is None or routing.by_expert or not _has_slots(build, routing):
+        return _from_logits(build, plan, as_they_are)
+    if routing.scores is None or routing.weights is None or not _has_slots(build, routing, routing.weights):
         return _from_matrix(build, _mixing_matrix(build, routing, experts, plan.entry.proof.wraps), plan.dtype)
     if source is not None and as_they_are:
         logits = build.reshape(source, [-1, experts])
     else:
-        logits = _scatter(build, routing.scores, routing.choice, routing.weights, routing.k, experts)
+        # QMoE normalises anyway. Only bfloat16 is too coarse for the larger logarithms of unnormalised weights.
+        shares = routing.shares if routing.normalized and plan.dtype != BFLOAT16 else None
+        weights = shares if shares is not None and _has_slots(build, routing, shares) else routing.weights
+        logits = _scatter(build, plan, routing.scores, routing.choice, weights)
     total = None if routing.normalized else build.sum(routing.weights)
-    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()))
+    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()), routing.gain)
 
 
 def _keeps_the_choice(dtype: ir.DataType | None, plan: Plan) -> bool:
@@ -50,25 +54,28 @@ def _keeps_the_choice(dtype: ir.DataType | None, plan: Plan) -> bool:
     return dtype == plan.dtype and plan.target == "cuda"
 
 
-def _has_slots(build: Builder, routing: Routing) -> bool:
+def _has_slots(build: Builder, routing: Routing, weights: ir.Value) -> bool:
     """Whether the weights are laid out as the ids are."""
-    assert routing.weights is not None
-    ids, weights = build.dims(routing.choice), build.dims(routing.weights)
-    return ids is not None and weights is not None and len(ids) == len(weights) and weights[-1] == routing.k
+    ids, known = build.dims(routing.choice), build.dims(weights)
+    return not routing.by_expert and bool(ids and known and len(ids) == len(known) and known[-1] == routing.k)
 
 
-def _scatter(build: Builder, scores: ir.Value, ids: ir.Value, weights: ir.Value, k: int, experts: int) -> ir.Value:
-    logs = build.op("Log", build.cast(weights, FLOAT))
-    if 2 * k > experts:  # otherwise k finite logits remain even if every weight is 0
-        logs = build.op("Max", logs, build.number(FLOOR))
-    floor = ir.tensor(np.array([FLOOR], np.float32))
-    background = build.op("ConstantOfShape", build.op("Shape", scores), dtype=FLOAT, value=floor)
+def _scatter(build: Builder, plan: Plan, scores: ir.Value, ids: ir.Value, weights: ir.Value) -> ir.Value:
+    experts = len(plan.layer.experts)
+    # CUDA computes a float16 Log in float32, which gives the same logits without two casts.
+    dtype = FLOAT16 if plan.target == "cuda" and build.dtype(weights) == plan.dtype == FLOAT16 else FLOAT
+    logs = build.op("Log", build.cast(weights, dtype))
+    if 2 * plan.layer.routing.k > experts:  # otherwise k finite logits remain even if every weight is 0
+        logs = build.op("Max", logs, build.constant(FLOOR, dtype))
+    floor = ir.tensor(np.array([FLOOR], dtype.numpy()))
+    background = build.op("ConstantOfShape", build.op("Shape", scores), dtype=dtype, value=floor)
     logits = build.op("ScatterElements", background, ids, logs, axis=-1)
     return logits if len(build.dims(scores) or ()) == 2 else build.reshape(logits, [-1, experts])
 
 
-def _from_logits(build: Builder, routing: Routing, experts: int, dtype: ir.DataType, as_they_are: bool) -> Glue:
+def _from_logits(build: Builder, plan: Plan, as_they_are: bool) -> Glue:
     """For a fused node, whose logits are [T, E] already."""
+    routing = plan.layer.routing
     logits, total = routing.choice, None
     if not (as_they_are and routing.normalized):
         wide = build.cast(logits, FLOAT)
@@ -76,8 +83,8 @@ def _from_logits(build: Builder, routing: Routing, experts: int, dtype: ir.DataT
         if not routing.normalized:
             total = build.sum(build.op("GatherElements", build.op("Softmax", wide, axis=-1), ids, axis=-1))
         if not as_they_are:  # rounding them first would pick other experts for some tokens
-            logits = _scatter(build, logits, ids, build.op("Softmax", top, axis=-1), routing.k, experts)
-    return Glue(build.cast(logits, dtype), total)
+            logits = _scatter(build, plan, logits, ids, build.op("Softmax", top, axis=-1))
+    return Glue(build.cast(logits, plan.dtype), total)
 
 
 def _mixing_matrix(build: Builder, routing: Routing, experts: int, wraps: bool) -> ir.Value:
