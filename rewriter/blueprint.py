@@ -126,7 +126,7 @@ def draw_up(loaded: Loaded, settings: Settings, prover: Prover, wide: Collection
     blueprint = Blueprint(loaded, settings, survey(loaded.model, prover, settings.exclude), wide)
     blueprint.make_plans()
     if settings.dense:
-        with remembering():
+        with remembering(blueprint.survey.memos):
             blueprint.dense = plan_dense(loaded.model, blueprint.survey, settings)
     return blueprint
 

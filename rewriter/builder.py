@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.rules.graph import graphs_of, subgraphs_of
 from onnx_qmoe.rules.shapes import Dims, dims, dtype_of
 
 MICROSOFT = "com.microsoft"
@@ -16,11 +17,14 @@ MICROSOFT = "com.microsoft"
 
 def unused_prefix(model: ir.Model, stem: str) -> str:
     """A prefix that no name in the model starts with."""
-    names = [name for graph in model.graphs() for name in graph.initializers if name.startswith(stem)]
-    for node in model.graph.all_nodes():
-        names += [n for n in (node.name, *(value.name for value in node.outputs)) if n and n.startswith(stem)]
+    names: list[str | None] = []
+    for graph in graphs_of(model.graph):
+        nodes = list(graph)
+        names += [*graph.initializers, *(node.name for node in nodes)]
+        names += [value.name for node in nodes for value in node.outputs]
+    taken = [name for name in names if name and name.startswith(stem)]
     candidates = (f"{stem}{number or ''}/" for number in itertools.count())
-    return next(prefix for prefix in candidates if not any(name.startswith(prefix) for name in names))
+    return next(prefix for prefix in candidates if not any(name.startswith(prefix) for name in taken))
 
 
 class Builder:
@@ -116,9 +120,8 @@ def live_nodes(model: ir.Model) -> set[ir.Node]:
         if node is not None and node not in live:
             live.add(node)
             pending += node.inputs
-            for found in node.attributes.values() if node.attributes else ():
-                if found.type == ir.AttributeType.GRAPH:
-                    pending.extend(found.value.outputs)
+            if node.attributes.data:
+                pending += [output for graph in subgraphs_of(node) for output in graph.outputs]
     return live
 
 
@@ -129,20 +132,24 @@ def remove_made_dead(model: ir.Model, were_live: Iterable[ir.Node]) -> None:
     pending = list(doomed)
     while pending:
         for value in pending.pop().outputs:
-            hanging = [user for user, _ in value.uses() if user not in doomed]
-            doomed.update(hanging)
-            pending += hanging
-    weights = {value for node in doomed for value in node.inputs if value is not None and value.is_initializer()}
-    for graph in list(model.graphs()):
+            for user, _ in value.uses():
+                if user not in doomed:
+                    doomed.add(user)
+                    pending.append(user)
+    kept_inputs = [
+        (node, index, source)
+        for node in doomed
+        for index, source in enumerate(node.inputs)
+        if source is not None and source.producer() not in doomed
+    ]
+    for graph in graphs_of(model.graph):
         graph.remove([node for node in graph if node in doomed])
-    for value in weights:
-        if all(user in doomed for user, _ in value.uses()) and not value.is_graph_output():
+    for node, index, _ in kept_inputs:  # so that the values that stay do not list them as users
+        node.replace_input_with(index, None)
+    for value in {source for _, _, source in kept_inputs}:
+        if value.is_initializer() and not value.uses() and not value.is_graph_output():
             owner = value.graph
             assert owner is not None and value.name is not None
             if value.is_graph_input():
                 owner.inputs.remove(value)
             del owner.initializers[value.name]
-    for node in doomed:  # so that the values that stay do not list them as users
-        for index, source in enumerate(node.inputs):
-            if source is not None and source.producer() not in doomed:
-                node.replace_input_with(index, None)

@@ -46,6 +46,6 @@ class QMoEPass(ir.passes.InPlacePass):
             blueprint.require_go_ahead(report)
             device = choose_device(self._settings.device)
             report.device, report.bytes_after = device.description, blueprint.output_bytes()
-            Splice(model, device).apply(blueprint.plans, blueprint.dense)
+            Splice(model, device, blueprint.survey.memos).apply(blueprint.plans, blueprint.dense)
             record(model, report.options)
         return ir.passes.PassResult(model, modified=True)

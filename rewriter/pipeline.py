@@ -126,7 +126,7 @@ class Pipeline:
         calibrated = calibrate(source, blueprint, device, self.command, stage.scratch)
         blueprint.describe_in(report)
         calibrated.describe_in(report)
-        splice = Splice(model, device)
+        splice = Splice(model, device, blueprint.survey.memos)
         splice.apply(blueprint.plans, blueprint.dense, calibrated.ready)
         record(model, report.options)
         report.bytes_after = write_model(model, splice.jobs, path, device, progress)

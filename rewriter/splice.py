@@ -20,7 +20,7 @@ from onnx_qmoe.jobs import Job, operator_shape
 from onnx_qmoe.machine import Device
 from onnx_qmoe.qmoe.emit import INPUTS, emit
 from onnx_qmoe.qmoe.plan import Plan
-from onnx_qmoe.rules.graph import remembering
+from onnx_qmoe.rules.graph import Memos, remembering
 from onnx_qmoe.rules.layer import Linear
 from onnx_qmoe.rules.views import Weight
 from onnx_qmoe.stream import not_finite, stream
@@ -79,8 +79,8 @@ def _bias(plan: Plan, which: int) -> np.ndarray | None:
 
 
 class Splice:
-    def __init__(self, model: ir.Model, device: Device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: ir.Model, device: Device, memos: Memos | None = None) -> None:
+        self._model, self._device, self._memos = model, device, memos
         self._shared: dict[Hashable, Any] = {}
         self.layer_jobs: dict[int, list[Job]] = {}  # by the layer's index
         self.dense_jobs: list[Job] = []
@@ -95,7 +95,7 @@ class Splice:
         self, plans: Sequence[Plan], dense: Sequence[DensePlan] = (), ready: Mapping[int, Ready] | None = None
     ) -> None:
         model = self._model
-        with paused_gc(), remembering():
+        with paused_gc(), remembering(self._memos):
             were_live, prefix = live_nodes(model), unused_prefix(model, "qmoe")
             # Last first, so that a layer that reads another's output is rewired along with the other users.
             for plan in reversed(plans):

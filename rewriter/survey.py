@@ -12,7 +12,7 @@ from onnx_qmoe.errors import InputError
 from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.proof.prover import Proof, Prover
 from onnx_qmoe.rules.finder import find
-from onnx_qmoe.rules.graph import MalformedGraphError, op_of
+from onnx_qmoe.rules.graph import MalformedGraphError, Memos, op_of
 from onnx_qmoe.rules.layer import Finding, Mismatch, MoeLayer, Refusal, RoutedAttention
 from onnx_qmoe.text import first_line, plural
 
@@ -53,6 +53,7 @@ class Survey:
     entries: list[Entry]
     attention: list[RoutedAttention]
     why_empty: str
+    memos: Memos  # what the rules know of the graph, such as its shapes
 
     @property
     def accepted(self) -> list[Entry]:
@@ -60,9 +61,10 @@ class Survey:
 
 
 def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = ()) -> Survey:
+    memos: Memos = {}
     with paused_gc():
         try:
-            findings = find(model)
+            findings = find(model, memos)
         except (MalformedGraphError, IndexError, TypeError, ValueError, AttributeError) as error:
             # The rules take a node's inputs and attributes to be as ONNX defines them.
             raise InputError(
@@ -75,10 +77,10 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = ()) -> Surv
             if (layer := entry.layer) is not None:
                 try:
                     _check_opset(model)
-                    entry.proof = prover.prove(layer, model)
+                    entry.proof = prover.prove(layer, model, memos)
                 except Mismatch as mismatch:
                     entry.refuse(mismatch)
-        return Survey(entries, attention, "" if entries else _why_empty(model))
+        return Survey(entries, attention, "" if entries else _why_empty(model), memos)
 
 
 def _check_opset(model: ir.Model) -> None:

@@ -15,15 +15,20 @@ LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
 _DEEPEST_FOLD = 16
 
 
-@memoized
 def stored(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of an initializer or of a Constant node."""
-    if value.const_value is not None:
-        return value.const_value
     node = value.producer()
-    if node is None or op_of(node) != "Constant" or len(node.attributes) != 1 or "sparse_value" in node.attributes:
+    if node is None or node.op_type != "Constant" or value.const_value is not None:
+        return value.const_value
+    return _tensor_of_constant(node)
+
+
+@memoized
+def _tensor_of_constant(node: ir.Node) -> ir.TensorProtocol | None:
+    """Kept, since views tell tensors apart by their identity."""
+    if node.domain or len(node.attributes) != 1 or "sparse_value" in node.attributes:
         return None
-    return ir.convenience.get_const_tensor(value)
+    return ir.convenience.get_const_tensor(node.outputs[0])
 
 
 def _axes(node: ir.Node, axes: np.ndarray | None) -> tuple[int, ...] | None:
@@ -69,9 +74,10 @@ def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
     node = value.producer()
     if node is None or not depth:
         return None
-    if op_of(node) == "CastLike" and depth == _DEEPEST_FOLD:  # the right number, though not in the right type
+    op = op_of(node)
+    if op == "CastLike" and depth == _DEEPEST_FOLD:  # the right number, though not in the right type
         return _fold(operand(node, 0), depth - 1)
-    if op_of(node) not in _FOLDS or (op_of(node) == "Range" and not _is_short_range(node)):
+    if op not in _FOLDS or (op == "Range" and not _is_short_range(node)):
         return None
     inputs = []
     for source in operands(node):

@@ -13,7 +13,7 @@ from onnx_qmoe.rules.combine import first_steps
 from onnx_qmoe.rules.cores import Core, core_ending_in, upstream
 from onnx_qmoe.rules.dispatch import dispatch_of
 from onnx_qmoe.rules.forms import RULES
-from onnx_qmoe.rules.graph import op_of, operands, readers, remembering
+from onnx_qmoe.rules.graph import Memos, nodes_of, op_of, operands, readers, remembering
 from onnx_qmoe.rules.layer import Finding, Mismatch, Refusal, RoutedAttention
 from onnx_qmoe.rules.naming import identify
 from onnx_qmoe.rules.plumbing import is_sort
@@ -31,13 +31,14 @@ _UNKNOWN_EXPERTS = Mismatch(
 )
 
 
-def find(model: ir.Model) -> list[Finding]:
+def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
     """Every finding, in the order in which the model runs. The nodes must be sorted."""
-    with remembering():
-        nodes = list(model.graph.all_nodes())
-        findings = [_fused(node) for node in nodes if op_of(node) == "com.microsoft.MoE"]
-        products = [product_of(node.outputs[0]) for node in nodes if op_of(node) in PRODUCTS and node.outputs]
-        findings += _decomposed(list(filter(None, products)), any(map(is_sort, nodes)))
+    with remembering(memos):
+        nodes = nodes_of(model.graph)
+        ops = list(zip(map(op_of, nodes), nodes, strict=True))
+        findings = [_fused(node) for op, node in ops if op == "com.microsoft.MoE"]
+        products = [product_of(node.outputs[0]) for op, node in ops if op in PRODUCTS and node.outputs]
+        findings += _decomposed(list(filter(None, products)), any(op == "TopK" and is_sort(node) for op, node in ops))
         order = {node: position for position, node in enumerate(nodes)}
         return sorted(findings, key=lambda finding: order[finding.node])
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
+Memos: TypeAlias = dict[Any, dict[Any, Any]]
 
 
 def op_set(names: str) -> frozenset[str]:
@@ -25,14 +26,18 @@ SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 CUTS = frozenset({"Split", "Slice", "SplitToSequence", "SequenceAt"})
 CASTS = frozenset({"Cast", "CastLike"})
 MEASURES = frozenset({"Shape", "Size"})
+_GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
-_memos: contextvars.ContextVar[dict[Any, dict[Any, Any]] | None] = contextvars.ContextVar("memos", default=None)
+_memos: contextvars.ContextVar[Memos | None] = contextvars.ContextVar("memos", default=None)
 
 
 @contextlib.contextmanager
-def remembering() -> Iterator[None]:
-    """Within this block the graph does not change, so `memoized` functions may keep their answers."""
-    token = _memos.set({})
+def remembering(memos: Memos | None = None) -> Iterator[None]:
+    """Within this block the graph does not change, so `memoized` functions may keep their answers.
+
+    `memos` carries them from one block to a later one on the same graph.
+    """
+    token = _memos.set({} if memos is None else memos)
     try:
         yield
     finally:
@@ -66,7 +71,7 @@ def op_of(node: ir.Node | None) -> str:
 def maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that produces the value, if it is one of these operators."""
     node = value.producer() if value is not None else None
-    return node if op_of(node) in ops else None
+    return node if node is not None and op_of(node) in ops else None
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -87,7 +92,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None or found.value is None else found.value
 
 
@@ -100,6 +105,31 @@ def readers(value: ir.Value) -> list[ir.Node]:
             if node.op_type not in MEASURES and (node.op_type, index) != ("CastLike", 1)
         )
     )
+
+
+def nodes_of(graph: Iterable[ir.Node]) -> list[ir.Node]:
+    """As `graph.all_nodes()`, in a third of the time."""
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        if node.attributes.data:
+            for inner in subgraphs_of(node):
+                nodes += nodes_of(inner)
+    return nodes
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    graphs: list[ir.Graph] = []
+    for found in node.attributes.data.values():
+        if found.type in _GRAPH_ATTRIBUTES and not found.is_ref():
+            graphs += [found.value] if found.type == ir.AttributeType.GRAPH else found.value
+    return graphs
+
+
+def graphs_of(graph: ir.Graph) -> list[ir.Graph]:
+    """The graph and all that it holds."""
+    inner = (each for node in graph if node.attributes.data for each in subgraphs_of(node))
+    return [graph, *(found for each in inner for found in graphs_of(each))]
 
 
 def describe(node: ir.Node) -> str:

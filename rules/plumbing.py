@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.constants import constant, integers
 from onnx_qmoe.rules.graph import (
+    CASTS,
     MEASURES,
     RESHAPES,
     attribute,
@@ -19,6 +20,7 @@ from onnx_qmoe.rules.graph import (
 )
 from onnx_qmoe.rules.shapes import keeps_values
 
+_MOVES = RESHAPES | {"Transpose", "Expand", "Tile"}
 TO_THE_END = 2**31 - 1  # what exporters write, at least, for an open slice
 
 # What may compute indices, masks and shapes inside a region. The proof checks what they add up to.
@@ -33,13 +35,15 @@ INDEX_OPS = (RESHAPES | MEASURES) | op_set(
 def is_no_op(node: ir.Node) -> bool:
     """Whether the node passes its first input on, in the same shape."""
     op = op_of(node)
+    if op in CASTS:
+        return keeps_values(node)
     if op == "Transpose":
         return list(attribute(node, "perm", [1])) == list(range(len(attribute(node, "perm", []))))
     if op == "Slice":
         starts, stops, steps = (integers(optional_operand(node, index)) for index in (1, 2, 4))
         unit_steps = optional_operand(node, 4) is None or set(steps or ()) == {1}
         return set(starts or ()) == {0} and min(stops or [0]) >= TO_THE_END and unit_steps
-    return op == "Identity" or (op in ("Concat", "Max", "Min", "Sum") and len(node.inputs) == 1) or keeps_values(node)
+    return op == "Identity" or (op in ("Concat", "Max", "Min", "Sum") and len(node.inputs) == 1)
 
 
 def keeps_order(node: ir.Node) -> bool:
@@ -49,7 +53,7 @@ def keeps_order(node: ir.Node) -> bool:
 
 def only_moves(node: ir.Node) -> bool:
     """Whether the node rearranges or repeats its first input."""
-    return op_of(node) in ("Transpose", "Expand", "Tile") or keeps_order(node)
+    return op_of(node) in _MOVES or is_no_op(node)
 
 
 def through_no_ops(value: ir.Value, seen: list[ir.Node]) -> ir.Value:

@@ -6,6 +6,7 @@ one pass knows only the operators around a router, and says None for the rest.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import TypeAlias
@@ -71,20 +72,20 @@ def _types_in(graph: object) -> dict[ir.Value, ir.DataType | None]:
 
 
 def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
-    tensor, node = stored(value), value.producer()
+    tensor, node, declared = stored(value), value.producer(), value.dtype
     if tensor is not None:
         return tensor.dtype
-    if value.dtype is not None or node is None or node.op_type in ("If", "Loop", "Scan") or not node.inputs:
-        return value.dtype
-    if node.op_type == "Cast" or "output_dtype" in node.attributes:
+    if declared is not None or node is None or (op := node.op_type) in ("If", "Loop", "Scan") or not node.inputs:
+        return declared
+    if op == "Cast" or "output_dtype" in node.attributes.data:
         return ir.DataType(attribute(node, "to", attribute(node, "output_dtype")))
-    if node.op_type in _INDEXING or (node.op_type == "TopK" and value.index() == 1):
+    if op in _INDEXING or (op == "TopK" and value.index() == 1):
         return ir.DataType.INT64
-    if node.op_type in _BOOLEAN:
+    if op in _BOOLEAN:
         return ir.DataType.BOOL
-    if node.op_type == "ConstantOfShape":
+    if op == "ConstantOfShape":
         return getattr(attribute(node, "value"), "dtype", ir.DataType.FLOAT)
-    return optional_operand(node, _TYPED_BY_INPUT.get(node.op_type, 0))
+    return optional_operand(node, _TYPED_BY_INPUT.get(op, 0))
 
 
 def keeps_values(node: ir.Node) -> bool:
@@ -102,20 +103,24 @@ def _inferred(graph: ir.Graph) -> dict[ir.Value, Dims | None]:
     found: dict[ir.Value, Dims | None] = {}
 
     def lookup(value: ir.Value) -> Dims | None:
-        return found[value] if value in found else _declared(value) if value.graph is graph else dims(value)
+        if value not in found:
+            found[value] = _declared(value) if value.graph is graph else dims(value)
+        return found[value]
 
     for node in graph:
-        if node.inputs and node.outputs and node.outputs[0].shape is None:
+        outputs = node.outputs
+        if node.inputs and outputs and outputs[0].shape is None:
             try:
-                result = _infer(node, lookup)
+                result = found[outputs[0]] = _infer(node, lookup)
             except (IndexError, TypeError):  # an axis out of range: the runtime will say so
-                result = None
-            alike = node.op_type in ("TopK", "Split") or node.op_type.startswith("Skip")
-            found.update(dict.fromkeys(node.outputs if alike else node.outputs[:1], result))
+                result = found[outputs[0]] = None
+            if len(outputs) > 1 and (node.op_type in ("TopK", "Split") or node.op_type.startswith("Skip")):
+                found.update(dict.fromkeys(outputs, result))
     return found
 
 
-def _broadcast(shapes: list[Dims]) -> Dims:
+@functools.lru_cache(maxsize=1024)
+def _broadcast(*shapes: Dims) -> Dims:
     columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     merged = [next((s for s in sizes if s not in (1, None)), None if None in sizes else 1) for sizes in columns]
     return tuple(reversed(merged))
@@ -141,21 +146,21 @@ def _with(shape: Dims, axis: int, *sizes: int | None) -> Dims:
 
 
 def _infer(node: ir.Node, lookup: Lookup) -> Dims | None:
-    op, shapes = node.op_type, [lookup(value) for value in operands(node)]
+    op, shapes = node.op_type, [lookup(value) for value in node.inputs if value is not None]
     if op in ("Reshape", "ConstantOfShape"):
         return _sizes(operands(node)[-1], lookup)
     if op == "Expand":
         target = _sizes(operand(node, 1), lookup)
-        return None if target is None or shapes[0] is None else _broadcast([target, shapes[0]])
+        return None if target is None or shapes[0] is None else _broadcast(target, shapes[0])
     if op in ("Gemm", "FusedGemm", "Flatten"):
         return (None, None if op == "Flatten" or not shapes[1] else shapes[1][1 - attribute(node, "transB", 0)])
     if op in _BROADCASTING:
-        # An operand of unknown rank is taken to be no larger than another computed one.
         known = [shape for shape in shapes if shape is not None]
+        if len(known) == len(shapes):
+            return _broadcast(*known)
+        # An operand of unknown rank is taken to be no larger than another computed one.
         computed = any(s is not None and stored(v) is None for v, s in zip(operands(node), shapes, strict=True))
-        if len(known) < len(shapes):
-            return _broadcast([*known, (None,) * max(map(len, known))]) if computed else None
-        return _broadcast(known)
+        return _broadcast(*known, (None,) * max(map(len, known))) if computed else None
     if op == "Shape":
         return (None if shapes[0] is None else len(_sizes(node.outputs[0], lookup) or ()),)
     if op in _SAME_SHAPE or shapes[0] is None:
@@ -166,7 +171,7 @@ def _infer(node: ir.Node, lookup: Lookup) -> Dims | None:
 def _infer_from_first(node: ir.Node, first: Dims, second: Dims | None, shapes: list[Dims | None]) -> Dims | None:
     op = node.op_type
     if op == "MatMul" and second is not None and min(len(first), len(second)) >= 2:
-        return (*_broadcast([first[:-2], second[:-2]]), first[-2], second[-1])
+        return (*_broadcast(first[:-2], second[:-2]), first[-2], second[-1])
     if op == "TopK":
         return _with(first, attribute(node, "axis", -1), integer(operand(node, 1)))
     if op == "Split":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.handles import opened_at
+from onnx_qmoe.rules.graph import nodes_of, subgraphs_of
 
 
 class FileTensor(ir.ExternalTensor):
@@ -26,7 +27,7 @@ class FileTensor(ir.ExternalTensor):
             offset,
             like.nbytes,
             like.dtype,
-            shape=ir.Shape(like.shape.numpy()),
+            shape=like.shape if isinstance(like, ir.ExternalTensor) else ir.Shape(like.shape.numpy()),
             name=like.name or "",
             doc_string=like.doc_string,
             metadata_props=dict(like.metadata_props) or None,
@@ -76,23 +77,19 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
     return out
 
 
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    yield from model.graph.all_nodes()
-    for function in model.functions.values():
-        yield from function.all_nodes()
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for body in (model.graph, *model.functions.values()) for node in nodes_of(body)]
 
 
 def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
     """Pass every initializer and tensor attribute, in subgraphs and functions too, through `replace`."""
     graphs = [model.graph]
     for node in all_nodes(model):
-        for found in list(node.attributes.values()) if node.attributes else ():
-            if found.is_ref():
-                continue
-            if found.type == ir.AttributeType.TENSOR and (new := replace(found.value)) is not found.value:
-                node.attributes[found.name] = ir.AttrTensor(found.name, new, found.doc_string)
-            elif found.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-                graphs += [found.value] if found.type == ir.AttributeType.GRAPH else found.value
+        if node.attributes.data:
+            graphs += subgraphs_of(node)
+            for found in [each for each in node.attributes.data.values() if each.type == ir.AttributeType.TENSOR]:
+                if not found.is_ref() and (new := replace(found.value)) is not found.value:
+                    node.attributes[found.name] = ir.AttrTensor(found.name, new, found.doc_string)
     for graph in graphs:
         for value in graph.initializers.values():
             if value.const_value is not None:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.rules.functions import inline_layer_functions
+from onnx_qmoe.rules.graph import graphs_of
 from onnx_qmoe.text import first_line
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -16,7 +17,7 @@ def tidy(model: ir.Model, label: str) -> None:
         inline_layer_functions(model)
     except (ir.passes.PassError, ir.passes.InvariantError, ValueError, RecursionError) as error:
         raise InputError(f"{label}: its local functions cannot be inlined: {first_line(error, 160)}") from None
-    graphs = list(model.graphs())
+    graphs = graphs_of(model.graph)
     in_order = [_check_wiring(graph, label) for graph in graphs]
     if not all(in_order) or len(graphs) > 1:  # a subgraph may use what its parent computes later
         try:

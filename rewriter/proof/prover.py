@@ -14,7 +14,7 @@ from onnx_qmoe.proof import probes
 from onnx_qmoe.proof.miniature import Miniature, literal_of
 from onnx_qmoe.proof.probes import Frame, Probe, Shape
 from onnx_qmoe.reference import mixing_matrix, token_errors
-from onnx_qmoe.rules.graph import remembering
+from onnx_qmoe.rules.graph import Memos, remembering
 from onnx_qmoe.rules.layer import Mismatch, MoeLayer
 from onnx_qmoe.rules.region import Region
 from onnx_qmoe.rules.routers import LEAVE_IN_FLOAT
@@ -38,15 +38,15 @@ class Prover:
         self._runtime = runtime
         self._proven: dict[Hashable, Proof] = {}
 
-    def prove(self, layer: MoeLayer, model: ir.Model) -> Proof:
+    def prove(self, layer: MoeLayer, model: ir.Model, memos: Memos | None = None) -> Proof:
         """Raises Mismatch if the layer's region does something else."""
         if layer.region is None:
             return Proof()
-        with remembering():
+        with remembering(memos):
             key = _wiring(layer, layer.region)
-            if key not in self._proven:
-                self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
-            return self._proven[key]
+            if (proof := self._proven.get(key)) is None:
+                proof = self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
+            return proof
 
 
 def _wiring(layer: MoeLayer, region: Region) -> Hashable:
@@ -61,26 +61,26 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
         return labels[value]
 
     def outline(node: ir.Node, first: int = 0) -> Hashable:
+        op = node.op_type
         inputs: list[Hashable] = []
-        for index, value in enumerate(node.inputs[: 1 if node.op_type == "CastLike" else None]):
+        for index, value in enumerate(node.inputs[:1] if op == "CastLike" else node.inputs):
             if fed := region.operands.get((node, index)):
-                inputs.append((shape_of(fed.anchor), *(outline(step, 1) for step in fed.path)))
+                inputs.append((shape_of(fed.anchor), *[outline(step, 1) for step in fed.path]))
             elif index >= first:
-                inputs.append(label(value))
-        settings = [(name, _plain(found.value)) for name, found in node.attributes.items()] if node.attributes else ()
-        return node.op_type, node.domain, *inputs, *settings
+                inputs.append(labels.get(value) or label(value))
+        return op, node.domain, *inputs, *map(_plain, node.attributes.data.values())
 
     outlines = []
-    for node in region.nodes:
+    for position, node in enumerate(region.nodes):
         outlines.append(outline(node))
-        for value in node.outputs:
-            labels[value] = len(outlines), value.index()
+        for index, value in enumerate(node.outputs):
+            labels[value] = position, index
     routing = layer.routing
     return (*outlines, routing.kind, routing.k, routing.distinct, routing.stray_ids, routing.by_expert)
 
 
-def _plain(setting: object) -> Hashable:
-    return setting.tobytes() if isinstance(setting, ir.TensorProtocol) else repr(setting)
+def _plain(setting: ir.Attr) -> Hashable:
+    return setting.name, setting.value.tobytes() if setting.type == ir.AttributeType.TENSOR else repr(setting.value)
 
 
 class _Trial:
