@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ from synthetic import Spec, make_model
 
 import onnx_qmoe
 from onnx_qmoe import machine
+from onnx_qmoe.cli.deferring import RARELY_USED
 from onnx_qmoe.cupy_kernels.driver import Driver, find_driver
 from onnx_qmoe.runtime import models
 
@@ -117,3 +120,20 @@ def test_defaults_follow_the_machine(source, out):
     report = onnx_qmoe.rewrite(source, out, no_validate=True)
     assert report.options["target"] == ("cuda" if find_driver() else "portable")
     assert (report.options["format"], report.options["block_size"], report.options["method"]) == ("int4", 32, "search")
+
+
+def test_the_command_does_without_the_deferred_imports(source):
+    result = cli("rewrite", source, env=os.environ | {"PYTHONVERBOSE": "1"})
+    imported = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
+    assert result.returncode == 0 and "onnxscript" in imported and imported.isdisjoint(RARELY_USED)
+
+
+def test_a_deferred_import_happens_when_it_is_needed():
+    program = """
+from onnx_qmoe.cli.deferring import RARELY_USED, deferring
+with deferring(*RARELY_USED):
+    import onnx_ir
+    print((onnx_ir.SymbolicDim("n + 1") * 2).evaluate({"n": 3}))
+from onnxscript.optimizer import optimize
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout.strip() == b"8"

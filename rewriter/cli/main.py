@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import click
 
 import onnx_qmoe
+from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
 from onnx_qmoe.options import CHOICES, OPTIONS, flag
 from onnx_qmoe.text import first_line
@@ -51,7 +52,7 @@ def _examples(*lines: str) -> str:
 def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
     report: onnx_qmoe.Report | None
     try:
-        with showing_progress(quiet or name == "inspect") as progress:
+        with deferring(*RARELY_USED), showing_progress(quiet or name == "inspect") as progress:
             report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)
     except onnx_qmoe.QMoEError as error:
         if (report := error.report) is None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -96,6 +98,14 @@ class DataFile:
     def create(self) -> None:
         with self.path.open("wb") as file:
             file.truncate(self.nbytes)
+            _reserve(file.fileno(), self.nbytes)
+
+
+def _reserve(descriptor: int, nbytes: int) -> None:
+    """Writes to reserved blocks are faster. Where this fails, the writes themselves tell whether there is room."""
+    if sys.platform == "linux" and sys.maxsize > 2**32:
+        # os.posix_fallocate would write the whole file on a file system that cannot reserve.
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def _pieces(source: ir.TensorProtocol, target: FileTensor) -> Iterator[Copy]:
