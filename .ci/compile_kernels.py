@@ -15,6 +15,7 @@ VARIANTS = [
     Variant(Scheme(layout="sm80", search=False), FLOAT16, transposed=True),
     Variant(Scheme(bits=8, block=256, layout="sm80", scale_type=BFLOAT16), BFLOAT16, transposed=True),
     Variant(Scheme(block=None, scale_type=FLOAT32), FLOAT32, transposed=True),
+    Variant(Scheme(block=None, search=False), FLOAT16, transposed=False, long_rows=True),
     Variant(Scheme(bits=3, block=64), FLOAT32, transposed=False),
     Variant(Scheme(bits=2, block=16, zero_points=True), FLOAT16, transposed=False),
     Variant(Scheme(grid="mxfp4", layout="n-packed"), BFLOAT16, transposed=True),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import mmap
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +16,11 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
-from onnx_qmoe.cupy_kernels.source import OPTIONS, THREADS, TILE_COLUMNS, TILE_ROWS, Variant
+from onnx_qmoe.cupy_kernels.source import OPTIONS, THREADS, Variant
 
 MOST_PIECES = 65535  # the grid's second dimension
 _MOST_SPARE_BYTES = 6 << 20
+_HUGE_PAGE = 2 << 20
 _compiling = threading.Lock()
 
 
@@ -56,7 +60,7 @@ class Launch:
         self, matrices: Sequence[Sequence[DeviceMatrix]], source_type: np.dtype, shape: Shape, scheme: Scheme
     ) -> None:
         row_stride, column_stride = matrices[0][0].strides
-        self._variant = Variant(scheme, source_type, transposed=abs(row_stride) < abs(column_stride))
+        self._variant = Variant.fitting(scheme, source_type, abs(row_stride) < abs(column_stride), shape[1])
         self._shape = shape
         self._piece_rows = shape[0] // len(matrices[0])
         self._pieces = cupy.asarray(_piece_table(matrices, shape[0], scheme))
@@ -75,7 +79,8 @@ class Launch:
             self._run_minifloat()
 
     def _over_tiles(self, name: str, *arrays: Any, whole_rows: bool = False) -> None:
-        tiles = -(-self._piece_rows // TILE_ROWS) * (1 if whole_rows else -(-self._shape[1] // TILE_COLUMNS))
+        rows, columns = self._variant.tile
+        tiles = -(-self._piece_rows // rows) * (1 if whole_rows else -(-self._shape[1] // columns))
         arguments = (self._pieces, *map(np.int32, (self._piece_rows, *self._shape)), *arrays)
         kernel = _kernel(self._variant, name, self._pieces.device.id)
         kernel((tiles, len(self._pieces)), (THREADS,), arguments)
@@ -127,6 +132,17 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
         return Packed(**arrays)
 
 
+def _pinned(size: int) -> np.ndarray:
+    """NumPy asks for huge pages, which are quicker to pin and to fill than the pages of CUDA's own allocator."""
+    memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    aligned[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while every other lane waits
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # pageable memory is only slower
+        cupy.cuda.runtime.hostRegister(aligned.ctypes.data, size, 0)
+        weakref.finalize(memory, cupy.cuda.runtime.hostUnregister, aligned.ctypes.data).atexit = False
+    return aligned
+
+
 class _PinnedBytes:
     """Page-locked host memory that grows on demand. CuPy's pool would keep every outgrown buffer."""
 
@@ -135,9 +151,7 @@ class _PinnedBytes:
 
     def take(self, size: int) -> np.ndarray:
         if len(self._bytes) < size:
-            room = size + min(size // 2, _MOST_SPARE_BYTES)  # pinning again stalls every lane
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(room), 0)
-            self._bytes = np.frombuffer(memory, np.uint8, room)
+            self._bytes = _pinned(size + min(size // 2, _MOST_SPARE_BYTES))  # pinning again stalls every lane
         return self._bytes[:size]
 
 

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import pack, pack_bits
-from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme
+from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Array, Packed, Scheme
 from onnx_qmoe.cupy_kernels.twin_integer import choose_scales, reciprocal, to_steps
 
 _PANELS = (128, 16)  # columns whose errors are fed forward in one product; most of the work is then large products
-_CACHED_WEIGHTS = 1 << 17
 
 
 class Grid(NamedTuple):
@@ -61,7 +60,7 @@ def fit_grid(weights: Array, scheme: Scheme, importance: Array = None) -> Grid:
     block = scheme.block or columns
     blocks = weights.reshape(-1, block, rows)
     scales, zeros = np.empty_like(blocks[:, 0]), np.empty_like(blocks[:, 0])
-    step = max(1, _CACHED_WEIGHTS // (block * rows)) if isinstance(weights, np.ndarray) else len(blocks)
+    step = max(1, CACHED_WEIGHTS // (block * rows)) if isinstance(weights, np.ndarray) else len(blocks)
     for first in range(0, len(blocks), step):
         some = slice(first, first + step)
         costs = None if importance is None else importance.reshape(-1, block)[some].T.repeat(rows, axis=1)

@@ -8,14 +8,18 @@ constexpr float TOP = (1 << BITS) - 1, MIDDLE = 1 << (BITS - 1);
 constexpr float NOMINAL_REACH = ZERO_POINTS ? TOP : MIDDLE;
 constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to an integer, which lands in the low bits
 
-// Visits a block's weights. A block is already in registers; a whole row is read again, from cache.
+// Visits a block's weights. A block is already in registers. A whole row is swept to and fro,
+// starting with the part that is in registers and going on with what the cache saw last.
 template <class Visit>
 __device__ __forceinline__ void each_group(Tile& tile, Visit visit) {
   if (!PER_CHANNEL) return visit();
-  for (int left = 0; left < tile.extent.columns; left += TILE_COLUMNS) {
-    tile.move_to(left);
-    tile.load();
+  const int step = tile.left ? -TILE_COLUMNS : TILE_COLUMNS;
+  while (true) {
     visit();
+    const int next = tile.left + step;
+    if (next < 0 || next >= tile.extent.columns) return;
+    tile.move_to(next);
+    tile.load();
   }
 }
 
@@ -33,12 +37,16 @@ struct Step {
 };
 
 // Rounds with each candidate, refits its scale by least squares, and keeps the one that explains most.
+// Such a scale shrinks the block by what it leaves unexplained, so that is put back.
 // At 8 bits the candidates differ by less than float32 resolves, so the sums are over what is left instead.
 __device__ __forceinline__ Step search(Tile& tile, int first, float low, float per_extent, Step step) {
   constexpr bool BY_RESIDUAL = BITS == 8;
   constexpr float reaches[CANDIDATE_COUNT] = CANDIDATES;
   float overlap[CANDIDATE_COUNT] = {}, energy[CANDIDATE_COUNT] = {}, zeros[CANDIDATE_COUNT], own_energy = 0.f;
   each_group(tile, [&] {
+#pragma unroll
+    for (int i = first; i < first + OWNED && !BY_RESIDUAL; ++i)
+      own_energy = fmaf(tile.w[i] * per_extent, tile.w[i] * per_extent, own_energy);
 #pragma unroll
     for (int c = 0; c < CANDIDATE_COUNT; ++c) {
       const float ratio = __fmul_rn(per_extent, reaches[c]);
@@ -55,7 +63,7 @@ __device__ __forceinline__ Step search(Tile& tile, int first, float low, float p
       }
     }
   });
-  if (BY_RESIDUAL) own_energy = across<LANES>(own_energy, Sum()) * (1 / (reaches[0] * reaches[0]));
+  own_energy = across<LANES>(own_energy, Sum()) * (BY_RESIDUAL ? 1 / (reaches[0] * reaches[0]) : 1.f);
   float best = -__uint_as_float(INFINITY_BITS);
 #pragma unroll
   for (int c = 0; c < CANDIDATE_COUNT; ++c) {
@@ -67,6 +75,7 @@ __device__ __forceinline__ Step search(Tile& tile, int first, float low, float p
     if (BY_RESIDUAL) refit = __fdividef(1.f + refit, per_extent * reaches[c]);
     if (merit > best) best = merit, step = {refit, zeros[c]};
   }
+  if (!BY_RESIDUAL && best > 0.f) step.scale *= __fdividef(own_energy, best);
   return step;
 }
 
@@ -99,7 +108,7 @@ __device__ __forceinline__ Step choose_step(Tile& tile, int first) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_TILES)
 quantize(const Piece* pieces, int piece_rows, int rows, int columns, u8* codes, void* scales, u8* zero_points) {
   Tile tile(pieces, {piece_rows, rows, columns}, PER_CHANNEL);
-  if (!PER_CHANNEL) tile.load();
+  tile.load();
   Codes packed;
 #pragma unroll
   for (int first = 0; first < GROUP; first += OWNED) {

@@ -26,6 +26,8 @@ SOURCE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 GROUP = 32  # weights a GPU thread owns; K is always padded to a multiple of it
 SMALLEST_SCALE = 2.0**-100  # its reciprocal is still finite
+# Weights in one NumPy pass: few enough to stay in cache, enough for threads to spend their time outside the GIL.
+CACHED_WEIGHTS = 1 << 17
 
 # For each width: how many candidates lie below the nominal reach, their spacing, and the spacing above it.
 _SEARCH_SPACING = {2: (3, 0.2, 0.25), 3: (3, 1 / 3, 0.25), 4: (3, 1 / 3, 0.3), 8: (6, 1.0, 0.3)}

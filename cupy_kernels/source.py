@@ -7,10 +7,11 @@ from importlib import resources
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Scheme
+from onnx_qmoe.cupy_kernels.scheme import GROUP, SOURCE_TYPES, Scheme
 
 OPTIONS = ("--std=c++17",)
-TILE_ROWS, TILE_COLUMNS, THREADS = 32, 256, 256  # as in tile.cu
+THREADS = 256
+_LONGEST_SHORT_ROW = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,17 +19,36 @@ class Variant:
     scheme: Scheme
     source_type: np.dtype
     transposed: bool  # whether the source is contiguous along N
+    long_rows: bool = False
+
+    @classmethod
+    def fitting(cls, scheme: Scheme, source_type: np.dtype, transposed: bool, columns: int) -> Variant:
+        return cls(scheme, source_type, transposed, scheme.block is None and columns > _LONGEST_SHORT_ROW)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns that one thread block takes at a time."""
+        scheme, lanes = self.scheme, 8
+        if scheme.grid == "int" and self.transposed and scheme.block:
+            lanes = max(4, scheme.block // GROUP)  # tall, so that it reads whole cache lines
+        elif scheme.grid == "int" and not self.transposed and self.long_rows:
+            lanes = 32  # few rows, so that they are still in the cache when their scale is known
+        return THREADS // lanes, GROUP * lanes
 
     @property
     def resident_tiles(self) -> int:
         """How many thread blocks a multiprocessor should hold, which caps their registers."""
-        if self.scheme.search or self.scheme.zero_points:
-            return 4
-        return 2 if self.scheme.block is None else 5
+        if self.scheme.block is None:
+            return 3
+        return 4 if self.scheme.search or self.scheme.zero_points else 5
 
     def source(self) -> str:
         scheme = self.scheme
         constants = {
+            "GROUP": GROUP,
+            "THREADS": THREADS,
+            "TILE_ROWS": self.tile[0],
+            "TILE_COLUMNS": self.tile[1],
             "SOURCE_TYPE": SOURCE_TYPES.index(self.source_type),
             "TRANSPOSED": self.transposed,
             "RESIDENT_TILES": self.resident_tiles,

@@ -11,10 +11,7 @@ typedef long long i64;
 
 enum FloatType { F32, F16, BF16 };
 
-constexpr int GROUP = 32;
-constexpr int LANES_PER_ROW = 8;
-constexpr int TILE_ROWS = 32, TILE_COLUMNS = GROUP * LANES_PER_ROW;
-constexpr int THREADS = TILE_ROWS * LANES_PER_ROW;
+constexpr int LANES_PER_ROW = TILE_COLUMNS / GROUP;
 constexpr int SOURCE_BYTES = SOURCE_TYPE == F32 ? 4 : 2;
 constexpr int PER_VECTOR = 16 / SOURCE_BYTES;
 constexpr u32 INFINITY_BITS = 0x7F800000u;
@@ -197,6 +194,19 @@ struct Codes {
     if (shift + BITS > 32) words[word + 1] += code >> (32 - shift);
   }
 
+  // Two neighbours own 64 consecutive bytes. They swap halves, so that each store fills whole 32-byte sectors.
+  __device__ __forceinline__ void store_in_pairs(uint4* own) const {
+    const bool odd = threadIdx.x & 1;
+    u32 first[4], second[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 other = __shfl_xor_sync(3u << (threadIdx.x & 30), odd ? words[i] : words[i + 4], 1);
+      first[i] = odd ? other : words[i], second[i] = odd ? words[i + 4] : other;
+    }
+    own[0 - odd] = {first[0], first[1], first[2], first[3]};
+    own[2 - odd] = {second[0], second[1], second[2], second[3]};
+  }
+
   __device__ __forceinline__ void store(u8* codes, const Tile& tile) const {
     constexpr int WOVEN = 16 / BITS;  // rows that the SM80 layout interleaves, 64 columns at a time
     const i64 row = tile.output_row(), columns = tile.extent.columns;
@@ -204,7 +214,9 @@ struct Codes {
     const i64 index = SM80 ? row / WOVEN * WOVEN * columns + (column / 64 * WOVEN + row % WOVEN) * 64 + column % 64
                            : row * columns + column;
     u32* out = (u32*)codes + index / GROUP * BITS;
-    if constexpr (BITS % 4 == 0) {
+    if constexpr (BITS == 8 && SM80) {
+      store_in_pairs((uint4*)out);
+    } else if constexpr (BITS % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < BITS; i += 4) *(uint4*)(out + i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     } else {

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_qmoe.cupy_kernels import layout, twin_integer, twin_minifloat
-from onnx_qmoe.cupy_kernels.scheme import FLOAT16, Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, FLOAT16, Packed, Parts, Scheme, Shape
 
-# Weights in one pass: few enough to stay in cache, enough for threads to spend their time outside the GIL.
-_CACHED_WEIGHTS = 1 << 17
 _HALF_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
@@ -29,7 +27,7 @@ def assemble(parts: Parts, shape: Shape, scheme: Scheme) -> np.ndarray:
     matrix = np.zeros(shape, np.float32)
     for index, part in enumerate(parts):
         rows = matrix[scheme.rows_of_part(index, len(parts), shape[0])][: len(part), : part.shape[1]]
-        step = max(1, _CACHED_WEIGHTS // shape[1])
+        step = max(1, CACHED_WEIGHTS // shape[1])
         for first in range(0, len(part), step):
             rows[first : first + step] = widen(part[first : first + step])
     return matrix
@@ -62,7 +60,7 @@ def _quantize_rows(matrix: np.ndarray, scheme: Scheme, out: dict[str, np.ndarray
     codes = np.empty(matrix.shape, np.uint8)
     if scheme.grid != "int":
         out["global_scales"][...] = twin_minifloat.global_scale(matrix, scheme)
-    step = max(1, _CACHED_WEIGHTS // columns)
+    step = max(1, CACHED_WEIGHTS // columns)
     for first in range(0, len(matrix), step):
         rows = slice(first, first + step)
         blocks = matrix[rows].reshape(-1, block).T.copy()

@@ -35,10 +35,13 @@ def _dots(left: Array, right: Array, importance: Array) -> Array:
     return np.einsum("ij,ij->j", weighted, right) if isinstance(left, np.ndarray) else (weighted * right).sum(axis=0)
 
 
-def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tuple[Array, Array]:
+def choose_scales(
+    blocks: Array, scheme: Scheme, importance: Array = None, unshrunk: bool = False
+) -> tuple[Array, Array]:
     """The stored scale, as float32, and the zero point of each column of `blocks`.
 
-    The search minimises the squared error, weighted by `importance` if that is given.
+    The search minimises the squared error, weighted by `importance` if that is given. A least-squares scale
+    shrinks every block by its squared error, which adds up over a model's layers; `unshrunk` undoes that.
     """
     low, high = np.minimum(blocks.min(axis=0), F(0)), np.maximum(blocks.max(axis=0), F(0))
     if scheme.zero_points:
@@ -73,6 +76,9 @@ def choose_scales(blocks: Array, scheme: Scheme, importance: Array = None) -> tu
             best, scale = np.where(better, merit, best), np.where(better, refit, scale)
             if scheme.zero_points:
                 zero = np.where(better, candidate_zero, zero)
+        if unshrunk and scheme.bits < 8:
+            np.multiply(blocks, per_extent, out=steps)
+            scale = np.where(best > 0, scale * (_dots(steps, steps, importance) / best), scale)
     return store_scales(np.where(spoilt, F("nan"), scale), empty, scheme), zero
 
 
@@ -93,7 +99,7 @@ def reciprocal(scale: Array) -> Array:
 
 def quantize_blocks(blocks: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Codes in the shape of `blocks`, which is overwritten, and each column's scale and zero point."""
-    scale, zero = choose_scales(blocks, scheme)
+    scale, zero = choose_scales(blocks, scheme, unshrunk=True)
     steps = to_steps(blocks, reciprocal(scale), zero, scheme, blocks)
     steps += zero
     return steps.astype(np.uint8), scale.astype(scheme.scale_type), np.asarray(zero).astype(np.uint8)

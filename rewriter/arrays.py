@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.feedback import to_host
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Scheme, Shape
 from onnx_qmoe.errors import InputError, UsageError
@@ -45,8 +46,7 @@ class Quantized:
         """The float32 weights that the operator computes with, in the input's shape, on the host."""
         (rows, columns), arrays = self._shape[-2:], {}
         for name, (dims, dtype) in self._scheme.arrays(math.prod(self._shape[:-2]), self._padded).items():
-            array = getattr(self, name)
-            array = np.ascontiguousarray(array if isinstance(array, np.ndarray) else array.get())
+            array = np.ascontiguousarray(to_host(getattr(self, name)))
             array = array.reshape(-1).view(dtype).reshape(*dims[:-1], -1)
             arrays[name] = np.zeros(dims, dtype)
             arrays[name][..., : array.shape[-1]] = array  # with the kernels' own padding again

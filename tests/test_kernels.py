@@ -29,8 +29,12 @@ def staged(lane, weights, transposed, offset=0):
     return view.swapaxes(-1, -2) if transposed else view
 
 
-# Whole vectors; then sizes and an address that leave only the element-wise path.
-ARRANGEMENTS = [((2, 2, 128, 768), 0, (256, 768)), ((3, 2, 72, 328), 0, (256, 512)), ((2, 1, 37, 101), 4, (64, 256))]
+ARRANGEMENTS = [
+    ((2, 2, 128, 768), 0, (256, 768)),  # whole vectors
+    ((1, 1, 40, 2200), 0, (64, 2304)),  # rows that take several tiles of the widest kind
+    ((3, 2, 72, 328), 0, (256, 512)),
+    ((2, 1, 37, 101), 4, (64, 256)),  # sizes and an address that leave only the element-wise path
+]
 
 
 @pytest.mark.parametrize("search", [False, True], ids=["rtn", "search"])
@@ -55,10 +59,9 @@ def test_kernel_agrees_with_the_twin(lane, name, transposed, search):
 
 def test_search_reaches_its_error_on_gaussian_weights(lane):
     weights, scheme = staged(lane, gaussian((1024, 1024), np.float16), False), Scheme(layout="sm80")
-    assert (
-        relative_error(decode(lane.quantize([[weights]], weights.shape, scheme), weights.shape, scheme)[0], weights)
-        <= 0.0815
-    )
+    decoded = decode(lane.quantize([[weights]], weights.shape, scheme), weights.shape, scheme)[0]
+    assert relative_error(decoded, weights) <= 0.0815
+    assert (decoded * weights).sum() / np.square(weights, dtype=np.float32).sum() == pytest.approx(1, abs=0.002)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -89,6 +92,17 @@ def test_a_matrix_outside_the_staging_bytes_is_refused(lane):
     lane.staging(64)
     with pytest.raises(ValueError, match="outside"):
         lane.quantize([[gaussian((4, 32))]], (4, 32), Scheme())
+
+
+def test_a_lanes_buffers_are_pinned_until_it_is_gone():
+    import cupy
+
+    from onnx_qmoe.cupy_kernels.cuda import CudaLane
+
+    runtime, staging = cupy.cuda.runtime, CudaLane(0).staging(8 << 20)
+    assert runtime.pointerGetAttributes(address := staging.ctypes.data).type == runtime.memoryTypeHost
+    del staging
+    assert runtime.pointerGetAttributes(address).type == runtime.memoryTypeUnregistered
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -23,6 +23,13 @@ def test_int4_errors_on_gaussian_weights():
     assert relative_error(round_trip(weights, Scheme(search=False)), weights) == pytest.approx(0.0859, abs=4e-4)
 
 
+@pytest.mark.parametrize("name", ["int4-32-sm80", "int4-32-zeros-sm80", "int4-16"])
+def test_search_does_not_shrink_the_weights(name):
+    weights = gaussian((512, 1024))
+    gain = (round_trip(weights, SCHEMES[name]) * weights).sum() / np.square(weights).sum()
+    assert gain == pytest.approx(1, abs=0.002)  # least squares alone gives 0.993 to 0.995
+
+
 def test_rtn_maps_the_signed_maximum_to_the_lowest_code():
     weights = np.zeros((2, 32), np.float32)
     weights[0, :3], weights[1, :3] = (4, -2, 1), (-4, 2, 3.9)

@@ -88,7 +88,7 @@ FAULTS = {
     "two experts swapped": (swap_experts, "holds the weights of expert 5", 2),
     "gate and up swapped": (swap_gate_and_up, "gate and up are swapped", 0),
     "one expert zeroed": (tensor_fault(SCALES, in_expert(6, np.zeros_like)), "all zeros", 6),
-    "one expert scaled": (tensor_fault(SCALES, in_expert(3, lambda scales: scales * 1.05)), "scaled by 1.04", 3),
+    "one expert scaled": (tensor_fault(SCALES, in_expert(3, lambda scales: scales * 1.05)), "scaled by 1.05", 3),
     "one expert NaN": (tensor_fault(SCALES, in_expert(7, lambda scales: scales * np.nan)), "NaN", 7),
     "one bias lost": (tensor_fault(BIAS, in_expert(4, np.zeros_like)), "bias differs", 4),
     "wrong k": (attribute_fault(k=3), "its k is 3", None),
