@@ -54,7 +54,7 @@ ROWS = {
     "text, pure int4": {"calibration": "text", "layer_format": "*=int4"},
     "zero points": {"zero_points": True},
     **{name: {"format": name} for name in ("int8", "int3", "int2", "mxfp4", "nvfp4")},
-    "fp8": {"format": "fp8", "target": "cuda"},
+    **{name: {"format": name, "target": "cuda"} for name in ("fp8", "wfp4afp8")},
     "dense int4": {"dense": "int4"},
 }
 PEERS = ("absmax/8", "accuracy_level=0", "MatMulNBitsQuantizer", "Olive k-quant")
@@ -232,7 +232,7 @@ def main() -> None:
                 f"{kl[:, 1:].mean():.4f}",
                 f"{np.mean(agreements):.1%}",
             ]
-            speed = "-" if row.endswith(("fp4", "fp8")) else f"{runner.tokens_a_second(output):.1f}"
+            speed = "-" if row.endswith("fp8") else f"{runner.tokens_a_second(output):.1f}"
             table.append(
                 [row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))]
             )

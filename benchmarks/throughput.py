@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.common import COMMAND, gib, measure, median_seconds, qwen, show
+from benchmarks.common import COMMAND, Measured, gib, measure, median_seconds, qwen, show
 from fixtures.synthetic import TYPES, write_model
 from onnx_qmoe.cupy_kernels.driver import find_driver
 from onnx_qmoe.machine import thread_count
 
 CHUNK = 16 << 20
 IDLE_CUPY = "import cupy, time; cupy.zeros(1).get(); time.sleep(0.3)"
+
+
+class Case(NamedTuple):
+    form: str
+    dtype: str
+    share: float = 1  # of the largest input
+    method: str = "search"
+
+    @property
+    def name(self) -> str:
+        layout = "stacked" if self.form == STACKED else "per-expert [in, out]"
+        return f"{layout} {self.dtype}, {self.method}{'' if self.share == 1 else ', small'}"
+
+
+STACKED, LOOPED = "gathered-weights", "masked-loop"
+GPU_CASES = [
+    Case(STACKED, "fp16"),
+    Case(STACKED, "bf16"),
+    Case(STACKED, "fp32"),
+    Case(LOOPED, "fp16"),
+    Case(STACKED, "fp16", share=0.1),
+]
+CPU_CASES = [
+    Case(STACKED, "fp16", method="rtn"),
+    Case(STACKED, "fp16", share=0.1, method="rtn"),
+    Case(LOOPED, "fp16", share=0.1, method="rtn"),
+    Case(STACKED, "fp16", share=0.1),
+]
 
 
 def only_move_bytes(source: Path, target: Path, output_bytes: int) -> float:
@@ -62,69 +93,59 @@ def gpu_bytes_reader():
     return lambda: -cupy.cuda.runtime.memGetInfo()[0]
 
 
-def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
-    on_gpu = find_driver() is not None
-    gpu_bytes = gpu_bytes_reader() if on_gpu else None
-    stacked, looped = "gathered-weights", "masked-loop"
-    if on_gpu:
-        cases = [
-            (stacked, "fp16", 1, ()),
-            (stacked, "fp16", 0.1, ()),
-            (looped, "fp16", 1, ()),
-            (stacked, "fp32", 1, ()),
-            (stacked, "bf16", 1, ()),
-        ]
-    else:
-        cases = [
-            (form, "fp16", share, ("--method", method))
-            for form, share, method in (
-                (stacked, 1, "rtn"),
-                (stacked, 0.1, "rtn"),
-                (looped, 0.1, "rtn"),
-                (stacked, 0.1, "search"),
-            )
-        ]
-    peer = cuda_quantizer_rate()
-    rows = [
-        ["weights", "input, GB", "s", "GB/s", "x CudaQuantizer", "of moving the bytes", "resident, GiB", "GPU, GiB"]
-    ]
-    for form, dtype, share, flags in (case for case in cases if only is None or only in " ".join(map(str, case))):
-        spec = qwen(form=form, dtype=dtype)
-        layer_bytes = 3 * spec.experts * spec.hidden * spec.inner * np.dtype(TYPES[dtype]).itemsize
-        source = write_model(
-            qwen(form=form, dtype=dtype, layers=-(-int(share * gigabytes * 1e9) // layer_bytes)),
-            folder / "in" / "model.onnx",
-        )
-        output, data = folder / "out" / "model.onnx", source.with_name("model.onnx.data")
-        if hasattr(os, "sync"):
-            os.sync()  # so that writing the input back does not compete with the run
-        runs = []
-        for _ in range(3 if on_gpu else 1):  # the first also compiles the kernels
-            shutil.rmtree(output.parent, ignore_errors=True)
-            runs.append(
-                measure(
-                    [*COMMAND, "rewrite", source, "-o", output, "--target", "cuda", "--no-validate", *flags], gpu_bytes
-                )
-            )
-        run, nbytes = sorted(runs)[len(runs) // 2], data.stat().st_size
-        written = output.with_name("model.onnx.data").stat().st_size
+def run_case(case: Case, folder: Path, gigabytes: float, gpu_bytes) -> tuple[int, Measured, float]:
+    """The input's bytes, the median run, and the median time of moving the bytes. The two take turns."""
+    spec = qwen(form=case.form, dtype=case.dtype)
+    layer_bytes = 3 * spec.experts * spec.hidden * spec.inner * np.dtype(TYPES[case.dtype]).itemsize
+    layers = -(-int(case.share * gigabytes * 1e9) // layer_bytes)
+    source = write_model(dataclasses.replace(spec, layers=layers), folder / "in" / "model.onnx")
+    output, data = folder / "out" / "model.onnx", source.with_name("model.onnx.data")
+    command = [*COMMAND, "rewrite", source, "-o", output, "--target", "cuda", "--no-validate", "--method", case.method]
+    if hasattr(os, "sync"):
+        os.sync()  # so that writing the input back does not compete with the run
+    runs, ceilings = [], []
+    for _ in range(3 if gpu_bytes else 1):  # the first also compiles the kernels
+        runs.append(measure(command, gpu_bytes))
+        written = output.with_name(data.name)
+        output_bytes = written.stat().st_size
+        written.unlink()
+        ceilings.append(only_move_bytes(data, written, output_bytes))
         shutil.rmtree(output.parent)
-        ceiling = only_move_bytes(data, source.with_name("moved"), written)
-        shutil.rmtree(source.parent)
-        name = " ".join(["stacked" if form == stacked else "per-expert [in, out]", dtype, *flags[1:]])
-        speedup = f"{nbytes / run.seconds / peer:.1f}" if peer else "-"
-        figures = [
-            f"{nbytes / 1e9:.1f}",
-            f"{run.seconds:.1f}",
-            f"{nbytes / run.seconds / 1e9:.2f}",
-            speedup,
-            f"{ceiling / run.seconds:.0%}",
-        ]
-        rows.append([name, *figures, gib(run.resident), gib(run.gpu) if on_gpu else "-"])
-        profile = (f"{at:.1f} s {line}" for at, line in run.phases if line.startswith(("read", "find", "quant")))
-        print(*rows[-1], f"moving: {ceiling:.1f} s", *profile, sep=" | ", flush=True)
-    show("The whole command" + (f"; CudaQuantizer takes {peer / 1e9:.3f} GB/s" if peer else ""), rows)
-    if on_gpu:
+    nbytes = data.stat().st_size
+    shutil.rmtree(source.parent)
+    return nbytes, sorted(runs)[len(runs) // 2], statistics.median(ceilings)
+
+
+def main(folder: Path, gigabytes: float, only: str | None = None) -> None:
+    gpu_bytes = gpu_bytes_reader() if find_driver() else None
+    peer = cuda_quantizer_rate()
+    rows = []
+    for case in GPU_CASES if gpu_bytes else CPU_CASES:
+        if only is not None and only not in case.name:
+            continue
+        nbytes, run, ceiling = run_case(case, folder, gigabytes, gpu_bytes)
+        stream = [at for at, line in run.phases if line.startswith("quantizing")]
+        rows.append(
+            {
+                "weights": case.name,
+                "GB": f"{nbytes / 1e9:.1f}",
+                "s": f"{run.seconds:.1f}",
+                "GB/s": f"{nbytes / run.seconds / 1e9:.2f}",
+                "x CudaQuantizer": f"{nbytes / run.seconds / peer:.1f}" if peer else "-",
+                "of moving": f"{ceiling / run.seconds:.0%}",
+                "before the stream, s": f"{stream[0]:.1f}",
+                "stream, s": f"{stream[-1] - stream[0]:.1f}",
+                "moving, s": f"{ceiling:.1f}",
+                "resident, GiB": gib(run.resident),
+                "GPU, GiB": gib(run.gpu) if gpu_bytes else "-",
+            }
+        )
+        print(*rows[-1].values(), sep=" | ", flush=True)
+    if not rows:
+        sys.exit(f"no case is called '{only}'")
+    title = "The whole command" + (f"; CudaQuantizer takes {peer / 1e9:.3f} GB/s" if peer else "")
+    show(title, [list(rows[0]), *(list(row.values()) for row in rows)])
+    if gpu_bytes:
         idle = measure([sys.executable, "-c", IDLE_CUPY], gpu_bytes)
         print(f"\nAn idle CuPy process: {gib(idle.resident)} GiB resident, {gib(idle.gpu)} GiB on the GPU")
     print(f"`onnx-qmoe --help`: {min(measure([*COMMAND, '--help']).seconds for _ in range(5)):.2f} s")
