@@ -17,6 +17,7 @@ from onnx_qmoe.qmoe.formats import FORMATS
 
 DEVICE = "cuda" if find_driver() else "cpu"
 TOKENS = (1, 512 if DEVICE == "cuda" else 128)
+ROUNDS = 9 if DEVICE == "cuda" else 1
 GATHERED_PREFILL_BYTES = 40e9  # that form copies a matrix for each token and expert
 
 
@@ -103,9 +104,11 @@ def forms(folder: Path) -> None:
         ]
         del before
         after, bare = Timed(output := rewritten(source)), Timed(bare_node(output))
-        later = [after.microseconds(count) for count in TOKENS]
+        # One token is bound by the host, whose pace drifts: the two take turns, and each keeps its best round.
+        single, alone = np.min([(after.microseconds(1), bare.microseconds(1)) for _ in range(ROUNDS)], axis=0)
+        later = [single, after.microseconds(TOKENS[1])]
         figures += [f"{time:.0f}" if time else "-" for pair in zip(earlier, later, strict=True) for time in pair]
-        figures.append(f"{later[0] / bare.microseconds(1):.2f}")
+        figures.append(f"{later[0] / alone:.2f}")
         if DEVICE == "cuda":  # capturing fails if a node or a copy runs on the CPU
             captured = Timed(output, graph=True).microseconds(1)
             figures += [
