@@ -48,12 +48,15 @@ class Timed:
         return 1e6 * median_seconds(lambda: self.session.run_with_iobinding(binding), repeats, repeats // 10)
 
 
-def bare_node(path: Path) -> Path:
-    """The model's QMoE node alone, with its logits as an input."""
+def bare_node(path: Path, **changes: int) -> Path:
+    """The model's QMoE node alone, with its logits as an input and some attributes changed."""
     model = onnx.load(path, load_external_data=False)
     node = next(node for node in model.graph.node if node.op_type == "QMoE")
     weights = [tensor for tensor in model.graph.initializer if tensor.name in node.input]
     node.input[:2], node.output[0] = ["x", "logits"], "y"
+    for attribute in node.attribute:
+        if attribute.name in changes:
+            attribute.i = changes[attribute.name]
     is_int3 = any(a.name == "expert_weight_bits" and a.i == 3 for a in node.attribute)
     dtype = onnx.TensorProto.FLOAT16 if DEVICE == "cuda" or is_int3 else onnx.TensorProto.FLOAT
     widths = {"x": qwen().hidden, "logits": qwen().experts, "y": qwen().hidden}
@@ -134,4 +137,7 @@ def formats(folder: Path) -> None:
             times = [f"{bare.microseconds(count):.0f}" for count in counts]
         rows.append([case["format"] + " with zero points" * ("zero_points" in case), f"{seconds:.2f}", *times])
         print(*rows[-1], sep=" | ", flush=True)
+        if DEVICE == "cpu" and case == {"format": "int4"}:
+            bare = Timed(bare_node(source.with_name("qmoe.onnx"), accuracy_level=0))
+            rows.append(["int4 with accuracy_level=0", "", *(f"{bare.microseconds(count):.0f}" for count in counts)])
     show(f"Formats on {DEVICE}: one layer's rewrite, and its QMoE node", rows)

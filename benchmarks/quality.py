@@ -56,6 +56,7 @@ ROWS = {
     **{name: {"format": name} for name in ("int8", "int3", "int2", "mxfp4", "nvfp4")},
     **{name: {"format": name, "target": "cuda"} for name in ("fp8", "wfp4afp8")},
     "dense int4": {"dense": "int4"},
+    "dense int4, zero points": {"dense": "int4", "zero_points": True},
 }
 PEERS = ("absmax/8", "accuracy_level=0", "MatMulNBitsQuantizer", "Olive k-quant")
 
@@ -127,7 +128,7 @@ def olive_k_quant(source: Path, output: Path) -> None:
     quantizer = create_pass_from_dict(
         OnnxKQuantQuantization, {"block_size": 32, "save_as_external_data": True}, disable_search=True
     )
-    quantizer.run(ONNXModelHandler(str(source)), str(output))
+    quantizer.run(ONNXModelHandler(str(source)), str(output.parent))  # given a file name, it drops the suffix
 
 
 def decode_to_float_moe(model: ir.Model) -> None:
