@@ -84,8 +84,13 @@ def test_only_int4_for_the_cpu_asks_for_int8_activations(target, name, levels, e
     assert {next((a.i for a in node.attribute if a.name == "accuracy_level"), None) for node in nodes} == levels
 
 
-def test_a_slow_combination_is_warned_of():
-    assert any("times as long" in note for note in onnx_qmoe.inspect(make_model(), target="cuda", format="nvfp4").notes)
+@pytest.mark.parametrize(
+    ("target", "name", "slow"),
+    [("cuda", "nvfp4", True), ("cpu", "nvfp4", True), ("cpu", "mxfp4", True), ("cuda", "mxfp4", False)],
+)
+def test_a_slow_combination_is_warned_of(target, name, slow):
+    notes = onnx_qmoe.inspect(make_model(), target=target, format=name).notes
+    assert any("times as long" in note for note in notes) == slow
 
 
 def test_too_many_experts_for_cuda():

@@ -56,8 +56,12 @@ _EVERY = (16, *_USUAL, 256)
 _ON_CPU = Support((*_EVERY, None), _EVERY)
 _ON_CUDA = Support((*_USUAL, 256, None), _USUAL, ("sm80", "raw"))
 _MXFP4_ON_CUDA = Support((32,), layouts=("n-packed",))
-_MXFP4_SLOW = "mxfp4 on the CPU takes over 5 times as long as int4 on a long prompt; use int4 there"
+_FP4_SLOW = "on a CPU without AVX-512, mxfp4 and nvfp4 take 10 times as long as int4 or more; use int4 there"
 _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens on; mxfp4 does not"
+_NVFP4_SUPPORT: dict[Provider, Support] = {
+    "cuda": Support((16,), slow=_NVFP4_SLOW),
+    "cpu": Support((16,), slow=_FP4_SLOW),
+}
 
 FORMATS = {
     found.name: found
@@ -66,8 +70,8 @@ FORMATS = {
         Format("int8", "int", "int", 8, {"cuda": _ON_CUDA, "cpu": _ON_CPU}),
         Format("int3", "int", "int", 3, {"cuda": Support(_USUAL), "cpu": Support(_USUAL)}),
         Format("int2", "int", "int", 2, {"cuda": Support(_EVERY, _USUAL), "cpu": _ON_CPU}),
-        Format("mxfp4", "fp4", "mxfp4", 4, {"cuda": _MXFP4_ON_CUDA, "cpu": Support((32,), slow=_MXFP4_SLOW)}),
-        Format("nvfp4", "nvfp4", "nvfp4", 4, {"cuda": Support((16,), slow=_NVFP4_SLOW), "cpu": Support((16,))}, 16),
+        Format("mxfp4", "fp4", "mxfp4", 4, {"cuda": _MXFP4_ON_CUDA, "cpu": Support((32,), slow=_FP4_SLOW)}),
+        Format("nvfp4", "nvfp4", "nvfp4", 4, _NVFP4_SUPPORT, 16),
         Format("fp8", "fp8", "fp8", 8, {"cuda": Support((128, None))}, 128, in_pypi_builds=False),
         Format("wfp4afp8", "wfp4afp8", "mxfp4", 4, {"cuda": _MXFP4_ON_CUDA}, in_pypi_builds=False),
     )
