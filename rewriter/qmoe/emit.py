@@ -39,7 +39,7 @@ def emit(build: Builder, plan: Plan, weights: Mapping[int, ir.Value]) -> None:
     """`weights` are the node's constant inputs, by position."""
     layer, shape = plan.layer, plan.entry.proof.output_shape
     result_type = build.dtype(layer.y) or layer.dtype
-    logits, total, total_rank, gain = route(build, plan)
+    logits, total, total_rank = route(build, plan)
 
     # The operator takes [B, S, H] too, which saves reshaping there and back.
     known = build.dims(layer.x)
@@ -48,8 +48,8 @@ def emit(build: Builder, plan: Plan, weights: Mapping[int, ir.Value]) -> None:
     rows = layer.x if as_it_is else build.reshape(layer.x, [-1, layer.hidden])
     if total is not None and not as_it_is and total_rank != 2:
         total = build.reshape(total, [-1, 1])
-    if gain != 1:
-        total = build.constant(gain, result_type)
+    if total is None and layer.routing.gain != 1:
+        total = build.constant(layer.routing.gain, result_type)
 
     if total is not None and layer.routing.scales_input:
         rows, total = build.op("Mul", rows, build.cast(total, build.dtype(rows) or layer.dtype)), None

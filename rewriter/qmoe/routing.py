@@ -22,9 +22,8 @@ FLOOR = -1e4  # fits float16, and its exponential is 0
 
 class Glue(NamedTuple):
     logits: ir.Value  # [T, E], in the node's type
-    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is always `gain`
+    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is always the routing's `gain`
     rank: int = 2  # of `total`
-    gain: float = 1.0
 
 
 def route(build: Builder, plan: Plan) -> Glue:
@@ -43,7 +42,7 @@ def route(build: Builder, plan: Plan) -> Glue:
         weights = shares if shares is not None and _has_slots(build, routing, shares) else routing.weights
         logits = _scatter(build, plan, routing.scores, routing.choice, weights)
     total = None if routing.normalized else build.sum(routing.weights)
-    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()), routing.gain)
+    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()))
 
 
 def _keeps_the_choice(dtype: ir.DataType | None, plan: Plan) -> bool:
