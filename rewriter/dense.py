@@ -13,7 +13,7 @@ from onnx_qmoe.builder import MICROSOFT, Builder
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.jobs import Job
 from onnx_qmoe.qmoe.formats import FORMATS, accuracy_level
-from onnx_qmoe.rules.graph import MEASURES, op_of, operands
+from onnx_qmoe.rules.graph import MEASURES, nodes_of, op_of, operands
 from onnx_qmoe.rules.layer import Mismatch, MoeLayer
 from onnx_qmoe.rules.naming import identify
 from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
@@ -74,7 +74,7 @@ def plain_matrix(node: ir.Node) -> Product | None:
 def plan_dense(model: ir.Model, found: Survey, settings: Settings) -> list[DensePlan]:
     assert settings.dense is not None
     bits, search, exclude = FORMATS[settings.dense].bits, settings.method != "rtn", settings.exclude
-    nodes = list(model.graph.all_nodes())
+    nodes = nodes_of(model.graph)
     routers = _routers(nodes, found)
     experts: Collection[str] = {name for entry in found.entries for name in entry.finding.aliases}
     plans = []

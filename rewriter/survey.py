@@ -12,7 +12,7 @@ from onnx_qmoe.errors import InputError
 from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.proof.prover import Proof, Prover
 from onnx_qmoe.rules.finder import find
-from onnx_qmoe.rules.graph import MalformedGraphError, Memos, op_of
+from onnx_qmoe.rules.graph import MalformedGraphError, Memos, nodes_of, op_of
 from onnx_qmoe.rules.layer import Finding, Mismatch, MoeLayer, Refusal, RoutedAttention
 from onnx_qmoe.text import first_line, plural
 
@@ -90,7 +90,7 @@ def _check_opset(model: ir.Model) -> None:
 
 
 def _why_empty(model: ir.Model) -> str:
-    ops = [op_of(node) for node in model.graph.all_nodes()]
+    ops = [op_of(node) for node in nodes_of(model.graph)]
     if count := ops.count("com.microsoft.QMoE"):
         nodes = plural(count, "QMoE node")
         return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_qmoe.rules.graph import op_of, op_set
+from onnx_qmoe.rules.graph import nodes_of, op_of, op_set
 from onnx_qmoe.rules.products import PRODUCTS
 
 # A function in one of these domains is a fallback for a kernel that ONNX Runtime has.
@@ -23,7 +23,7 @@ def inline_layer_functions(model: ir.Model) -> None:
         key
         for key, function in candidates.items()
         if key not in chosen
-        and any(op_of(node) in _LAYER_OPS or node.op_identifier() in chosen for node in function.all_nodes())
+        and any(op_of(node) in _LAYER_OPS or node.op_identifier() in chosen for node in nodes_of(function))
     }:
         chosen |= found
     if chosen:

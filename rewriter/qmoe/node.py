@@ -17,7 +17,7 @@ from onnx_qmoe.qmoe.formats import FORMATS, Format, Precision
 from onnx_qmoe.reference import Affine, Mlp
 from onnx_qmoe.rules.constants import stored
 from onnx_qmoe.rules.forms.fused import activation_of, routing_of
-from onnx_qmoe.rules.graph import attribute, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph import attribute, nodes_of, op_of, operand, operands, optional_operand
 from onnx_qmoe.rules.layer import Activation, Expert, Linear, Mismatch, MoeLayer
 from onnx_qmoe.rules.naming import identify
 from onnx_qmoe.rules.shapes import dtype_of
@@ -27,7 +27,7 @@ _DECODED_AT_ONCE = 16  # experts; one for each thread
 
 
 def qmoe_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph.all_nodes() if op_of(node) == "com.microsoft.QMoE"]
+    return [node for node in nodes_of(model.graph) if op_of(node) == "com.microsoft.QMoE"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from onnx_qmoe.qmoe.emit import INPUTS
 from onnx_qmoe.qmoe.node import QmoeNode, StoredProjection, read_node
 from onnx_qmoe.reference import Mlp
 from onnx_qmoe.rules.assembly import fused_layer
-from onnx_qmoe.rules.graph import attribute, op_of, operand, optional_operand, remembering
+from onnx_qmoe.rules.graph import attribute, graphs_of, nodes_of, op_of, operand, optional_operand, remembering
 from onnx_qmoe.rules.layer import Activation, Mismatch
 
 FLOAT, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
@@ -45,7 +45,7 @@ def adapt(model: ir.Model, provider: str, decode: bool = False) -> list[str]:
     done: list[str] = []
     with remembering():
         were_live, build = live_nodes(model), Builder(model, unused_prefix(model, "twin"))
-        for node in [node for node in model.graph.all_nodes() if node.op_type in ("MoE", "QMoE")][::-1]:
+        for node in [node for node in nodes_of(model.graph) if node.op_type in ("MoE", "QMoE")][::-1]:
             try:
                 done += _adapt_node(build, node, provider, decode)
             except Mismatch:
@@ -101,7 +101,7 @@ def _widen(model: ir.Model) -> bool:
         )
 
     replace_tensors(model, widened)
-    values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
+    values = [value for graph in graphs_of(model.graph) for value in (*graph.inputs, *graph.initializers.values())]
     for node in all_nodes(model):
         values += node.outputs
         for name in ("to", "dtype", "output_dtype"):

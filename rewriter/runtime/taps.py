@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.builder import Builder, unused_prefix
-from onnx_qmoe.rules.graph import op_of
+from onnx_qmoe.rules.graph import nodes_of, op_of, subgraphs_of
 
 FLOAT = ir.DataType.FLOAT
 
@@ -29,11 +29,7 @@ class Taps:
         self._names = (f"{self._build.prefix}{number}" for number in itertools.count())
         self._watched: dict[ir.Value, str] = {}
         self._owners = {
-            found.value: node
-            for node in model.graph.all_nodes()
-            if op_of(node) == "If"
-            for found in node.attributes.values()
-            if found.type == ir.AttributeType.GRAPH
+            branch: node for node in nodes_of(model.graph) if op_of(node) == "If" for branch in subgraphs_of(node)
         }
         self._switch: ir.Value | None = None
         self._given: list[str] = []

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.rules.graph import MEASURES, op_of, operands
+from onnx_qmoe.rules.graph import MEASURES, graphs_of, nodes_of, op_of, operands
 from onnx_qmoe.rules.layer import MoeLayer
 from onnx_qmoe.rules.products import PRODUCTS
 from onnx_qmoe.survey import Entry
@@ -40,7 +40,7 @@ class Namesakes:
     def __init__(self, source: ir.Model, other: ir.Model) -> None:
         self._values = {
             graph: {value.name: value for node in counterpart for value in node.outputs}
-            for graph, counterpart in zip(source.graphs(), other.graphs(), strict=False)
+            for graph, counterpart in zip(graphs_of(source.graph), graphs_of(other.graph), strict=False)
         }
 
     def get(self, value: ir.Value) -> ir.Value | None:
@@ -77,7 +77,7 @@ def pair_layers(entries: Sequence[Entry], nodes: Sequence[QmoeNode], in_after: N
 def pair_dense(after: ir.Model, in_before: Namesakes) -> tuple[list[DensePair], list[ir.Node]]:
     """The other newly quantized operators: those whose original is known, and the rest."""
     paired, unknown = [], []
-    for node in after.graph.all_nodes():
+    for node in nodes_of(after.graph):
         if node.op_type not in _QUANTIZED:
             continue
         output, users = node.outputs[0], node.outputs[0].consumers()
