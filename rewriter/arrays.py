@@ -18,7 +18,7 @@ from onnx_qmoe.jobs import Job, operator_shape
 from onnx_qmoe.machine import choose_device
 from onnx_qmoe.qmoe.emit import format_attributes
 from onnx_qmoe.qmoe.formats import CUDA_MULTIPLE, FORMATS, Precision
-from onnx_qmoe.rules.views import View, Weight
+from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.settings import parse_block
 from onnx_qmoe.stream import stream
 

@@ -15,8 +15,9 @@ from onnx_qmoe.qmoe.activations import substitute_error
 from onnx_qmoe.qmoe.formats import Precision
 from onnx_qmoe.qmoe.plan import Plan, plan_layer
 from onnx_qmoe.report import Cost, Layer, Report
-from onnx_qmoe.rules.graph import describe, remembering
-from onnx_qmoe.rules.layer import Mismatch, MoeLayer, Refusal
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import describe, remembering
+from onnx_qmoe.rules.moe.layer import MoeLayer, Refusal
 from onnx_qmoe.settings import Settings
 from onnx_qmoe.splice import weights_key
 from onnx_qmoe.survey import Entry, Survey, survey

@@ -13,11 +13,12 @@ from onnx_qmoe.builder import MICROSOFT, Builder
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.jobs import Job
 from onnx_qmoe.qmoe.formats import FORMATS, accuracy_level
-from onnx_qmoe.rules.graph import MEASURES, nodes_of, op_of, operands
-from onnx_qmoe.rules.layer import Mismatch, MoeLayer
-from onnx_qmoe.rules.naming import identify
-from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
-from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.naming import identify
+from onnx_qmoe.rules.graph.nodes import MEASURES, nodes_of, op_of, operands
+from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.settings import Settings
 from onnx_qmoe.survey import Survey
 

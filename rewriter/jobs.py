@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
 from onnx_qmoe.files.datafile import Pending
-from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.graph.views import Weight
 
 
 @dataclasses.dataclass(eq=False)

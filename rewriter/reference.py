@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.rules.layer import Activation, Routing
+from onnx_qmoe.rules.moe.layer import Activation, Routing
 
 
 def _erf(values: np.ndarray) -> np.ndarray:

@@ -26,8 +26,9 @@ from onnx_qmoe.qmoe.formats import PROVIDERS
 from onnx_qmoe.qmoe.node import QmoeNode, qmoe_nodes, read_node
 from onnx_qmoe.qmoe.plan import Plan, plan_layer
 from onnx_qmoe.report import Cost, Report
-from onnx_qmoe.rules.graph import attribute, describe, optional_operand, remembering
-from onnx_qmoe.rules.layer import Expert, Mismatch
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
+from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.settings import report_path
 from onnx_qmoe.splice import Splice, record, recorded_options
 from onnx_qmoe.survey import Entry

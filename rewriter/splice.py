@@ -20,9 +20,9 @@ from onnx_qmoe.jobs import Job, operator_shape
 from onnx_qmoe.machine import Device
 from onnx_qmoe.qmoe.emit import INPUTS, emit
 from onnx_qmoe.qmoe.plan import Plan
-from onnx_qmoe.rules.graph import Memos, remembering
-from onnx_qmoe.rules.layer import Linear
-from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.graph.nodes import Memos, remembering
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.stream import not_finite, stream
 from onnx_qmoe.version import __version__
 

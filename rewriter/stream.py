@@ -21,7 +21,7 @@ from onnx_qmoe.files.tensors import read_bytes
 from onnx_qmoe.jobs import Job
 from onnx_qmoe.machine import Device, thread_count
 from onnx_qmoe.progress import Phase, ProgressCallback
-from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.text import first_line
 
 logger = logging.getLogger(__name__)

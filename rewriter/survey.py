@@ -11,9 +11,10 @@ import onnx_ir as ir
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.proof.prover import Proof, Prover
-from onnx_qmoe.rules.finder import find
-from onnx_qmoe.rules.graph import MalformedGraphError, Memos, nodes_of, op_of
-from onnx_qmoe.rules.layer import Finding, Mismatch, MoeLayer, Refusal, RoutedAttention
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of
+from onnx_qmoe.rules.moe.finder import find
+from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal, RoutedAttention
 from onnx_qmoe.text import first_line, plural
 
 OLDEST_OPSET = 13

@@ -19,7 +19,7 @@ from onnx_qmoe.files.load import load
 from onnx_qmoe.files.tensors import FileTensor
 from onnx_qmoe.qmoe.formats import FORMATS
 from onnx_qmoe.qmoe.node import qmoe_nodes, read_node
-from onnx_qmoe.rules.views import View
+from onnx_qmoe.rules.graph.views import View
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -13,7 +13,7 @@ from onnx_qmoe.errors import UsageError
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.qmoe.formats import FORMATS, Precision
 from onnx_qmoe.qmoe.plan import Plan
-from onnx_qmoe.rules.layer import Mismatch
+from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.text import size
 from onnx_qmoe.validation.weights import rounding_cost
 

@@ -17,9 +17,9 @@ from onnx_qmoe.files.load import ModelLike, load
 from onnx_qmoe.machine import Device
 from onnx_qmoe.qmoe.formats import FORMATS, Precision
 from onnx_qmoe.qmoe.plan import plan_layer
-from onnx_qmoe.rules.graph import remembering
-from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import remembering
+from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.models import why_no_cuda

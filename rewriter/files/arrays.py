@@ -12,8 +12,8 @@ from onnx_qmoe.cupy_kernels.layout import unpack_bits
 from onnx_qmoe.cupy_kernels.twin import widen
 from onnx_qmoe.files.tensors import FileTensor, memory_of, read_bytes
 from onnx_qmoe.reference import Affine, Mlp
-from onnx_qmoe.rules.layer import Activation, Expert, Linear
-from onnx_qmoe.rules.views import View, Weight, listed
+from onnx_qmoe.rules.graph.views import View, Weight, listed
+from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
 
 _SLAB_BYTES = 8 << 20
 

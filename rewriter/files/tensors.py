@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.handles import opened_at
-from onnx_qmoe.rules.graph import nodes_of, subgraphs_of
+from onnx_qmoe.rules.graph.nodes import nodes_of, subgraphs_of
 
 
 class FileTensor(ir.ExternalTensor):

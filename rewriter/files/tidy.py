@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.rules.functions import inline_layer_functions
-from onnx_qmoe.rules.graph import graphs_of
+from onnx_qmoe.rules.graph.nodes import graphs_of
+from onnx_qmoe.rules.moe.functions import inline_layer_functions
 from onnx_qmoe.text import first_line
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4

@@ -17,14 +17,14 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from onnx_qmoe.reference import Affine, Mlp
-from onnx_qmoe.rules.constants import constant, stored
-from onnx_qmoe.rules.graph import FLOAT_TYPES, MEASURES, attribute, op_of, operand
-from onnx_qmoe.rules.layer import Expert, Linear, MoeLayer
-from onnx_qmoe.rules.products import GEMMS, Operand, Product
-from onnx_qmoe.rules.region import Region, is_literal
-from onnx_qmoe.rules.shapes import dtype_of
-from onnx_qmoe.rules.views import Weight
-from onnx_qmoe.rules.weights import shape_of
+from onnx_qmoe.rules.graph.constants import constant, stored
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, op_of, operand
+from onnx_qmoe.rules.graph.products import GEMMS, Operand, Product
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.graph.weights import shape_of
+from onnx_qmoe.rules.moe.layer import Expert, Linear, MoeLayer
+from onnx_qmoe.rules.moe.region import Region, is_literal
 
 # Unequal, so that a matrix taken the wrong way round does not fit.
 _SMALL_ROWS, _SMALL_COLUMNS = 12, 8

@@ -11,12 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.proof.miniature import literal_of, widened
-from onnx_qmoe.rules.constants import integers
-from onnx_qmoe.rules.graph import op_set, operands
-from onnx_qmoe.rules.layer import Mismatch, MoeLayer
-from onnx_qmoe.rules.plumbing import TO_THE_END
-from onnx_qmoe.rules.region import Region, is_literal
-from onnx_qmoe.rules.shapes import Dims
+from onnx_qmoe.rules.graph.constants import integers
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import op_set, operands
+from onnx_qmoe.rules.graph.plumbing import TO_THE_END
+from onnx_qmoe.rules.graph.shapes import Dims
+from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.rules.moe.region import Region, is_literal
 
 Shape = tuple[int, ...]
 

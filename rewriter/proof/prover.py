@@ -14,11 +14,11 @@ from onnx_qmoe.proof import probes
 from onnx_qmoe.proof.miniature import Miniature, literal_of
 from onnx_qmoe.proof.probes import Frame, Probe, Shape
 from onnx_qmoe.reference import mixing_matrix, token_errors
-from onnx_qmoe.rules.graph import Memos, remembering
-from onnx_qmoe.rules.layer import Mismatch, MoeLayer
-from onnx_qmoe.rules.region import Region
-from onnx_qmoe.rules.routers import LEAVE_IN_FLOAT
-from onnx_qmoe.rules.weights import shape_of
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.nodes import Memos, remembering
+from onnx_qmoe.rules.graph.weights import shape_of
+from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.rules.moe.region import Region
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 
 TOLERANCE = 1e-3  # for each token; bfloat16 rounds GELU's constants by nearly this much

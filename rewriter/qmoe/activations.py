@@ -11,8 +11,8 @@ import numpy as np
 
 from onnx_qmoe.qmoe.formats import PROVIDERS
 from onnx_qmoe.reference import activate
-from onnx_qmoe.rules.layer import Activation, Mismatch
-from onnx_qmoe.rules.routers import LEAVE_IN_FLOAT
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.moe.layer import Activation
 
 _GELU_AS_SILU = 1.702
 _RELU_AS_SILU = 1e6  # g * sigmoid(alpha * g) is then within 3e-7 of relu(g)

@@ -15,13 +15,14 @@ from onnx_qmoe.files.tensors import read_bytes
 from onnx_qmoe.qmoe.emit import INPUTS
 from onnx_qmoe.qmoe.formats import FORMATS, Format, Precision
 from onnx_qmoe.reference import Affine, Mlp
-from onnx_qmoe.rules.constants import stored
-from onnx_qmoe.rules.forms.fused import activation_of, routing_of
-from onnx_qmoe.rules.graph import attribute, nodes_of, op_of, operand, operands, optional_operand
-from onnx_qmoe.rules.layer import Activation, Expert, Linear, Mismatch, MoeLayer
-from onnx_qmoe.rules.naming import identify
-from onnx_qmoe.rules.shapes import dtype_of
-from onnx_qmoe.rules.views import View, Weight
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.naming import identify
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.graph.views import View, Weight
+from onnx_qmoe.rules.moe.forms.fused import activation_of, routing_of
+from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
 
 _DECODED_AT_ONCE = 16  # experts; one for each thread
 

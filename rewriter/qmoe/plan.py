@@ -11,7 +11,8 @@ from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme, Shape
 from onnx_qmoe.qmoe import activations
 from onnx_qmoe.qmoe.formats import CUDA_EXPERTS, CUDA_LARGEST_K, CUDA_MULTIPLE, PROVIDERS, Precision
 from onnx_qmoe.report import Cost
-from onnx_qmoe.rules.layer import Activation, Expert, Linear, Mismatch, MoeLayer
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
 from onnx_qmoe.survey import Entry
 
 _RUN_EVERY_EXPERT = ("masked-loop", "dense")

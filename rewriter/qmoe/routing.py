@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.builder import Builder
 from onnx_qmoe.qmoe.plan import Plan
-from onnx_qmoe.rules.layer import Routing
+from onnx_qmoe.rules.moe.layer import Routing
 
 FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 FLOOR = -1e4  # fits float16, and its exponential is 0

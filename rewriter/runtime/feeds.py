@@ -16,9 +16,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.rules.constants import stored
-from onnx_qmoe.rules.graph import attribute, operand, remembering
-from onnx_qmoe.rules.shapes import width
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.nodes import attribute, operand, remembering
+from onnx_qmoe.rules.graph.shapes import width
 from onnx_qmoe.runtime.client import Feeds
 from onnx_qmoe.text import first_line
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.reference import mixing_matrix
-from onnx_qmoe.rules.layer import MoeLayer
+from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.runtime import standins
 from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
 from onnx_qmoe.runtime.models import free_memory, open_model

@@ -17,9 +17,10 @@ from onnx_qmoe.files.tensors import all_nodes, replace_tensors
 from onnx_qmoe.qmoe.emit import INPUTS
 from onnx_qmoe.qmoe.node import QmoeNode, StoredProjection, read_node
 from onnx_qmoe.reference import Mlp
-from onnx_qmoe.rules.assembly import fused_layer
-from onnx_qmoe.rules.graph import attribute, graphs_of, nodes_of, op_of, operand, optional_operand, remembering
-from onnx_qmoe.rules.layer import Activation, Mismatch
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, graphs_of, nodes_of, op_of, operand, optional_operand, remembering
+from onnx_qmoe.rules.moe.assembly import fused_layer
+from onnx_qmoe.rules.moe.layer import Activation
 
 FLOAT, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
 UNPACKED = "an unpacked twin"

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.builder import Builder, unused_prefix
-from onnx_qmoe.rules.graph import nodes_of, op_of, subgraphs_of
+from onnx_qmoe.rules.graph.nodes import nodes_of, op_of, subgraphs_of
 
 FLOAT = ir.DataType.FLOAT
 

@@ -10,9 +10,9 @@ from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme
 from onnx_qmoe.dense import plain_matrix
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.tensors import read_bytes
-from onnx_qmoe.rules.constants import stored
-from onnx_qmoe.rules.graph import attribute, describe, optional_operand
-from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand
+from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.validation.pairing import DensePair
 from onnx_qmoe.validation.weights import fit_of
 

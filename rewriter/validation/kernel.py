@@ -13,8 +13,8 @@ import onnx_ir as ir
 from onnx_qmoe.builder import MICROSOFT
 from onnx_qmoe.qmoe.node import QmoeNode
 from onnx_qmoe.reference import top_k_softmax
-from onnx_qmoe.rules.constants import stored
-from onnx_qmoe.rules.graph import attribute
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.runtime import standins
 from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.runtime.models import open_model

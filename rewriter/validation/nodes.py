@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from onnx_qmoe.qmoe import activations
 from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.rules.graph import attribute, optional_operand
-from onnx_qmoe.rules.layer import Activation, Mismatch, MoeLayer
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
+from onnx_qmoe.rules.moe.layer import Activation, MoeLayer
 
 _ROUTER_WEIGHTS = 14
 _SAME_ACTIVATION = 1e-3  # constants rounded to 16 bits stay below this

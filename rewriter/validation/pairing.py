@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.rules.graph import MEASURES, graphs_of, nodes_of, op_of, operands
-from onnx_qmoe.rules.layer import MoeLayer
-from onnx_qmoe.rules.products import PRODUCTS
+from onnx_qmoe.rules.graph.nodes import MEASURES, graphs_of, nodes_of, op_of, operands
+from onnx_qmoe.rules.graph.products import PRODUCTS
+from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.survey import Entry
 
 _LONGEST_GLUE = 12

@@ -22,8 +22,9 @@ from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.qmoe.formats import PROVIDERS
 from onnx_qmoe.qmoe.node import QmoeNode, qmoe_nodes, read_node
 from onnx_qmoe.report import Failure, Report, Validation
-from onnx_qmoe.rules.graph import describe, remembering
-from onnx_qmoe.rules.layer import Mismatch, Refusal
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import describe, remembering
+from onnx_qmoe.rules.moe.layer import Refusal
 from onnx_qmoe.runtime import standins
 from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
 from onnx_qmoe.runtime.feeds import FeedMaker, read_npz

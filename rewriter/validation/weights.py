@@ -15,7 +15,7 @@ from onnx_qmoe.cupy_kernels.twin import NumpyLane
 from onnx_qmoe.files.arrays import read_affine, read_mlp
 from onnx_qmoe.qmoe.node import QmoeNode
 from onnx_qmoe.reference import Affine, Mlp
-from onnx_qmoe.rules.layer import MoeLayer
+from onnx_qmoe.rules.moe.layer import MoeLayer
 
 _SAMPLED_ROWS = 32
 HEADROOM = 1.75  # over plain rounding

@@ -21,8 +21,8 @@ from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.reference import token_errors
 from onnx_qmoe.report import Failure, Validation
-from onnx_qmoe.rules.graph import operand, remembering
-from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.rules.graph.nodes import operand, remembering
+from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.runtime.session import LayerTaps, Session, Traffic, sessions

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import axes_of, constant, filling
-from onnx_qmoe.rules.graph import CASTS, attribute, maker, memoized, op_of, operand, operands
-from onnx_qmoe.rules.plumbing import through_no_ops
-from onnx_qmoe.rules.shapes import dims, is_last_axis, width
+from onnx_qmoe.rules.graph.constants import axes_of, constant, filling
+from onnx_qmoe.rules.graph.nodes import CASTS, attribute, maker, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph.plumbing import through_no_ops
+from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, width
 
 _DEEPEST = 8
 _MINUS_INFINITY = -1e4  # what models write for it; its exponential is 0 in every type

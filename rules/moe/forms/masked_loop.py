@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.combine import first_steps
-from onnx_qmoe.rules.cores import Core
-from onnx_qmoe.rules.dispatch import Dispatch
-from onnx_qmoe.rules.forms.claim import Claim
-from onnx_qmoe.rules.masks import weighting_of
+from onnx_qmoe.rules.moe.combine import first_steps
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.masks import weighting_of
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | None:

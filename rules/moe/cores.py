@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.activations import Feed, match_activation
-from onnx_qmoe.rules.constants import integers
-from onnx_qmoe.rules.graph import (
+from onnx_qmoe.rules.graph.constants import integers
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import (
     CUTS,
     GATHERS,
     MEASURES,
@@ -22,10 +22,11 @@ from onnx_qmoe.rules.graph import (
     optional_operand,
     readers,
 )
-from onnx_qmoe.rules.layer import Activation, Expert, Linear, Mismatch
-from onnx_qmoe.rules.plumbing import index_origins, only_moves, through_moves
-from onnx_qmoe.rules.products import PRODUCTS, Operand, Product, operand_of, product_of
-from onnx_qmoe.rules.weights import is_static
+from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
+from onnx_qmoe.rules.graph.products import PRODUCTS, Operand, Product, operand_of, product_of
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.activations import Feed, match_activation
+from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
 
 _LARGEST_ACTIVATION = 48  # nodes
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import is_about, scalar
-from onnx_qmoe.rules.graph import attribute, maker, op_of, operand, operands, optional_operand
-from onnx_qmoe.rules.layer import Activation
-from onnx_qmoe.rules.patterns import Piece
-from onnx_qmoe.rules.plumbing import through_no_ops
+from onnx_qmoe.rules.graph.constants import is_about, scalar
+from onnx_qmoe.rules.graph.nodes import attribute, maker, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.patterns import Piece
+from onnx_qmoe.rules.graph.plumbing import through_no_ops
+from onnx_qmoe.rules.moe.layer import Activation
 
 _MOST_FACTORS = 8
 _NO_BOUND = 65504  # exporters write a type's extreme for a side that is not clipped

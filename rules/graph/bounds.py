@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import constant, filling, stored
-from onnx_qmoe.rules.graph import CASTS, GATHERS, RESHAPES, attribute, op_of, operands, optional_operand
-from onnx_qmoe.rules.shapes import dims, dtype_of
+from onnx_qmoe.rules.graph.constants import constant, filling, stored
+from onnx_qmoe.rules.graph.nodes import CASTS, GATHERS, RESHAPES, attribute, op_of, operands, optional_operand
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of
 
 Interval = tuple[float, float]
 

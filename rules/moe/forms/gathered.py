@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.cores import Core
-from onnx_qmoe.rules.dispatch import Dispatch
-from onnx_qmoe.rules.forms.claim import Claim
-from onnx_qmoe.rules.masks import ids_behind
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.masks import ids_behind
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | None:

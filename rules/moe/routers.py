@@ -7,16 +7,15 @@ import math
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.bounds import bounds
-from onnx_qmoe.rules.constants import axes_of, filling, integer, scalar
-from onnx_qmoe.rules.graph import attribute, maker, operand, operands
-from onnx_qmoe.rules.layer import Mismatch, Routing
-from onnx_qmoe.rules.patterns import Piece
-from onnx_qmoe.rules.plumbing import keeps_order, through_no_ops
-from onnx_qmoe.rules.shapes import dims, is_last_axis, width
-from onnx_qmoe.rules.sparsity import most_nonzeros
-
-LEAVE_IN_FLOAT = "leave the layer in float with --exclude"
+from onnx_qmoe.rules.graph.bounds import bounds
+from onnx_qmoe.rules.graph.constants import axes_of, filling, integer, scalar
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, maker, operand, operands
+from onnx_qmoe.rules.graph.patterns import Piece
+from onnx_qmoe.rules.graph.plumbing import keeps_order, through_no_ops
+from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, width
+from onnx_qmoe.rules.moe.layer import Routing
+from onnx_qmoe.rules.moe.sparsity import most_nonzeros
 
 _DIVIDED_BY_SUM = Piece(
     "Div",

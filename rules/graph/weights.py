@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import axes_of, constant, integers, stored
-from onnx_qmoe.rules.graph import (
+from onnx_qmoe.rules.graph.constants import axes_of, constant, integers, stored
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     attribute,
     describe,
@@ -20,9 +21,8 @@ from onnx_qmoe.rules.graph import (
     operands,
     optional_operand,
 )
-from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.shapes import keeps_values
-from onnx_qmoe.rules.views import View, Weight
+from onnx_qmoe.rules.graph.shapes import keeps_values
+from onnx_qmoe.rules.graph.views import View, Weight
 
 _LONGEST_CHAIN = 24
 _FOLD_FIRST = "fold the constant computation into an initializer, or export the weights as plain float tensors"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_qmoe.rules.graph import nodes_of, op_of, op_set
-from onnx_qmoe.rules.products import PRODUCTS
+from onnx_qmoe.rules.graph.nodes import nodes_of, op_of, op_set
+from onnx_qmoe.rules.graph.products import PRODUCTS
 
 # A function in one of these domains is a fallback for a kernel that ONNX Runtime has.
 _RUNTIME_DOMAINS = ("", "com.microsoft")

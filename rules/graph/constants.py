@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph import attribute, memoized, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.nodes import attribute, memoized, op_of, operand, operands, optional_operand
 
 LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
 _DEEPEST_FOLD = 16

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph import attribute, describe, maker, memoized, op_of, operand, optional_operand
-from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.shapes import keeps_values
-from onnx_qmoe.rules.views import Weight
-from onnx_qmoe.rules.weights import is_static, shape_of, slices_of, weight_of
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, describe, maker, memoized, op_of, operand, optional_operand
+from onnx_qmoe.rules.graph.shapes import keeps_values
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.graph.weights import is_static, shape_of, slices_of, weight_of
 
 GEMMS = ("Gemm", "com.microsoft.FusedGemm")
 PRODUCTS = frozenset({"MatMul", "Einsum", "com.microsoft.FusedMatMul", *GEMMS})

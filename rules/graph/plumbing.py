@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import constant, integers
-from onnx_qmoe.rules.graph import (
+from onnx_qmoe.rules.graph.constants import constant, integers
+from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     MEASURES,
     RESHAPES,
@@ -18,7 +18,7 @@ from onnx_qmoe.rules.graph import (
     operands,
     optional_operand,
 )
-from onnx_qmoe.rules.shapes import keeps_values
+from onnx_qmoe.rules.graph.shapes import keeps_values
 
 _MOVES = RESHAPES | {"Transpose", "Expand", "Tile"}
 TO_THE_END = 2**31 - 1  # what exporters write, at least, for an open slice

@@ -12,14 +12,14 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.combine import KEEP_INSIDE, used_elsewhere
-from onnx_qmoe.rules.constants import constant, filling, stored
-from onnx_qmoe.rules.graph import MEASURES, describe, op_of, operand, operands
-from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.plumbing import INDEX_OPS
-from onnx_qmoe.rules.products import Operand, Product
-from onnx_qmoe.rules.shapes import Dims, dims, dtype_of
-from onnx_qmoe.rules.weights import is_static
+from onnx_qmoe.rules.graph.constants import constant, filling, stored
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import MEASURES, describe, op_of, operand, operands
+from onnx_qmoe.rules.graph.plumbing import INDEX_OPS
+from onnx_qmoe.rules.graph.products import Operand, Product
+from onnx_qmoe.rules.graph.shapes import Dims, dims, dtype_of
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.combine import KEEP_INSIDE, used_elsewhere
 
 _LONGEST_DETOUR = 12  # nodes between the region and a Shape of one of its values
 

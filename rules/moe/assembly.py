@@ -8,19 +8,20 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.combine import combine_of
-from onnx_qmoe.rules.cores import Core
-from onnx_qmoe.rules.dispatch import dispatch_of
-from onnx_qmoe.rules.forms import fused
-from onnx_qmoe.rules.forms.claim import Claim
-from onnx_qmoe.rules.graph import FLOAT_TYPES, describe, operand, operands
-from onnx_qmoe.rules.layer import Activation, Expert, Mismatch, MoeLayer
-from onnx_qmoe.rules.masks import weighting_of
-from onnx_qmoe.rules.naming import identify
-from onnx_qmoe.rules.products import Operand
-from onnx_qmoe.rules.region import region_of
-from onnx_qmoe.rules.routers import LEAVE_IN_FLOAT, router_width, routing_of
-from onnx_qmoe.rules.shapes import dtype_of
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.naming import identify
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, operand, operands
+from onnx_qmoe.rules.graph.products import Operand
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.moe.combine import combine_of
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import dispatch_of
+from onnx_qmoe.rules.moe.forms import fused
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.layer import Activation, Expert, MoeLayer
+from onnx_qmoe.rules.moe.masks import weighting_of
+from onnx_qmoe.rules.moe.region import region_of
+from onnx_qmoe.rules.moe.routers import router_width, routing_of
 
 _EXPORT_EVERY_EXPERT = (
     "a trace keeps only the experts that its example visits; export again with `mobius build`, with "

@@ -13,8 +13,18 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import axes_of, integer, integers, stored
-from onnx_qmoe.rules.graph import CASTS, attribute, maker, memoized, op_of, op_set, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.constants import axes_of, integer, integers, stored
+from onnx_qmoe.rules.graph.nodes import (
+    CASTS,
+    attribute,
+    maker,
+    memoized,
+    op_of,
+    op_set,
+    operand,
+    operands,
+    optional_operand,
+)
 
 Dims: TypeAlias = tuple[int | None, ...]
 Lookup: TypeAlias = Callable[[ir.Value], Dims | None]

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import stored
-from onnx_qmoe.rules.graph import operands
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.nodes import operands
 
 
 def _stored_matrices(anchors: Iterable[ir.Value]) -> dict[ir.Value, ir.TensorProtocol]:

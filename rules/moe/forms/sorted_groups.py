@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.constants import constant
-from onnx_qmoe.rules.cores import Core
-from onnx_qmoe.rules.dispatch import Dispatch
-from onnx_qmoe.rules.forms.claim import Claim
-from onnx_qmoe.rules.graph import operand, optional_operand
-from onnx_qmoe.rules.masks import ids_behind
-from onnx_qmoe.rules.plumbing import is_sort
+from onnx_qmoe.rules.graph.constants import constant
+from onnx_qmoe.rules.graph.nodes import operand, optional_operand
+from onnx_qmoe.rules.graph.plumbing import is_sort
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.masks import ids_behind
 
 _BAKED = (
     "the trace fixed how many tokens each expert gets, so the graph is wrong for any other input",

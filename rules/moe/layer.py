@@ -8,18 +8,10 @@ from typing import TYPE_CHECKING, Literal
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.views import Weight
+from onnx_qmoe.rules.graph.views import Weight
 
 if TYPE_CHECKING:
-    from onnx_qmoe.rules.region import Region
-
-
-class Mismatch(Exception):
-    """Something that is part of an MoE layer does not fit the rules."""
-
-    def __init__(self, reason: str, remedy: str, node: ir.Node | None = None) -> None:
-        super().__init__(reason)
-        self.reason, self.remedy, self.node = reason, remedy, node
+    from onnx_qmoe.rules.moe.region import Region
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.cores import Core
-from onnx_qmoe.rules.dispatch import Dispatch
-from onnx_qmoe.rules.forms.claim import Claim
-from onnx_qmoe.rules.graph import operand
-from onnx_qmoe.rules.masks import mask_of
+from onnx_qmoe.rules.graph.nodes import operand
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.masks import mask_of
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | None:

@@ -8,18 +8,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.assembly import Member, anchors_of, decomposed_layer, fused_layer
-from onnx_qmoe.rules.combine import first_steps
-from onnx_qmoe.rules.cores import Core, core_ending_in, upstream
-from onnx_qmoe.rules.dispatch import dispatch_of
-from onnx_qmoe.rules.forms import RULES
-from onnx_qmoe.rules.graph import Memos, nodes_of, op_of, operands, readers, remembering
-from onnx_qmoe.rules.layer import Finding, Mismatch, Refusal, RoutedAttention
-from onnx_qmoe.rules.naming import identify
-from onnx_qmoe.rules.plumbing import is_sort
-from onnx_qmoe.rules.products import PRODUCTS, Product, product_of
-from onnx_qmoe.rules.shapes import dims
-from onnx_qmoe.rules.weights import is_static
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.naming import identify
+from onnx_qmoe.rules.graph.nodes import Memos, nodes_of, op_of, operands, readers, remembering
+from onnx_qmoe.rules.graph.plumbing import is_sort
+from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
+from onnx_qmoe.rules.graph.shapes import dims
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.assembly import Member, anchors_of, decomposed_layer, fused_layer
+from onnx_qmoe.rules.moe.combine import first_steps
+from onnx_qmoe.rules.moe.cores import Core, core_ending_in, upstream
+from onnx_qmoe.rules.moe.dispatch import dispatch_of
+from onnx_qmoe.rules.moe.forms import RULES
+from onnx_qmoe.rules.moe.layer import Finding, Refusal, RoutedAttention
 
 _UNKNOWN_ROUTING = Mismatch(
     "these look like experts, but nothing shows that each token uses a fixed top k of them",

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import constant, filling, scalar
-from onnx_qmoe.rules.graph import CASTS, GATHERS, maker, memoized, op_of, operand, operands
-from onnx_qmoe.rules.patterns import Piece
-from onnx_qmoe.rules.plumbing import index_origins, only_moves, picked_index, through_moves
-from onnx_qmoe.rules.shapes import dtype_of
-from onnx_qmoe.rules.sparsity import most_nonzeros
+from onnx_qmoe.rules.graph.constants import constant, filling, scalar
+from onnx_qmoe.rules.graph.nodes import CASTS, GATHERS, maker, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph.patterns import Piece
+from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, picked_index, through_moves
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.moe.sparsity import most_nonzeros
 
 _NON_ZERO_TESTS = (
     Piece("Greater", lambda op, tested, zero: op.Greater(tested, zero), lambda tested, zero: scalar(zero) == 0),

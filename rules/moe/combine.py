@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.constants import filling
-from onnx_qmoe.rules.graph import (
+from onnx_qmoe.rules.graph.constants import filling
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import (
     GATHERS,
     SCATTERS,
     attribute,
@@ -21,9 +22,8 @@ from onnx_qmoe.rules.graph import (
     positions,
     readers,
 )
-from onnx_qmoe.rules.layer import Mismatch
-from onnx_qmoe.rules.plumbing import index_origins, keeps_order, only_moves
-from onnx_qmoe.rules.shapes import keeps_values
+from onnx_qmoe.rules.graph.plumbing import index_origins, keeps_order, only_moves
+from onnx_qmoe.rules.graph.shapes import keeps_values
 
 KEEP_INSIDE = "remove that node from the model, or leave the layer in float with --exclude"
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph import CUTS, GATHERS, memoized, op_of, operand, operands
-from onnx_qmoe.rules.masks import mask_of
-from onnx_qmoe.rules.plumbing import index_origins, keeps_order, only_moves
-from onnx_qmoe.rules.shapes import dtype_of, width
-from onnx_qmoe.rules.weights import is_static
+from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph.plumbing import index_origins, keeps_order, only_moves
+from onnx_qmoe.rules.graph.shapes import dtype_of, width
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.masks import mask_of
 
 
 class Dispatch(NamedTuple):

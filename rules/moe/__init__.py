@@ -1,0 +1,1 @@
+"""Finds mixture-of-experts layers: cores, routers, and the forms that join them."""
