@@ -9,7 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, filling, stored
-from onnx_qmoe.rules.graph.nodes import CASTS, GATHERS, RESHAPES, attribute, op_of, operands, optional_operand
+from onnx_qmoe.rules.graph.nodes import (
+    CASTS,
+    GATHERS,
+    RESHAPES,
+    attribute,
+    axis_of,
+    op_of,
+    operand,
+    operands,
+    optional_operand,
+)
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of
 
 Interval = tuple[float, float]
@@ -22,50 +32,69 @@ _FIXED = {
     **dict.fromkeys(("Exp", "Softplus", "Sqrt", "Relu", "Abs", "ReduceL1", "ReduceL2", "Shape", "Size"), _POSITIVE),
 }
 _SUBSETS = RESHAPES | GATHERS | CASTS | {"Slice", "Split", "Transpose", "Expand", "Tile", "ReduceMax", "ReduceMin"}
+_KEEP_SIGN = ("Mul", "Div", "Reciprocal", "ReduceSum", "ReduceMean", "ScatterElements")
 _UNIONS = {"Concat": slice(None), "Where": slice(1, None), "OneHot": slice(2, None), "ScatterElements": slice(0, 3, 2)}
 
 
 def bounds(value: ir.Value) -> Interval:
-    known: dict[ir.Value, Interval] = {}
+    """The least and the greatest number that the value can hold."""
+    return _Analysis().of(value, _DEEPEST)
 
-    def of(source: ir.Value, depth: int) -> Interval:
-        if source not in known:
-            known[source] = _stored_bounds(source) or (computed(source, depth - 1) if depth else _ANY)
-        return known[source]
 
-    def computed(source: ir.Value, depth: int) -> Interval:
-        node = source.producer()
-        if node is None:
+class _Analysis:
+    def __init__(self) -> None:
+        self._known: dict[ir.Value, Interval] = {}
+
+    def of(self, value: ir.Value, depth: int) -> Interval:
+        if value not in self._known:
+            self._known[value] = _stored_bounds(value) or self._computed(value, depth - 1)
+        return self._known[value]
+
+    def _computed(self, value: ir.Value, depth: int) -> Interval:
+        node = value.producer()
+        if node is None or depth < 0:
             return _ANY
         op, inputs = op_of(node), operands(node)
         if op in _FIXED:
             return _FIXED[op]
-        if op == "ArgMax" or (op == "TopK" and source.index() == 1):
-            shape, axis = dims(inputs[0]) or (), attribute(node, "axis", 0 if op == "ArgMax" else -1)
-            size = shape[axis] if -len(shape) <= axis < len(shape) else None
-            return 0.0, size - 1 if size else math.nan  # NaN: as many as the router has
+        if op == "ArgMax" or (op == "TopK" and value.index() == 1):
+            return _index_bounds(node)
         if op in _SUBSETS or op == "TopK":
-            return of(inputs[0], depth)
+            return self.of(inputs[0], depth)
         if op == "Clip":
-            low, high = of(inputs[0], depth)
-            floor, ceiling = (optional_operand(node, index) for index in (1, 2))
-            low, high = (low, high) if floor is None else _pairwise(max, (low, high), of(floor, depth))
-            return (low, high) if ceiling is None else _pairwise(min, (low, high), of(ceiling, depth))
-        sides = [of(side, depth) for side in inputs[_UNIONS.get(op, slice(1 if op.startswith("Reduce") else None))]]
+            return self._clipped(node, depth)
+        if op.startswith("Reduce"):
+            inputs = inputs[:1]
+        sides = [self.of(side, depth) for side in inputs[_UNIONS.get(op, slice(None))]]
         return _combine(op, attribute(node, "reduction", "none"), sides)
 
-    return of(value, _DEEPEST)
+    def _clipped(self, node: ir.Node, depth: int) -> Interval:
+        interval = self.of(operand(node, 0), depth)
+        for pick, index in ((max, 1), (min, 2)):
+            limit = optional_operand(node, index)
+            if limit is not None:
+                interval = _pairwise(pick, interval, self.of(limit, depth))
+        return interval
+
+
+def _index_bounds(node: ir.Node) -> Interval:
+    shape, axis = dims(operand(node, 0)) or (), axis_of(node)
+    if not -len(shape) <= axis < len(shape):
+        return 0.0, math.nan  # as many as the router has
+    return 0.0, (shape[axis] or math.nan) - 1
 
 
 def _stored_bounds(value: ir.Value) -> Interval | None:
     if dtype_of(value) == ir.DataType.BOOL:
         return 0.0, 1.0
     tensor = stored(value)
-    contents = tensor.numpy() if tensor is not None else constant(value)
+    contents = constant(value) if tensor is None else tensor.numpy()
     if contents is not None and contents.size:
         return float(np.min(contents)), float(np.max(contents))
     fill = filling(value)
-    return None if fill is None else (fill, fill)
+    if fill is None:
+        return None
+    return fill, fill
 
 
 def _pairwise(pick: Callable[[float, float], float], left: Interval, right: Interval) -> Interval:
@@ -78,15 +107,18 @@ def _combine(op: str, reduction: str, sides: list[Interval]) -> Interval:
     lows, highs = zip(*sides, strict=True)
     if op in _UNIONS and reduction == "none":
         return min(lows), max(highs)
-    if op in ("Max", "Min"):
-        return (max(lows), max(highs)) if op == "Max" else (min(lows), min(highs))
+    if op == "Max":
+        return max(lows), max(highs)
+    if op == "Min":
+        return min(lows), min(highs)
     if op in ("Add", "Sum"):
         return sum(lows), sum(highs)
     if op == "Sub":
         return lows[0] - highs[1], highs[0] - lows[1]
     if op == "Mod" and lows[0] >= 0 and lows[1] > 0:
         return 0.0, highs[1] - 1
-    if op == "Pow":
-        return _POSITIVE if lows[0] >= 0 or sides[1] == (2, 2) else _ANY
-    keeps_sign = op in ("Mul", "Div", "Reciprocal", "ReduceSum", "ReduceMean", "ScatterElements")
-    return _POSITIVE if keeps_sign and all(low >= 0 for low in lows) else _ANY
+    if op == "Pow" and (lows[0] >= 0 or sides[1] == (2, 2)):
+        return _POSITIVE
+    if op in _KEEP_SIGN and all(low >= 0 for low in lows):
+        return _POSITIVE
+    return _ANY

@@ -32,8 +32,9 @@ def _tensor_of_constant(node: ir.Node) -> ir.TensorProtocol | None:
 
 
 def _axes(node: ir.Node, axes: np.ndarray | None) -> tuple[int, ...] | None:
-    listed = attribute(node, "axes") if axes is None else axes.ravel().tolist()
-    return None if listed is None else tuple(listed)
+    if axes is not None:
+        return tuple(axes.ravel().tolist())
+    return tuple(attribute(node, "axes", ())) or None
 
 
 def _reshape(_: ir.Node, data: np.ndarray, shape: np.ndarray) -> np.ndarray:
@@ -41,7 +42,9 @@ def _reshape(_: ir.Node, data: np.ndarray, shape: np.ndarray) -> np.ndarray:
 
 
 def _divide(_: ir.Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.trunc(left / right).astype(left.dtype) if left.dtype.kind in "iu" else left / right
+    if left.dtype.kind in "iu":
+        return np.trunc(left / right).astype(left.dtype)
+    return left / right
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -65,12 +68,17 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 @memoized
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value's contents, if they are small and the same on every run."""
-    return None if value is None else _fold(value, _DEEPEST_FOLD)
+    if value is None:
+        return None
+    return _fold(value, _DEEPEST_FOLD)
 
 
 def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
-    if (tensor := stored(value)) is not None:
-        return tensor.numpy() if tensor.size <= LARGEST_CONSTANT and tensor.dtype != ir.DataType.STRING else None
+    tensor = stored(value)
+    if tensor is not None:
+        if tensor.size > LARGEST_CONSTANT or tensor.dtype == ir.DataType.STRING:
+            return None
+        return tensor.numpy()
     node = value.producer()
     if node is None or not depth:
         return None
@@ -81,7 +89,8 @@ def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
         return None
     inputs = []
     for source in operands(node):
-        if (contents := _fold(source, depth - 1)) is None:
+        contents = _fold(source, depth - 1)
+        if contents is None:
             return None
         inputs.append(contents)
     try:
@@ -98,12 +107,16 @@ def _is_short_range(node: ir.Node) -> bool:
 
 def scalar(value: ir.Value | None) -> float | None:
     contents = constant(value)
-    return float(contents.ravel()[0]) if contents is not None and contents.size == 1 else None
+    if contents is None or contents.size != 1:
+        return None
+    return float(contents.ravel()[0])
 
 
 def integers(value: ir.Value | None) -> list[int] | None:
     contents = constant(value)
-    return contents.ravel().tolist() if contents is not None and contents.dtype.kind in "iu" else None
+    if contents is None or contents.dtype.kind not in "iu":
+        return None
+    return contents.ravel().tolist()
 
 
 def integer(value: ir.Value | None) -> int | None:
@@ -114,7 +127,9 @@ def integer(value: ir.Value | None) -> int | None:
 def axes_of(node: ir.Node) -> list[int] | None:
     """A node's axes, which moved from an attribute to input 1 in different opsets."""
     axes = optional_operand(node, 1)
-    return integers(axes) if axes is not None else list(attribute(node, "axes", [])) or None
+    if axes is not None:
+        return integers(axes)
+    return list(attribute(node, "axes", [])) or None
 
 
 def is_about(value: ir.Value | None, expected: float) -> bool:
@@ -126,19 +141,28 @@ def is_about(value: ir.Value | None, expected: float) -> bool:
     )
 
 
+def _only_number(contents: np.ndarray) -> float | None:
+    if contents.size and (contents == contents.flat[0]).all():
+        return float(contents.flat[0])
+    return None
+
+
 def filling(value: ir.Value | None) -> float | None:
     """The one number that a tensor of any shape is filled with."""
     while value is not None:
-        if (tensor := stored(value)) is not None and tensor.dtype != ir.DataType.STRING:
-            contents = tensor.numpy()
-            return float(contents.flat[0]) if contents.size and (contents == contents.flat[0]).all() else None
-        if (found := scalar(value)) is not None:
-            return found
+        tensor = stored(value)
+        if tensor is not None and tensor.dtype != ir.DataType.STRING:
+            return _only_number(tensor.numpy())
+        number = scalar(value)
+        if number is not None:
+            return number
         node = value.producer()
         if node is not None and op_of(node) == "ConstantOfShape":
             fill = attribute(node, "value")
-            return 0.0 if fill is None else float(fill.numpy().flat[0])
-        value = operand(node, 0) if node is not None and op_of(node) in _KEEP_FILLING else None
+            return 0.0 if fill is None else _only_number(fill.numpy())
+        if node is None or op_of(node) not in _KEEP_FILLING:
+            break
+        value = operand(node, 0)
     return None
 
 

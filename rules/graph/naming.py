@@ -16,10 +16,11 @@ def _stored_matrices(anchors: Iterable[ir.Value]) -> dict[ir.Value, ir.TensorPro
     found, pending, seen = {}, list(anchors)[::-1], set()
     while pending:
         value = pending.pop()
-        if (tensor := stored(value)) is not None:
+        tensor, source = stored(value), value.producer()
+        if tensor is not None:
             if len(tensor.shape) > 1:
                 found[value] = tensor
-        elif (source := value.producer()) is not None and source not in seen:
+        elif source is not None and source not in seen:
             seen.add(source)
             pending += operands(source)
     return found

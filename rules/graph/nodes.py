@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
@@ -65,13 +65,17 @@ def op_of(node: ir.Node | None) -> str:
     """The operator, prefixed with its domain unless that is ONNX's own."""
     if node is None:
         return ""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    if node.domain:
+        return f"{node.domain}.{node.op_type}"
+    return node.op_type
 
 
 def maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that produces the value, if it is one of these operators."""
-    node = value.producer() if value is not None else None
-    return node if node is not None and op_of(node) in ops else None
+    if value is None:
+        return None
+    node = value.producer()
+    return node if op_of(node) in ops else None
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -91,20 +95,34 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def contents_read(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs, less the one of which a CastLike takes only the type."""
+    if node.op_type == "CastLike":
+        return node.inputs[:1]
+    return node.inputs
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.data.get(name)
-    return default if found is None or found.value is None else found.value
+    if found is None or found.value is None:
+        return default
+    return found.value
+
+
+def axis_of(node: ir.Node) -> int:
+    """The attribute `axis`, with its operator's default."""
+    if node.op_type in ("TopK", "Softmax", "LogSoftmax", "Hardmax", "OneHot"):
+        return attribute(node, "axis", -1)
+    return attribute(node, "axis", 0)
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that use a value's contents, not only its shape or type."""
-    return list(
-        dict.fromkeys(
-            node
-            for node, index in value.uses()
-            if node.op_type not in MEASURES and (node.op_type, index) != ("CastLike", 1)
-        )
-    )
+    found: dict[ir.Node, None] = {}
+    for node, index in value.uses():
+        if node.op_type not in MEASURES and (node.op_type, index) != ("CastLike", 1):
+            found[node] = None
+    return list(found)
 
 
 def nodes_of(graph: Iterable[ir.Node]) -> list[ir.Node]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, integers
@@ -56,33 +58,36 @@ def only_moves(node: ir.Node) -> bool:
     return op_of(node) in _MOVES or is_no_op(node)
 
 
-def through_no_ops(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
-    while (node := value.producer()) is not None and is_no_op(node):
+def skip(passes: Callable[[ir.Node], bool], value: ir.Value, seen: list[ir.Node]) -> ir.Value:
+    """Back along first inputs while the nodes pass the test. Each of them is added to `seen`."""
+    node = value.producer()
+    while node is not None and passes(node):
         seen.append(node)
         value = operand(node, 0)
+        node = value.producer()
     return value
+
+
+def through_no_ops(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
+    return skip(is_no_op, value, seen)
 
 
 def through_moves(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
-    while (node := value.producer()) is not None and only_moves(node):
-        seen.append(node)
-        value = operand(node, 0)
-    return value
+    return skip(only_moves, value, seen)
 
 
 def picked_index(value: ir.Value) -> int | None:
     """If the value is one fixed row or column of its producer's first input, which one."""
-    node = value.producer()
-    if node is None or op_of(node) not in ("Gather", "Slice", "Split"):
+    node = maker(value, "Gather", "Slice", "Split")
+    if node is None:
         return None
     if node.op_type == "Split":
         return value.index()
-    starts = integers(operand(node, 1))
-    if node.op_type == "Gather":
-        return starts[0] if starts and len(starts) == 1 else None
-    stops = integers(operand(node, 2))
-    single = [start for start, stop in zip(starts or (), stops or (), strict=False) if stop == start + 1]
-    return single[0] if len(single) == 1 else None
+    picks = integers(operand(node, 1)) or []
+    if node.op_type == "Slice":
+        stops = integers(operand(node, 2)) or []
+        picks = [start for start, stop in zip(picks, stops, strict=False) if stop == start + 1]
+    return picks[0] if len(picks) == 1 else None
 
 
 def is_sort(node: ir.Node) -> bool:

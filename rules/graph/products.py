@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, describe, maker, memoized, op_of, operand, optional_operand
+from onnx_qmoe.rules.graph.plumbing import skip
 from onnx_qmoe.rules.graph.shapes import keeps_values
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import is_static, shape_of, slices_of, weight_of
@@ -48,15 +48,12 @@ def operand_of(value: ir.Value) -> Operand | None:
     if is_static(value):
         return Operand(value)
     path: list[ir.Node] = []
-    while (node := value.producer()) is not None:
-        path.insert(0, node)
-        value = node.inputs[0] if node.inputs and node.inputs[0] is not None else value
-        if op_of(node) in ("Gather", "GatherND"):
-            by_first_axis = not attribute(node, "axis") and not attribute(node, "batch_dims")
-            return Operand(value, tuple(path)) if by_first_axis and is_static(value) else None
-        if op_of(node) not in ("Transpose", "Identity", "Unsqueeze") and not keeps_values(node):
-            break
-    return None
+    gather = maker(skip(_keeps_matrices, value, path), "Gather", "GatherND")
+    if gather is None or attribute(gather, "axis") or attribute(gather, "batch_dims"):
+        return None
+    if not is_static(operand(gather, 0)):
+        return None
+    return Operand(operand(gather, 0), (gather, *reversed(path)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,20 +87,25 @@ class Product:
 
     def _matmul_axes(self, shape: tuple[int, ...]) -> str:
         node = self.node
-        weights_flag, data_flag = ("transA", "transB") if self.data_index else ("transB", "transA")
+        flags = ("transA", "transB")
+        data_flag, weights_flag = flags[self.data_index], flags[1 - self.data_index]
         scaled = attribute(node, "alpha", 1.0) != 1 or (self.bias is not None and attribute(node, "beta", 1.0) != 1)
         if scaled or any(attribute(node, flag) for flag in (data_flag, "transBatchA", "transBatchB")):
             raise Mismatch(f"{describe(node)} scales or transposes its data", _PLAIN_PRODUCT, node)
         # A wrong count here changes the shape of the miniature's operand, so the proof fails.
         flips = self.data_index + attribute(node, weights_flag, 0)
         flips += sum(_swaps_last_axes(step) for step in self.weights.path)
-        return "".join("1" if size == 1 else "e" for size in shape[:-2]) + ("nk" if flips % 2 else "kn")
+        leading = "".join("1" if size == 1 else "e" for size in shape[:-2])
+        if flips % 2:
+            return leading + "nk"
+        return leading + "kn"
 
     def _einsum_axes(self, shape: tuple[int, ...]) -> str:
-        data, weights, result = self.subscripts
+        data, letters, result = self.subscripts
         if any(_swaps_last_axes(step) for step in self.weights.path):
             return ""
-        letters = weights[-2:] if self.weights.path else weights
+        if self.weights.path:
+            letters = letters[-2:]
         fresh = [letter for letter in letters if letter not in data]
         axes = ["k" if letter not in result else "e" for letter in letters]
         if fresh:  # of two new axes, the later one in the result holds the features
@@ -121,20 +123,25 @@ class Product:
             pieces, axes = [whole.taken(axis, index) for index in range(whole.shape[axis])], axes.replace("e", "")
         else:
             pieces = [weight_of(self.weights.anchor)]
-        return tuple(map(_as_rows_by_columns(axes), pieces))
+        return tuple(_as_rows_by_columns(piece, axes) for piece in pieces)
 
 
-def _as_rows_by_columns(axes: str) -> Callable[[Weight], Weight]:
-    def arrange(weight: Weight) -> Weight:
-        if "1" in axes:
-            weight = weight.reshaped(weight.shape[-2:])
-        return weight if axes.endswith("nk") else weight.transposed((1, 0))
+def _as_rows_by_columns(weight: Weight, axes: str) -> Weight:
+    if "1" in axes:
+        weight = weight.reshaped(weight.shape[-2:])
+    if axes.endswith("nk"):
+        return weight
+    return weight.transposed((1, 0))
 
-    return arrange
+
+def _keeps_matrices(node: ir.Node) -> bool:
+    return op_of(node) in ("Transpose", "Identity", "Unsqueeze") or keeps_values(node)
 
 
 def _swaps_last_axes(node: ir.Node) -> bool:
-    order = attribute(node, "perm", (1, 0)) if node.op_type == "Transpose" else (0, 1)
+    if node.op_type != "Transpose":
+        return False
+    order = attribute(node, "perm", (1, 0))
     return len(order) > 1 and order[-1] < order[-2]
 
 
@@ -146,4 +153,6 @@ def product_of(value: ir.Value) -> Product | None:
     left, right = operand_of(operand(node, 0)), operand_of(operand(node, 1))
     if right is not None and not is_static(operand(node, 0)):
         return Product(node, 0, right)
-    return Product(node, 1, left) if left is not None and right is None else None
+    if left is not None and right is None:
+        return Product(node, 1, left)
+    return None

@@ -17,6 +17,7 @@ from onnx_qmoe.rules.graph.constants import axes_of, integer, integers, stored
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     attribute,
+    axis_of,
     maker,
     memoized,
     op_of,
@@ -43,8 +44,11 @@ _TYPED_BY_INPUT = {"Where": 1, "OneHot": 2, "CastLike": 1, "DequantizeLinear": 1
 
 def _declared(value: ir.Value) -> Dims | None:
     tensor = stored(value)
-    shape = value.shape if tensor is None else tensor.shape
-    return None if shape is None else tuple(size if isinstance(size, int) and size >= 0 else None for size in shape)
+    if tensor is not None:
+        return tuple(tensor.shape.numpy())
+    if value.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
 
 
 def dims(value: ir.Value) -> Dims | None:
@@ -70,9 +74,13 @@ def dtype_of(value: ir.Value) -> ir.DataType | None:
     known, passed = _types_in(value.graph), []
     found: ir.Value | ir.DataType | None = value
     while isinstance(found, ir.Value):
+        if found in known:
+            found = known[found]
+            break
         passed.append(found)
-        found = known[found] if found in known else _type_or_its_source(found)
-    known.update(dict.fromkeys(passed, found))
+        found = _type_or_its_source(found)
+    for each in passed:
+        known[each] = found
     return found
 
 
@@ -85,8 +93,9 @@ def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
     tensor, node, declared = stored(value), value.producer(), value.dtype
     if tensor is not None:
         return tensor.dtype
-    if declared is not None or node is None or (op := node.op_type) in ("If", "Loop", "Scan") or not node.inputs:
+    if declared is not None or node is None or node.op_type in ("If", "Loop", "Scan") or not node.inputs:
         return declared
+    op = node.op_type
     if op == "Cast" or "output_dtype" in node.attributes.data:
         return ir.DataType(attribute(node, "to", attribute(node, "output_dtype")))
     if op in _INDEXING or (op == "TopK" and value.index() == 1):
@@ -129,25 +138,36 @@ def _inferred(graph: ir.Graph) -> dict[ir.Value, Dims | None]:
     return found
 
 
+def _broadcast_size(sizes: Dims) -> int | None:
+    for size in sizes:
+        if size not in (1, None):
+            return size
+    return None if None in sizes else 1
+
+
 @functools.lru_cache(maxsize=1024)
 def _broadcast(*shapes: Dims) -> Dims:
     columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
-    merged = [next((s for s in sizes if s not in (1, None)), None if None in sizes else 1) for sizes in columns]
-    return tuple(reversed(merged))
+    return tuple(map(_broadcast_size, columns))[::-1]
 
 
 def _sizes(value: ir.Value, lookup: Lookup) -> Dims | None:
     """The contents of a shape vector, with None for each computed entry."""
-    if (listed := integers(value)) is not None:
+    listed, measure, joined = integers(value), maker(value, "Shape"), maker(value, "Concat")
+    if listed is not None:
         return tuple(size if size > 0 else None for size in listed)
-    if node := maker(value, "Shape"):
-        known = lookup(operand(node, 0))
-        return None if known is None else known[attribute(node, "start", 0) : attribute(node, "end")]
-    if node := maker(value, "Concat"):
-        parts = [_sizes(part, lookup) for part in operands(node)]
-        return None if None in parts else tuple(size for part in parts for size in part or ())
+    if measure is not None:
+        known = lookup(operand(measure, 0))
+        return known and known[attribute(measure, "start", 0) : attribute(measure, "end")]
+    if joined is not None:
+        parts = [_sizes(part, lookup) for part in operands(joined)]
+        if None in parts:
+            return None
+        return tuple(size for part in parts for size in part or ())
     known = lookup(value)
-    return (None,) * known[0] if known and known[0] is not None and known[0] < 64 else None
+    if not known or known[0] is None or known[0] >= 64:
+        return None
+    return (None,) * known[0]
 
 
 def _with(shape: Dims, axis: int, *sizes: int | None) -> Dims:
@@ -157,56 +177,93 @@ def _with(shape: Dims, axis: int, *sizes: int | None) -> Dims:
 
 def _infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     op, shapes = node.op_type, [lookup(value) for value in node.inputs if value is not None]
+    if op in _BROADCASTING:
+        return _infer_broadcast(node, shapes)
     if op in ("Reshape", "ConstantOfShape"):
         return _sizes(operands(node)[-1], lookup)
+    if op in ("Gemm", "FusedGemm") and shapes[1]:
+        return (None, shapes[1][1 - attribute(node, "transB", 0)])
+    if op in ("Gemm", "FusedGemm", "Flatten"):
+        return (None, None)
+    first = shapes[0]
+    if op == "Shape":
+        return (None if first is None else len(_sizes(node.outputs[0], lookup) or ()),)
+    if op in _SAME_SHAPE or first is None:
+        return first
     if op == "Expand":
         target = _sizes(operand(node, 1), lookup)
-        return None if target is None or shapes[0] is None else _broadcast(target, shapes[0])
-    if op in ("Gemm", "FusedGemm", "Flatten"):
-        return (None, None if op == "Flatten" or not shapes[1] else shapes[1][1 - attribute(node, "transB", 0)])
-    if op in _BROADCASTING:
-        known = [shape for shape in shapes if shape is not None]
-        if len(known) == len(shapes):
-            return _broadcast(*known)
-        # An operand of unknown rank is taken to be no larger than another computed one.
-        computed = any(s is not None and stored(v) is None for v, s in zip(operands(node), shapes, strict=True))
-        return _broadcast(*known, (None,) * max(map(len, known))) if computed else None
-    if op == "Shape":
-        return (None if shapes[0] is None else len(_sizes(node.outputs[0], lookup) or ()),)
-    if op in _SAME_SHAPE or shapes[0] is None:
-        return shapes[0]
-    return _infer_from_first(node, shapes[0], shapes[1] if len(shapes) > 1 else None, shapes)
-
-
-def _infer_from_first(node: ir.Node, first: Dims, second: Dims | None, shapes: list[Dims | None]) -> Dims | None:
-    op = node.op_type
-    if op == "MatMul" and second is not None and min(len(first), len(second)) >= 2:
-        return (*_broadcast(first[:-2], second[:-2]), first[-2], second[-1])
-    if op == "TopK":
-        return _with(first, attribute(node, "axis", -1), integer(operand(node, 1)))
-    if op == "Split":
-        return _with(first, attribute(node, "axis", 0), None)
-    if op == "Slice":
-        sliced = integers(optional_operand(node, 3)) or range(len(first))
-        return tuple(None if a in sliced or a - len(first) in sliced else size for a, size in enumerate(first))
-    if op == "Transpose":
-        return tuple(first[axis] for axis in attribute(node, "perm", range(len(first))[::-1]))
+        return None if target is None else _broadcast(target, first)
     if op == "Concat":
-        sizes = [shape[attribute(node, "axis")] if shape else None for shape in shapes]
-        return _with(first, attribute(node, "axis"), None if None in sizes else sum(filter(None, sizes)))
-    if op == "Gather" and second is not None:
-        return _with(first, attribute(node, "axis", 0), *second)
+        return _infer_concat(node, first, shapes)
+    if op in ("MatMul", "Gather", "GatherND", "GatherElements"):
+        return None if shapes[1] is None else _infer_from_two(node, first, shapes[1])
+    return _infer_from_one(node, first)
+
+
+def _infer_broadcast(node: ir.Node, shapes: list[Dims | None]) -> Dims | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) == len(shapes):
+        return _broadcast(*known)
+    # An operand of unknown rank is taken to be no larger than another computed one.
+    if any(shape is not None and stored(value) is None for value, shape in zip(operands(node), shapes, strict=True)):
+        return _broadcast(*known, (None,) * max(map(len, known)))
+    return None
+
+
+def _infer_concat(node: ir.Node, first: Dims, shapes: list[Dims | None]) -> Dims:
+    axis, total = attribute(node, "axis"), 0
+    for shape in shapes:
+        if not shape or shape[axis] is None:
+            return _with(first, axis, None)
+        total += shape[axis]
+    return _with(first, axis, total)
+
+
+def _infer_from_two(node: ir.Node, first: Dims, second: Dims) -> Dims | None:
+    op = node.op_type
+    if op == "MatMul" and min(len(first), len(second)) >= 2:
+        return (*_broadcast(first[:-2], second[:-2]), first[-2], second[-1])
+    if op == "Gather":
+        return _with(first, axis_of(node), *second)
     if op == "GatherND" and second and second[-1] and not attribute(node, "batch_dims"):
         return (*second[:-1], *first[second[-1] :])
     if op == "GatherElements":
         return second
-    if op == "OneHot" and attribute(node, "axis", -1) in (-1, len(first)):
+    return None
+
+
+def _infer_from_one(node: ir.Node, first: Dims) -> Dims | None:
+    op = node.op_type
+    if op == "TopK":
+        return _with(first, axis_of(node), integer(operand(node, 1)))
+    if op == "Split":
+        return _with(first, axis_of(node), None)
+    if op == "Slice":
+        for axis in integers(optional_operand(node, 3)) or range(len(first)):
+            first = _with(first, axis, None)
+        return first
+    if op == "Transpose":
+        return tuple(first[axis] for axis in attribute(node, "perm", range(len(first))[::-1]))
+    if op == "OneHot" and axis_of(node) in (-1, len(first)):
         return (*first, integer(operand(node, 1)))
-    axes = [attribute(node, "axis", 0)] if op == "ArgMax" else axes_of(node)
-    if op == "Unsqueeze" and axes:
+    if op == "ArgMax":
+        return _reduced(first, [axis_of(node)], attribute(node, "keepdims", 1))
+    if op not in ("Unsqueeze", "Squeeze") and not op.startswith("Reduce"):
+        return None
+    axes = axes_of(node)
+    if not axes:
+        return None
+    if op == "Unsqueeze":
         rank, kept = len(first) + len(axes), iter(first)
         return tuple(1 if axis in axes or axis - rank in axes else next(kept, None) for axis in range(rank))
-    if (op in ("Squeeze", "ArgMax") or op.startswith("Reduce")) and axes:
-        left = (1,) if op != "Squeeze" and attribute(node, "keepdims", 1) else ()
-        return tuple(s for a, size in enumerate(first) for s in (left if {a, a - len(first)} & {*axes} else (size,)))
-    return None
+    return _reduced(first, axes, op != "Squeeze" and attribute(node, "keepdims", 1))
+
+
+def _reduced(shape: Dims, axes: list[int], keepdims: bool) -> Dims:
+    sizes: list[int | None] = []
+    for axis, size in enumerate(shape):
+        if axis not in axes and axis - len(shape) not in axes:
+            sizes.append(size)
+        elif keepdims:
+            sizes.append(1)
+    return tuple(sizes)

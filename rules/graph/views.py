@@ -24,7 +24,9 @@ def _simplest(offsets: np.ndarray) -> Axis:
 
 
 def listed(axis: Axis) -> np.ndarray:
-    return np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis
+    if isinstance(axis, range):
+        return np.arange(axis.start, axis.stop, axis.step)
+    return axis
 
 
 def _merge(outer: Axis, inner: Axis) -> Axis:
@@ -80,7 +82,8 @@ class View:
         axes = list(self.axes)
         if isinstance(index, int):
             return View(self.tensor, self.offset + int(axes.pop(axis)[index]), tuple(axes))
-        if isinstance(offsets := axes[axis], range) and isinstance(index, slice):
+        offsets = axes[axis]
+        if isinstance(offsets, range) and isinstance(index, slice):
             axes[axis] = offsets[index]
         else:
             axes[axis] = _simplest(listed(offsets)[index])
@@ -129,7 +132,9 @@ class Weight:
 
     @property
     def views(self) -> tuple[View, ...]:
-        return (self.values, *self.scales, *([self.zero] if self.zero else []))
+        if self.zero is None:
+            return (self.values, *self.scales)
+        return (self.values, *self.scales, self.zero)
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -13,6 +13,7 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     attribute,
+    contents_read,
     describe,
     maker,
     memoized,
@@ -40,48 +41,54 @@ def _is_static(value: ir.Value, depth: int) -> bool:
         return True
     if node is None or not depth or not node.inputs or node.op_type in ("If", "Loop", "MatMul", "Gemm"):
         return False
-    return all(_is_static(source, depth - 1) for source in operands(node)[: 1 if node.op_type == "CastLike" else None])
+    return all(source is None or _is_static(source, depth - 1) for source in contents_read(node))
 
 
 @memoized
 def weight_of(value: ir.Value) -> Weight:
     """A view of a static value. Raises Mismatch for a computation that is no view."""
-    if (tensor := stored(value)) is not None:
+    tensor = stored(value)
+    if tensor is not None:
         return Weight(View.of(tensor))
     node = value.producer()
     assert node is not None
-    if op_of(node) == "SequenceAt" and (cut := maker(node.inputs[0], "SplitToSequence")):
+    cut = maker(operand(node, 0), "SplitToSequence")
+    if op_of(node) == "SequenceAt" and cut is not None:
         return _sequence_item(cut, integers(node.inputs[1]))
-    if (step := _STEPS.get(op_of(node))) is None:
+    if op_of(node) not in _STEPS:
         raise Mismatch(f"its weights are computed by {describe(node)}", _FOLD_FIRST, node)
     try:
-        return step(node, weight_of(operand(node, 0)), value)
+        return _STEPS[op_of(node)](node, weight_of(operand(node, 0)), value)
     except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
         raise Mismatch(f"its weights cannot be read through {describe(node)}: {error}", _FOLD_FIRST, node) from None
 
 
 def slices_of(value: ir.Value) -> list[Weight]:
     """The value cut along its first axis; a stack of separately stored tensors is no single view."""
-    if (node := maker(value, "Concat")) and attribute(node, "axis") == 0:
-        return [piece for part in operands(node) for piece in slices_of(part)]
-    if (node := maker(value, "Transpose")) and attribute(node, "perm", [1])[0] == 0:
-        order = [axis - 1 for axis in attribute(node, "perm")[1:]]
-        return [piece.transposed(order) for piece in slices_of(operand(node, 0))]
+    stack, transpose = maker(value, "Concat"), maker(value, "Transpose")
+    if stack is not None and attribute(stack, "axis") == 0:
+        return [piece for part in operands(stack) for piece in slices_of(part)]
+    if transpose is not None and attribute(transpose, "perm", [1])[0] == 0:
+        order = [axis - 1 for axis in attribute(transpose, "perm")[1:]]
+        return [piece.transposed(order) for piece in slices_of(operand(transpose, 0))]
     whole = weight_of(value)
     return [whole.taken(0, index) for index in range(whole.shape[0])]
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
-    if maker(value, "Concat") or ((node := maker(value, "Transpose")) and maker(node.inputs[0], "Concat")):
+    transpose = maker(value, "Transpose")
+    if maker(value, "Concat") or (transpose is not None and maker(transpose.inputs[0], "Concat")):
         pieces = slices_of(value)
         return (len(pieces), *pieces[0].shape)
     return weight_of(value).shape
 
 
 def _known(value: ir.Value | None) -> list[int]:
-    if (node := maker(value, *MEASURES)) and not node.attributes:
-        return list(weight_of(operand(node, 0)).shape)
-    if (numbers := integers(value)) is None:
+    measure = maker(value, *MEASURES)
+    if measure is not None and not measure.attributes:
+        return list(weight_of(operand(measure, 0)).shape)
+    numbers = integers(value)
+    if numbers is None:
         raise ValueError("its sizes are computed")
     return numbers
 
@@ -115,8 +122,8 @@ def _gather(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
 
 
 def _split(node: ir.Node, weight: Weight, output: ir.Value) -> Weight:
-    axis, index = attribute(node, "axis", 0), output.index() or 0
-    if (listed := optional_operand(node, 1)) is None and "split" not in node.attributes:
+    axis, index, listed = attribute(node, "axis", 0), output.index() or 0, optional_operand(node, 1)
+    if listed is None and "split" not in node.attributes:
         size = -(-weight.shape[axis] // len(node.outputs))
         return weight.taken(axis, slice(index * size, (index + 1) * size))
     sizes = attribute(node, "split") or _known(listed)
@@ -137,8 +144,11 @@ def _sequence_item(cut: ir.Node, position: list[int] | None) -> Weight:
 
 def _slice(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
     starts, stops = _known(operand(node, 1)), _known(operand(node, 2))
-    axes = _known(node.inputs[3]) if optional_operand(node, 3) is not None else range(len(starts))
-    steps = _known(node.inputs[4]) if optional_operand(node, 4) is not None else [1] * len(starts)
+    axes, steps = list(range(len(starts))), [1] * len(starts)
+    if optional_operand(node, 3) is not None:
+        axes = _known(node.inputs[3])
+    if optional_operand(node, 4) is not None:
+        steps = _known(node.inputs[4])
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         weight = weight.taken(axis, slice(start, stop, step))
     return weight
@@ -151,20 +161,22 @@ def _plain(weight: Weight) -> View:
 
 
 def _dequantize(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
-    axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
+    rank, block = len(weight.shape), attribute(node, "block_size", 0)
 
     def spread(view: View) -> View:
         if math.prod(view.shape) == 1:
             return view.reshaped(()).spread(weight.shape)
-        if block:
-            return view.spread(weight.shape, [block if a == axis % len(weight.shape) else 1 for a in range(rank)])
-        return view.reshaped((*view.shape, *[1] * (rank - 1 - axis % rank))).spread(weight.shape)
+        axis = attribute(node, "axis", 1) % rank
+        if not block:
+            return view.reshaped((*view.shape, *[1] * (rank - 1 - axis))).spread(weight.shape)
+        blocks = [1] * rank
+        blocks[axis] = block
+        return view.spread(weight.shape, blocks)
 
-    rank, zero = len(weight.shape), optional_operand(node, 2)
-    scale = weight_of(operand(node, 1))  # NVFP4 dequantizes its scales too
+    scale, zero = weight_of(operand(node, 1)), optional_operand(node, 2)  # NVFP4 dequantizes its scales too
     if scale.zero is not None:
         raise ValueError("its scales have zero points")
-    offset = spread(_plain(weight_of(zero))) if zero is not None else None
+    offset = None if zero is None else spread(_plain(weight_of(zero)))
     return Weight(_plain(weight), offset, tuple(map(spread, scale.views)))
 
 

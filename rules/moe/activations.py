@@ -7,19 +7,18 @@ and each factor is looked up on its own.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import is_about, scalar
+from onnx_qmoe.rules.graph.constants import scalar
 from onnx_qmoe.rules.graph.nodes import attribute, maker, op_of, operand, operands, optional_operand
-from onnx_qmoe.rules.graph.patterns import Piece
 from onnx_qmoe.rules.graph.plumbing import through_no_ops
-from onnx_qmoe.rules.moe.layer import Activation
+from onnx_qmoe.rules.moe.gates import GATES
+from onnx_qmoe.rules.moe.layer import Activation, Function
 
 _MOST_FACTORS = 8
 _NO_BOUND = 65504  # exporters write a type's extreme for a side that is not clipped
-_CUBIC, _TANH_SCALE = 0.044715, math.sqrt(2 / math.pi)
 
 
 class Feed(NamedTuple):
@@ -36,57 +35,13 @@ class Match(NamedTuple):
 
 
 class _Factor(NamedTuple):
-    function: Any
+    function: Function
     feed: Feed
     alpha: float = 1.0
     needs: float | None = None  # if set, it is a function only when multiplied by its argument and by this
 
 
-def _tanh_constants(one: ir.Value, scale: ir.Value, cubic: ir.Value, three: ir.Value | None = None, **_: Any) -> bool:
-    cubed = three is None or is_about(three, 3)
-    return cubed and is_about(one, 1) and is_about(scale, _TANH_SCALE) and is_about(cubic, _CUBIC)
-
-
-# Factors that make a function once multiplied by `g` and by the number given.
-_GATES = (
-    (
-        "silu",
-        1.0,
-        Piece("Sigmoid", lambda op, g, alpha: op.Sigmoid(op.Mul(g, alpha)), lambda g, alpha: bool(scalar(alpha))),
-    ),
-    ("silu", 1.0, Piece("Sigmoid", lambda op, g: op.Sigmoid(g))),
-    (
-        "gelu",
-        0.5,
-        Piece(
-            "Add",
-            lambda op, g, root, one: op.Add(op.Erf(op.Div(g, root)), one),
-            lambda g, root, one: is_about(root, math.sqrt(2)) and is_about(one, 1),
-        ),
-    ),
-    (
-        "gelu",
-        0.5,
-        Piece(
-            "Add",
-            lambda op, g, root, one: op.Add(op.Erf(op.Mul(g, root)), one),
-            lambda g, root, one: is_about(root, math.sqrt(0.5)) and is_about(one, 1),
-        ),
-    ),
-    *(
-        ("gelu_tanh", 0.5, Piece("Add", spelling, _tanh_constants))
-        for spelling in (
-            lambda op, g, one, scale, cubic, three: op.Add(
-                op.Tanh(op.Mul(scale, op.Add(g, op.Mul(cubic, op.Pow(g, three))))), one
-            ),
-            lambda op, g, one, scale, cubic: op.Add(
-                op.Tanh(op.Mul(scale, op.Add(g, op.Mul(cubic, op.Mul(g, op.Mul(g, g)))))), one
-            ),
-        )
-    ),
-)
-
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Function] = {
     "Relu": "relu",
     "Gelu": "gelu",
     "Swish": "silu",
@@ -100,65 +55,104 @@ _FUNCTIONS = {
 def _flatten(value: ir.Value, seen: list[ir.Node], budget: int = _MOST_FACTORS) -> list[ir.Value]:
     value = through_no_ops(value, seen)
     node = maker(value, "Mul", "Pow")
-    if node is None or not budget or (node.op_type == "Pow" and scalar(node.inputs[1]) != 2):
+    if node is None or not budget:
         return [value]
+    sides = operands(node)
+    if node.op_type == "Pow":
+        if scalar(node.inputs[1]) != 2:
+            return [value]
+        sides = [sides[0], sides[0]]
     seen.append(node)
-    sides = operands(node) if node.op_type == "Mul" else [operand(node, 0)] * 2
     return [factor for side in sides for factor in _flatten(side, seen, budget // 2)]
+
+
+def _single_operator(node: ir.Node, seen: list[ir.Node]) -> _Factor:
+    seen.append(node)
+    feed = Feed(through_no_ops(operand(node, 0), seen))
+    if optional_operand(node, 1) is not None:  # a bias
+        feed = feed._replace(fused_into=node)
+    if attribute(node, "approximate") == "tanh":
+        return _Factor("gelu_tanh", feed)
+    if node.op_type == "QuickGelu":
+        return _Factor("silu", feed, attribute(node, "alpha", 1.702))
+    return _Factor(_FUNCTIONS[op_of(node)], feed, attribute(node, "alpha", 1.0))
 
 
 def _factor(value: ir.Value, seen: list[ir.Node]) -> _Factor | None:
     node = value.producer()
     if node is None:
         return None
-    if op_of(node) == "com.microsoft.FusedGemm":
-        return _Factor("relu", Feed(value, node)) if attribute(node, "activation") == "Relu" else None
-    if function := _FUNCTIONS.get(op_of(node)):
-        seen.append(node)
-        feed = Feed(through_no_ops(operand(node, 0), seen), node if optional_operand(node, 1) is not None else None)
-        alpha = attribute(node, "alpha", 1.702 if node.op_type == "QuickGelu" else 1.0)
-        return _Factor("gelu_tanh" if attribute(node, "approximate") == "tanh" else function, feed, alpha)
-    for function, needs, piece in _GATES:
-        if found := piece.match(value):
+    if op_of(node) == "com.microsoft.FusedGemm" and attribute(node, "activation") == "Relu":
+        return _Factor("relu", Feed(value, node))
+    if op_of(node) in _FUNCTIONS:
+        return _single_operator(node, seen)
+    for gate in GATES:
+        found = gate.match(value)
+        if found:
             seen += found["nodes"]
-            return _Factor(function, Feed(through_no_ops(found["g"], seen)), scalar(found.get("alpha")) or 1.0, needs)
+            feed = Feed(through_no_ops(found["g"], seen))
+            return _Factor(gate.function, feed, scalar(found.get("alpha")) or 1.0, gate.factor)
     return None
 
 
-def _with_scalar(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+def _with_scalar(node: ir.Node) -> tuple[ir.Value, float] | None:
     """A binary node's computed operand and its constant one."""
-    for data, number in (node.inputs, node.inputs[::-1]) if node is not None and len(node.inputs) == 2 else ():
-        if data is not None and (found := scalar(number)) is not None:
-            return data, found
+    if len(node.inputs) != 2:
+        return None
+    for data, other in (node.inputs, node.inputs[::-1]):
+        number = scalar(other)
+        if data is not None and number is not None:
+            return data, number
     return None
+
+
+def _clamp(node: ir.Node) -> tuple[ir.Value, float, float] | None:
+    """What a Clip, Min or Max clamps, and its bounds, if they are constant."""
+    if node.op_type == "Clip":
+        limits = [-math.inf, math.inf]
+        for index, side in enumerate(node.inputs[1:3]):
+            number = scalar(side)
+            if number is not None:
+                limits[index] = number
+            elif side is not None:
+                return None
+        return operand(node, 0), limits[0], limits[1]
+    found = _with_scalar(node)
+    if found is None:
+        return None
+    if node.op_type == "Min":
+        return found[0], -math.inf, found[1]
+    return found[0], found[1], math.inf
 
 
 def _unclamped(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float, float]:
     """What is clamped, and the bounds."""
     low, high = -math.inf, math.inf
     while node := maker(value, "Clip", "Min", "Max"):
-        if node.op_type == "Clip":
-            sides = zip((optional_operand(node, 1), optional_operand(node, 2)), (-math.inf, math.inf), strict=True)
-            bottom, top = (default if side is None else scalar(side) for side, default in sides)
-            inner = operand(node, 0)
-        elif found := _with_scalar(node):
-            inner, bound = found
-            bottom, top = (-math.inf, bound) if node.op_type == "Min" else (bound, math.inf)
-        else:
-            break
-        if bottom is None or top is None:
+        clamp = _clamp(node)
+        if clamp is None:
             break
         seen.append(node)
-        value, low, high = through_no_ops(inner, seen), max(low, bottom), min(high, top)
-    return value, low if low > -_NO_BOUND else -math.inf, high if high < _NO_BOUND else math.inf
+        value, low, high = through_no_ops(clamp[0], seen), max(low, clamp[1]), min(high, clamp[2])
+    if low <= -_NO_BOUND:
+        low = -math.inf
+    if high >= _NO_BOUND:
+        high = math.inf
+    return value, low, high
+
+
+def _unshifted(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float]:
+    """What a number is added to, and the number."""
+    shift = maker(value, "Add")
+    found = None if shift is None else _with_scalar(shift)
+    if shift is None or found is None:
+        return value, 0.0
+    seen.append(shift)
+    return through_no_ops(found[0], seen), found[1]
 
 
 def _gated(factor: _Factor, up: ir.Value, seen: list[ir.Node]) -> Match | None:
-    beta = 0.0
-    if found := _with_scalar(shift := maker(up, "Add")):
-        assert shift is not None
-        seen.append(shift)
-        up, beta = through_no_ops(found[0], seen), found[1]
+    up, beta = _unshifted(up, seen)
     gate, gate_low, limit = _unclamped(factor.feed.value, seen)
     up, up_low, up_high = _unclamped(up, seen)
     clamped_before_bias = factor.feed.fused_into is not None and gate is not factor.feed.value
@@ -172,12 +166,15 @@ def match_activation(value: ir.Value, seen: list[ir.Node]) -> Match | None:
     """The activation that gives this value. Every node that it accounts for is added to `seen`."""
     number, functions, plain = 1.0, [], []
     for part in _flatten(value, seen):
-        if (found := scalar(part)) is not None:
-            number *= found
-        elif factor := _factor(part, seen):
-            functions.append(factor)
-        else:
+        constant_factor = scalar(part)
+        if constant_factor is not None:
+            number *= constant_factor
+            continue
+        function = _factor(part, seen)
+        if function is None:
             plain.append(part)
+        else:
+            functions.append(function)
     if len(functions) == 2 and functions[0] == functions[1] and functions[0].function == "relu" and not plain:
         functions = [functions[0]._replace(function="relu2")]
     if len(functions) != 1 or number != (functions[0].needs or 1.0):
@@ -189,4 +186,6 @@ def match_activation(value: ir.Value, seen: list[ir.Node]) -> Match | None:
         plain.remove(factor.feed.value)
     if not plain:
         return Match(Activation(factor.function, False, factor.alpha), None, factor.feed)
-    return _gated(factor, plain[0], seen) if len(plain) == 1 else None
+    if len(plain) > 1:
+        return None
+    return _gated(factor, plain[0], seen)

@@ -75,7 +75,7 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
         reason = f"its experts are weighted by '{weights[0].name}' and also by '{weights[1].name}'"
         raise Mismatch(reason, "multiply the factors together in the router", weights[1].producer() or last)
     scales_input = any(weighting_of(factor).weights for factor in input_factors)
-    routing = routing_of(claim.choice, claim.dense, next(iter(weights), None), len(experts), scales_input)
+    routing = routing_of(claim.choice, claim.kind, next(iter(weights), None), len(experts), scales_input)
 
     dispatched = {node for dispatch in dispatches for node in dispatch.nodes}
     named = {*products, *combine.nodes, *dispatched}
@@ -84,7 +84,9 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
     for projection in (projection for core in cores for projection in core.projections):
         fed.update({(bias.node, bias.slot): bias.operand for bias in projection.biases})
     outer_terms = [term for term in combine.addends if term.producer() not in dispatched]
-    carriers = [x, *weights, *outer_terms, *([routing.choice] if claim.dense else [])]
+    carriers = [x, *weights, *outer_terms]
+    if routing.kind == "mask":
+        carriers.append(routing.choice)
     inputs = list(dict.fromkeys([x, routing.choice, *carriers]))
     cuts = {node for core in cores if core.up.rows is not None for node in core.nodes if node.op_type == "Slice"}
     return MoeLayer(
@@ -130,7 +132,7 @@ def _in_order(members: Sequence[Member]) -> list[Expert]:
     if len(by_number) < len(numbered):
         twice = Counter(number for number, _ in numbered).most_common(1)[0][0]
         raise Mismatch(f"several branches are routed as expert {twice}", LEAVE_IN_FLOAT, node)
-    count = router_width(claim.choice, claim.dense) or claim.depth or max(by_number) + 1
+    count = router_width(claim.choice, claim.kind) or claim.depth or max(by_number) + 1
     if sorted(by_number) != list(range(count)):
         reason = f"the router chooses among {count} experts, but the graph holds {len(by_number)}"
         missing = [str(number) for number in range(count) if number not in by_number]

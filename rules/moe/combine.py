@@ -47,12 +47,12 @@ def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
     """What the node does to those of its inputs that come from the experts."""
     op, inputs = op_of(node), operands(node)
     others = [value for value in inputs if value not in stream]
-    if only_moves(node) or op in GATHERS or op in ("Slice", "Split", "ReduceSum"):
-        return Step(sums=op == "ReduceSum") if others == inputs[1:] else None
     if op in ("Add", "Sum"):
         return Step(sums=True, terms=others)
-    if op in ("Mul", "MatMul", "Einsum"):
-        return Step(sums=op != "Mul", factors=others) if len(others) == len(inputs) - 1 else None
+    if op in ("Mul", "MatMul", "Einsum") and len(others) == len(inputs) - 1:
+        return Step(sums=op != "Mul", factors=others)
+    if (only_moves(node) or op in GATHERS or op in ("Slice", "Split", "ReduceSum")) and others == inputs[1:]:
+        return Step(sums=op == "ReduceSum")
     if op == "Concat":
         return Step()
     if op in SCATTERS and inputs[1] not in stream and attribute(node, "reduction", "none") in ("none", "add"):
@@ -63,12 +63,20 @@ def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
     return None
 
 
+def _next_step(value: ir.Value) -> tuple[ir.Node, Step] | None:
+    """Any other reader is for `combine_of` to object to, by name."""
+    for node in readers(value):
+        step = step_of(node, {value})
+        if step is not None:
+            return node, step
+    return None
+
+
 def first_steps(output: ir.Value) -> tuple[list[ir.Value], int | None]:
     """What multiplies one core's output before it joins a sum, and its place in a Concat on the way."""
     factors: list[ir.Value] = []
     value, place = output, None
-    # Any other user is for `combine_of` to object to, by name.
-    while found := next(((node, step) for node in readers(value) if (step := step_of(node, {value}))), None):
+    while found := _next_step(value):
         node, step = found
         factors += step.factors
         if node.op_type == "Concat" and len(node.inputs) > 1:
@@ -102,13 +110,15 @@ def combine_of(outputs: Sequence[ir.Value]) -> Combine:
         _, node = heapq.heappop(queue)
         if found.nodes and node is found.nodes[-1]:
             continue
-        if not (step := step_of(node, stream)):
+        step = step_of(node, stream)
+        if step is None:
             raise _not_a_sum(node, waiting)
         found.nodes.append(node)
         found.factors.extend(step.factors)
         for term in (term for term in step.terms if filling(term) != 0):
             # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
-            if (gather := maker(term, *GATHERS)) and index_origins(operand(gather, 1)):
+            gather = maker(term, *GATHERS)
+            if gather is not None and index_origins(operand(gather, 1)):
                 found.nodes.insert(-1, gather)
             else:
                 found.addends.append(term)
@@ -140,8 +150,8 @@ def _with_last_touches(found: Combine) -> Combine:
     """Take in the Squeeze of a summed axis that was kept, and the Cast back from a float32 sum."""
     last = found.nodes[-1]
     kept_axis = last.op_type == "MatMul" or (last.op_type == "ReduceSum" and attribute(last, "keepdims", 1))
-    while not found.y.is_graph_output() and len(following := found.y.consumers()) == 1:
-        node = following[0]
+    while not found.y.is_graph_output() and len(found.y.consumers()) == 1:
+        node = found.y.consumers()[0]
         inside = node.graph is last.graph and operand(node, 0) is found.y
         if not inside or not (keeps_values(node) or (kept_axis and keeps_order(node))):
             break

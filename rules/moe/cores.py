@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -47,8 +48,14 @@ class Projection:
 
     @property
     def biases(self) -> list[Bias]:
-        own = [(product.node, product.bias and operand_of(product.bias)) for product in self.products]
-        return [Bias(node, 2, found) for node, found in own if found] + ([self.bias] if self.bias else [])
+        found = []
+        for product in self.products:
+            own = product.bias and operand_of(product.bias)
+            if own:
+                found.append(Bias(product.node, 2, own))
+        if self.bias is not None:
+            found.append(self.bias)
+        return found
 
     def linears(self) -> list[Linear]:
         matrices = [matrix for product in self.products for matrix in product.matrices]
@@ -59,10 +66,12 @@ class Projection:
             raise Mismatch(
                 f"what is added to {describe(node)} is not one bias vector an expert", "merge it into one bias", node
             )
-        rows = self.rows if isinstance(self.rows, slice) else slice(None)
-        if isinstance(self.rows, int):
-            rows = slice(self.rows * height // 2, (self.rows + 1) * height // 2)
-        return [Linear(matrix, vectors[e] if vectors else None, rows) for e, matrix in enumerate(matrices)]
+        rows = self.rows
+        if rows is None:
+            rows = slice(None)
+        elif isinstance(rows, int):
+            rows = slice(rows * height // 2, (rows + 1) * height // 2)
+        return [Linear(matrix, vector, rows) for matrix, vector in itertools.zip_longest(matrices, vectors)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +86,9 @@ class Core:
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
+        if self.gate is None:
+            return (self.up, self.down)
+        return (self.gate, self.up, self.down)
 
     @property
     def products(self) -> list[Product]:
@@ -98,43 +109,73 @@ class Core:
 
 def _half(value: ir.Value) -> tuple[slice | int, list[ir.Node]] | None:
     """Which features of a fused gate and up product the value takes. The proof checks the axis and the bounds."""
-    if (node := maker(value, "Split")) and len(node.outputs) == 2:
-        return value.index() or 0, [node]
-    if (node := maker(value, "SequenceAt")) and (split := maker(node.inputs[0], "SplitToSequence")):
-        return (integers(node.inputs[1]) or [0])[0] % 2, [node, split]
-    if node := maker(value, "Slice"):
+    node = maker(value, "Split", "SequenceAt", "Slice")
+    if node is None:
+        return None
+    if node.op_type == "Slice":
         starts, steps = integers(operand(node, 1)), integers(optional_operand(node, 4))
         if starts and steps and steps[-1] == 2:
             return slice(starts[-1], None, 2), [node]
         return int(not starts or starts[-1] != 0), [node]
-    return None
+    if node.op_type == "Split" and len(node.outputs) == 2:
+        return value.index() or 0, [node]
+    split = maker(node.inputs[0], "SplitToSequence")
+    if split is None:
+        return None
+    return (integers(node.inputs[1]) or [0])[0] % 2, [node, split]
 
 
-def _bias_of(node: ir.Node, data: ir.Value | None = None) -> Bias | None:
+def _bias_of(node: ir.Node | None, data: ir.Value | None = None) -> Bias | None:
+    if node is None:
+        return None
     for index, value in enumerate(operands(node)):
-        if value is not data and (found := operand_of(value)):
+        found = value is not data and operand_of(value)
+        if found:
             return Bias(node, index, found)
     return None
 
 
+def _joined_products(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[Product, ...]:
+    """The product that gives the value, or those that a Concat joins into it. Empty if anything else does."""
+    parts, joined = [value], maker(value, "Concat")
+    if joined is not None:
+        seen.append(joined)
+        parts = operands(joined)
+    products = []
+    for part in parts:
+        product = product_of(through_moves(part, seen))
+        if product is None or (product.node.op_type == "FusedGemm" and product.node is not feed.fused_into):
+            return ()
+        products.append(product)
+    return tuple(products)
+
+
 def _first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
-    value, rows, bias = through_moves(feed.value, seen), None, None
-    if half := _half(value):
+    value, rows = through_moves(feed.value, seen), None
+    half = _half(value)
+    if half is not None:
         rows, nodes = half
         seen += nodes
         value = through_moves(operand(nodes[-1], 0), seen)
     if feed.fused_into is not None and feed.fused_into is not value.producer():
-        if rows is not None or not (bias := _bias_of(feed.fused_into)):
+        bias = _bias_of(feed.fused_into)
+        if rows is not None or bias is None:
             return None
-    elif (add := maker(value, "Add")) and (bias := _bias_of(add)):
-        seen.append(add)
-        value = through_moves(operand(add, 1 - bias.slot), seen)
-    joined = maker(value, "Concat")
-    seen += [joined] if joined else []
-    products = [product_of(through_moves(part, seen)) for part in (operands(joined) if joined else [value])]
-    if not all(p and (p.node.op_type != "FusedGemm" or p.node is feed.fused_into) for p in products):
+    else:
+        bias = _bias_of(maker(value, "Add"))
+        if bias is not None:
+            seen.append(bias.node)
+            value = through_moves(operand(bias.node, 1 - bias.slot), seen)
+    products = _joined_products(value, feed, seen)
+    if not products:
         return None
-    return Projection(tuple(filter(None, products)), bias, rows)
+    return Projection(products, bias, rows)
+
+
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
+    if op_of(node) in GATHERS | CUTS or only_moves(node):
+        return operands(node)[:1]
+    return operands(node)
 
 
 @memoized
@@ -142,21 +183,23 @@ def upstream(value: ir.Value) -> tuple[tuple[Product, ...], bool]:
     """The nearest products before a value, and whether an attention comes first. Empty if they are far away."""
     found: list[Product] = []
     pending, seen = [value], {value}
-    while pending and len(seen) - len(found) < _LARGEST_ACTIVATION:
+    while pending:
+        if len(seen) - len(found) >= _LARGEST_ACTIVATION:
+            return (), False
         value = pending.pop()
-        node = value.producer()
-        if product := product_of(value):
+        node, product = value.producer(), product_of(value)
+        if product is not None:
             found.append(product)
         elif node is not None and (op_of(node) in PRODUCTS or "Attention" in node.op_type):
             return (), True
         elif node is not None and node.op_type not in MEASURES:
-            data = operands(node)[:1] if op_of(node) in GATHERS | CUTS or only_moves(node) else operands(node)
+            data = _data_inputs(node)
             if node.op_type == "Concat" and all(map(product_of, data)):
                 found += filter(None, map(product_of, data))
                 continue
             pending += [source for source in data if source not in seen and not is_static(source)]
             seen.update(pending)
-    return (() if pending else tuple(found)), False
+    return tuple(found), False
 
 
 def _through_row_picks(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
@@ -168,6 +211,22 @@ def _through_row_picks(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
     cuts = [node, *filter(None, [maker(node.inputs[0], "SplitToSequence")])]
     seen += cuts
     return through_moves(operand(cuts[-1], 0), seen)
+
+
+def _bias_after(value: ir.Value, seen: list[ir.Node]) -> Bias | None:
+    """The bias that is added to the value, perhaps after it has been moved."""
+    moves: list[ir.Node] = []
+    following = readers(value)
+    while len(following) == 1 and only_moves(following[0]) and following[0].inputs[0] is value:
+        moves.append(following[0])
+        value = following[0].outputs[0]
+        following = readers(value)
+    if len(following) != 1 or op_of(following[0]) != "Add":
+        return None
+    bias = _bias_of(following[0], value)
+    if bias is not None:
+        seen += [*moves, bias.node]
+    return bias
 
 
 def _last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection, ir.Value, ir.Value] | None:
@@ -184,34 +243,38 @@ def _last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection,
         if len(members) == len(joined.inputs) and len(sources) == 1:
             products, hidden, output = members, sources.pop(), joined.outputs[0]
             seen.append(joined)
-    moves: list[ir.Node] = []
-    value = output
-    while len(following := readers(value)) == 1 and only_moves(following[0]) and following[0].inputs[0] is value:
-        moves.append(following[0])
-        value = following[0].outputs[0]
-    if len(following) == 1 and op_of(following[0]) == "Add" and (bias := _bias_of(following[0], value)):
-        seen += [*moves, bias.node]
-        return Projection(products, bias), hidden, bias.node.outputs[0]
-    return Projection(products), hidden, output
+    bias = _bias_after(output, seen)
+    if bias is not None:
+        output = bias.node.outputs[0]
+    return Projection(products, bias), hidden, output
 
 
 def core_ending_in(product: Product) -> Core | None:
     """The core whose last projection starts with this product."""
+    if product.node.op_type == "FusedGemm":
+        return None
     seen: list[ir.Node] = []
-    if product.node.op_type == "FusedGemm" or not (last := _last_projection(product, seen)):
+    last = _last_projection(product, seen)
+    if last is None:
         return None
     down, hidden, output = last
-    if front := _front(hidden):
+    front = _front(hidden)
+    if front is not None:
         gate, up, activation, nodes = front
         return Core(gate, up, down, activation, hidden, output, (*nodes, *seen))
     before, _ = upstream(hidden)
-    return Core(None, Projection(before), down, None, hidden, output, ()) if before else None
+    if not before:
+        return None
+    return Core(None, Projection(before), down, None, hidden, output, ())
 
 
 @memoized
 def _front(hidden: ir.Value) -> tuple[Projection | None, Projection, Activation, list[ir.Node]] | None:
     seen: list[ir.Node] = []
-    if not (found := match_activation(hidden, seen)):
+    found = match_activation(hidden, seen)
+    if found is None:
         return None
     gate, up = found.gate and _first_projection(found.gate, seen), _first_projection(found.up, seen)
-    return (gate, up, found.activation, seen) if up and (gate or not found.gate) else None
+    if up is None or (found.gate and not gate):
+        return None
+    return gate, up, found.activation, seen

@@ -28,19 +28,19 @@ def dispatch_of(value: ir.Value) -> Dispatch:
     x, kept = value, 0
     # Splits and transposes belong to the dispatch only if something before them repeats or picks rows.
     while (node := value.producer()) is not None and node.inputs:
-        op, source, settles = op_of(node), operand(node, 0), True
+        op, source, is_dispatch = op_of(node), operand(node, 0), True
         if op in GATHERS and (found := index_origins(operand(node, 1))) is not None and not is_static(source):
             origins += found
         elif op == "Mul" and (weights := [side for side in operands(node) if mask_of(side)]):
             factors.append(weights[0])
             source = operand(node, int(weights[0] is source))
         elif only_moves(node) or op in CUTS:
-            settles = op in ("Expand", "Tile") or (x is value and keeps_order(node) and _same_rows(source, value))
+            is_dispatch = op in ("Expand", "Tile") or (x is value and keeps_order(node) and _same_rows(source, value))
         else:
             break
         nodes.append(node)
         value = source
-        if settles:
+        if is_dispatch:
             x, kept = value, len(nodes)
     return Dispatch(x, tuple(nodes[:kept]), tuple(dict.fromkeys(origins)), tuple(factors))
 

@@ -18,14 +18,11 @@ from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.assembly import Member, anchors_of, decomposed_layer, fused_layer
 from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core, core_ending_in, upstream
-from onnx_qmoe.rules.moe.dispatch import dispatch_of
+from onnx_qmoe.rules.moe.dispatch import Dispatch, dispatch_of
 from onnx_qmoe.rules.moe.forms import RULES
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
 from onnx_qmoe.rules.moe.layer import Finding, Refusal, RoutedAttention
 
-_UNKNOWN_ROUTING = Mismatch(
-    "these look like experts, but nothing shows that each token uses a fixed top k of them",
-    "QMoE cannot express expert-choice, threshold or soft routing; leave the layer in float with --exclude",
-)
 _UNKNOWN_EXPERTS = Mismatch(
     "these weights are routed like experts, but do not form a product, an activation and a product",
     "leave them in float with --exclude",
@@ -56,19 +53,41 @@ def _fused(node: ir.Node) -> Finding:
         return _refusal(mismatch, filter(is_static, operands(node)[2:]), node)
 
 
+def _claim(core: Core, dispatch: Dispatch) -> Claim | list[Miss]:
+    """What the first form that matches says, or why none does."""
+    misses = []
+    for rule in RULES:
+        answer = rule(core, dispatch)
+        if isinstance(answer, Claim):
+            return answer
+        misses.append(answer)
+    return misses
+
+
+def _unknown_routing(misses: Iterable[Miss]) -> Mismatch:
+    reasons = "; ".join(miss.reason for miss in misses)
+    return Mismatch(
+        f"these look like experts, but nothing shows that each token uses a fixed top k of them: {reasons}",
+        "QMoE cannot express expert-choice, threshold or soft routing; leave the layer in float with --exclude",
+    )
+
+
 def _decomposed(products: Sequence[Product], reorders_rows: bool) -> Iterator[Finding]:
     groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
     unclaimed: dict[ir.Value, list[Core]] = defaultdict(list)
+    misses: dict[Core, list[Miss]] = {}
     cores = list(filter(None, map(core_ending_in, products)))
     first = {product for core in cores if core.activation for product in core.first_products}
     for core in cores:
         if core.activation is None and core.down.products[0] in first:
             continue
         dispatch = dispatch_of(core.up.products[0].data)
-        if claim := next(filter(None, (rule(core, dispatch) for rule in RULES)), None):
+        claim = _claim(core, dispatch)
+        if isinstance(claim, Claim):
             groups[dispatch.x, claim.choice, core.output.graph].append(Member(core, claim))
         elif core.activation or _is_stack(core.down.products[0]):
             unclaimed[dispatch.x].append(core)
+            misses[core] = claim
 
     taken: set[Product] = set()
     for (x, _, _), members in groups.items():
@@ -79,10 +98,11 @@ def _decomposed(products: Sequence[Product], reorders_rows: bool) -> Iterator[Fi
         except Mismatch as mismatch:
             yield _refusal(mismatch, anchors_of(cores), cores[-1].down.products[-1].node)
     claimed_inputs = {x for x, _, _ in groups}
-    for x, cores in unclaimed.items():
-        if cores := _suspects(cores, beside_a_layer=x in claimed_inputs):
+    for x, candidates in unclaimed.items():
+        cores = _suspects(candidates, beside_a_layer=x in claimed_inputs)
+        if cores:
             taken.update(product for core in cores for product in core.products)
-            yield _refusal(_UNKNOWN_ROUTING, anchors_of(cores), cores[-1].down.products[-1].node)
+            yield _refusal(_unknown_routing(misses[cores[0]]), anchors_of(cores), cores[-1].down.products[-1].node)
     yield from _routed_products([product for product in products if product not in taken], reorders_rows)
 
 
@@ -92,22 +112,29 @@ def _is_stack(product: Product) -> bool:
 
 
 def _suspects(cores: list[Core], beside_a_layer: bool) -> list[Core]:
-    """Of the unclaimed cores on one input, those that look like experts rather than dense or shared MLPs."""
+    """Of the unclaimed cores on one input, those that look like experts rather than plain or shared MLPs."""
     stacks = [core for core in cores if _is_stack(core.down.products[0]) and _is_stack(core.up.products[0])]
+    if stacks:
+        return stacks
     weighted = [
         core
         for core in cores
         if dispatch_of(core.up.products[0].data).origins or not all(map(is_static, first_steps(core.output)[0]))
     ]
-    return stacks or (weighted if len(weighted) > (2 if beside_a_layer else 1) else [])
+    if len(weighted) < 2 + beside_a_layer:  # beside a layer, two gated MLPs are its shared experts
+        return []
+    return weighted
 
 
 def _joined_with_its_like(product: Product) -> ir.Node | None:
     """The Concat that joins equal products on different rows, as sorted experts' are, however they were routed."""
     for node in readers(product.node.outputs[0]):
-        members = [product_of(value) for value in operands(node)] if op_of(node) == "Concat" else []
-        if len(members) > 2 and all(members) and len({member.data for member in members if member}) == len(members):
-            return node if len({dims(member.weights.anchor) for member in members if member}) == 1 else None
+        if op_of(node) != "Concat" or len(node.inputs) < 3:
+            continue
+        members = list(filter(None, map(product_of, operands(node))))
+        on_different_rows = len({member.data for member in members}) == len(node.inputs)
+        if on_different_rows and len({dims(member.weights.anchor) for member in members}) == 1:
+            return node
     return None
 
 

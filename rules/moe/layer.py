@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.moe.region import Region
 
-if TYPE_CHECKING:
-    from onnx_qmoe.rules.moe.region import Region
+Function: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "identity"]
+ChoiceKind: TypeAlias = Literal["ids", "mask", "logits"]
+
+_GATED_NAMES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,15 +24,18 @@ class Activation:
     For "silu", `f(g)` is `g * sigmoid(alpha * g)`.
     """
 
-    function: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "identity"]
+    function: Function
     gated: bool
     alpha: float = 1.0
     beta: float = 0.0
     limit: float = math.inf
 
     def __str__(self) -> str:
-        gated = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
-        return gated[self.function] + ("_clamped" if self.limit < math.inf else "") if self.gated else self.function
+        if not self.gated:
+            return self.function
+        if self.limit < math.inf:
+            return f"{_GATED_NAMES[self.function]}_clamped"
+        return _GATED_NAMES[self.function]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -73,7 +79,7 @@ class Routing:
     [.., E], of which the top k are taken and weighted by their softmax.
     """
 
-    kind: Literal["ids", "mask", "logits"]
+    kind: ChoiceKind
     choice: ir.Value
     k: int
     weights: ir.Value | None = None  # never negative; None means 1

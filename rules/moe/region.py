@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, filling, stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import MEASURES, describe, op_of, operand, operands
+from onnx_qmoe.rules.graph.nodes import MEASURES, contents_read, describe, op_of, operand
 from onnx_qmoe.rules.graph.plumbing import INDEX_OPS
 from onnx_qmoe.rules.graph.products import Operand, Product
 from onnx_qmoe.rules.graph.shapes import Dims, dims, dtype_of
@@ -49,7 +49,7 @@ class _Walk:
 
     def sources(self, node: ir.Node) -> list[ir.Value]:
         found = []
-        for index, value in enumerate(node.inputs[: 1 if node.op_type == "CastLike" else None]):
+        for index, value in enumerate(contents_read(node)):
             if (node, index) in self.fed:
                 value = self.fed[node, index].selector
             if value is not None and value not in self.inputs and not is_literal(value):
@@ -105,7 +105,7 @@ def region_of(
     carrying = set(carriers)
     inner: set[ir.Value] = set()
     for node in walk.nodes:
-        contents = operands(node)[: 1 if node.op_type == "CastLike" else None]
+        contents = contents_read(node)
         if node in products or not inner.isdisjoint(contents):
             inner.update(node.outputs)
         if node.op_type not in MEASURES and not carrying.isdisjoint(contents):

@@ -9,13 +9,13 @@ from __future__ import annotations
 from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask
 from onnx_qmoe.rules.moe.masks import weighting_of
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | None:
+def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
     factors, place = first_steps(core.output)
     for factor in (*dispatch.factors, *factors):
         for mask in weighting_of(factor).masks:
-            return Claim("dense", mask.choice, mask.dense, place if mask.expert is None else mask.expert, mask.depth)
-    return None
+            return claim_by_mask("dense", mask, place)
+    return Miss("no factor on them is zero outside a top k")

@@ -7,7 +7,7 @@ from onnx_qmoe.rules.graph.nodes import operand, optional_operand
 from onnx_qmoe.rules.graph.plumbing import is_sort
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
 from onnx_qmoe.rules.moe.masks import ids_behind
 
 _BAKED = (
@@ -16,10 +16,12 @@ _BAKED = (
 )
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | None:
+def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
     sort = next(filter(is_sort, dispatch.origins), None)
     if sort is None:
-        return None
+        return Miss("their rows are not sorted by expert")
+    found = Claim("sorted-groups", ids_behind(operand(sort, 0)))
     splits = [node for node in dispatch.nodes if node.op_type.startswith("Split")]
-    baked = any(constant(optional_operand(node, 1)) is not None for node in splits)
-    return Claim("sorted-groups", ids_behind(operand(sort, 0)), flaw=_BAKED if baked else None)
+    if any(constant(optional_operand(node, 1)) is not None for node in splits):
+        return found._replace(flaw=_BAKED)
+    return found
