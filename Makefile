@@ -4,16 +4,18 @@ RUN := .venv/$(BIN)/python
 HEAVY := .venv-heavy/$(BIN)/python
 # cuda12 or cuda13, as the driver says; nothing without a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*/,cuda\1/p' | head -n 1)
+# The development install links each file, so it is made again when one comes or goes.
+SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffix /$(depth).py,rewriter rules cupy_kernels)))))
 
 .PHONY: demo test test-heavy lint kernels wheel benchmarks
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml $(SOURCE_FOLDERS)
 	$(PYTHON) -m venv .venv
 	$(RUN) -m pip install --quiet --editable ".[dev$(CUDA)]"
 	touch $@
 
 # Apart, because onnxruntime-genai brings plain onnxruntime, which overwrites onnxruntime-gpu.
-.venv-heavy/ready: pyproject.toml tests/heavy-requirements.txt
+.venv-heavy/ready: pyproject.toml $(SOURCE_FOLDERS) tests/heavy-requirements.txt
 	$(PYTHON) -m venv .venv-heavy
 	$(HEAVY) -m pip install --quiet --requirement tests/heavy-requirements.txt --editable ".[dev,olive]"
 	touch $@
@@ -31,7 +33,8 @@ test-heavy: .venv-heavy/ready
 lint: .venv/ready
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) .ci/check_types.py
+	$(RUN) -m mypy
+	.venv/$(BIN)/lint-imports
 
 kernels: .venv/ready
 	$(RUN) -m pip install --quiet --upgrade --target .venv/nvrtc12 "nvidia-cuda-nvrtc-cu12==12.*"

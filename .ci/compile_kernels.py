@@ -7,8 +7,8 @@ import ctypes
 import sys
 from pathlib import Path
 
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, Variant
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
-from onnx_qmoe.cupy_kernels.source import OPTIONS, Variant
 
 VARIANTS = [
     Variant(Scheme(layout="sm80"), FLOAT16, transposed=False),

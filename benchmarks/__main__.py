@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import graphs, kernels, latency, throughput
-from onnx_qmoe.cupy_kernels.driver import find_driver
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
 
 NAMES = ("kernels", "throughput", "graphs", "latency", "formats")
 

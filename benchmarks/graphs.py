@@ -13,6 +13,7 @@ from fixtures.synthetic import Spec, write_model
 
 
 def main(folder: Path) -> None:
+    gc.set_threshold(1 << 20)  # as the command does
     rows = [["layers", "nodes", "onnx_ir.load, s", "inspect, s", "ratio"]]
     for layers in (12, 24, 48):
         spec = Spec("masked-loop", layers, experts=128, k=8, hidden=32, inner=32, dtype="fp16")

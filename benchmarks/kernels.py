@@ -48,7 +48,7 @@ def eager_pytorch(weights) -> float:
 def main() -> None:
     import cupy
 
-    from onnx_qmoe.cupy_kernels.cuda import Launch, resident_matrices
+    from onnx_qmoe.cupy_kernels.cuda.launch import Launch, resident_matrices
 
     wide = cupy.random.standard_normal((EXPERTS, ROWS, COLUMNS), np.float32) * 0.02
     half, spare = wide.astype(np.float16), cupy.empty(wide.shape, np.float16)

@@ -12,8 +12,9 @@ import onnxruntime
 import onnx_qmoe
 from benchmarks.common import median_seconds, qwen, show
 from fixtures.synthetic import FORMS, TYPES, write_model
-from onnx_qmoe.cupy_kernels.driver import find_driver
-from onnx_qmoe.qmoe.formats import FORMATS
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
+from onnx_qmoe.targets import TARGETS
+from onnx_qmoe.targets.formats import FORMATS
 
 DEVICE = "cuda" if find_driver() else "cpu"
 TOKENS = (1, 512 if DEVICE == "cuda" else 128)
@@ -126,7 +127,7 @@ def forms(folder: Path) -> None:
 def formats(folder: Path) -> None:
     source, counts = source_model(folder, form=FORMS[3]), (1, 16, TOKENS[1])
     rows = [["format", "rewrite, s", *(f"{count} tokens, us" for count in counts)]]
-    cases = [{"format": name} for name, chosen in FORMATS.items() if chosen.blocks(DEVICE)] + [
+    cases = [{"format": name} for name, chosen in FORMATS.items() if TARGETS[DEVICE].blocks(chosen)] + [
         {"format": "int4", "zero_points": True}
     ]
     for case in cases:

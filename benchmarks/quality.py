@@ -25,24 +25,26 @@ import onnxruntime
 
 import onnx_qmoe
 from benchmarks.common import show
-from onnx_qmoe.blueprint import draw_up
-from onnx_qmoe.builder import MICROSOFT, Builder, live_nodes, remove_made_dead
 from onnx_qmoe.command import Command
+from onnx_qmoe.cupy_kernels.cpu.encoder import assemble
 from onnx_qmoe.cupy_kernels.layout import pack
 from onnx_qmoe.cupy_kernels.scheme import Packed
-from onnx_qmoe.cupy_kernels.twin import assemble
+from onnx_qmoe.editing.builder import MICROSOFT, Builder
+from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.load import load
-from onnx_qmoe.machine import choose_device
-from onnx_qmoe.qmoe.activations import attributes
-from onnx_qmoe.qmoe.node import qmoe_nodes, read_node
-from onnx_qmoe.reference import log_softmax
+from onnx_qmoe.numerics.measures import log_softmax
+from onnx_qmoe.ops.qmoe.activations import attributes
+from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.planning.settings import resolve_options
+from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.session import Session
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
-from onnx_qmoe.settings import settle
-from onnx_qmoe.splice import Splice
-from onnx_qmoe.writer import write_model
+from onnx_qmoe.targets import HOST
 
 FLOAT = ir.DataType.FLOAT
 SEQUENCES, LENGTH = 9, 512
@@ -85,21 +87,22 @@ def evaluation_ids(folder: Path) -> np.ndarray:
 def absmax_over_eight(source: Path, output: Path) -> None:
     """What CudaQuantizer computes: int4 in blocks of 32, with the scale absmax / 8."""
 
-    def matrix(plan, which: int, expert: int) -> Packed:
-        parts = [read_weight(linear.matrix) for linear in plan.parts(plan.layer.experts[expert])[which]]
-        blocks = assemble(parts, plan.shapes[which], plan.scheme).reshape(plan.shapes[which][0], -1, 32)
+    def matrix(replacement, which: int, expert: int) -> Packed:
+        _, linears, shape, scheme = replacement.projections[which]
+        parts = [read_weight(linear.matrix) for linear in linears[expert]]
+        blocks = assemble(parts, shape, scheme).reshape(shape[0], -1, 32)
         scales = np.abs(blocks).max(axis=2, keepdims=True) / 8
         codes = (np.rint(blocks / np.maximum(scales, 1e-30)).clip(-8, 7) + 8).astype(np.uint8)
         return Packed(
-            pack(codes.reshape(1, *plan.shapes[which]), plan.scheme),
-            scales[None, ..., 0].astype(plan.scheme.scale_type),
+            pack(codes.reshape(1, *shape), scheme),
+            scales[None, ..., 0].astype(scheme.scale_type),
         )
 
     with Command("rewrite", source, None, None) as command:
-        blueprint = draw_up(load(source), settle({"target": "cpu"}), command.prover)
-    splice = Splice(blueprint.loaded.model, device := choose_device("cpu"))
-    splice.apply(blueprint.plans, ready={plan.entry.index: functools.partial(matrix, plan) for plan in blueprint.plans})
-    write_model(blueprint.loaded.model, splice.jobs, output, device, None)
+        plan = command.plan(load(source), resolve_options({"target": "cpu"}))
+    splice = Splice(plan.loaded.model, plan.replacements, device := choose_device("cpu"))
+    splice.apply(ready={each.site: functools.partial(matrix, each) for each in plan.replacements})
+    write_model(splice.model, splice.jobs, output, device, None)
 
 
 def with_float_activations(source: Path, output: Path) -> None:
@@ -141,15 +144,15 @@ def decode_to_float_moe(model: ir.Model) -> None:
         arrays = [np.stack([part.matrix for part in each], axis=1) for each in parts]
         return ir.Tensor(np.stack(arrays).reshape(found.experts, -1, arrays[0].shape[-1]))
 
-    for number, found in enumerate([read_node(node) for node in qmoe_nodes(model)][::-1]):
-        if found.format.grid == "int" or found.mlp(0).up.bias is not None:
+    for number, found in enumerate([read_qmoe(node) for node in qmoe_nodes(model)][::-1]):
+        if found.precision.format.grid == "int" or found.mlp(0).up.bias is not None:
             continue
         first, second = (
             build.initializer(
                 f"{number}.{which}",
                 ir.LazyTensor(functools.partial(stack, found, which), FLOAT, ir.Shape([found.experts, *each.shape])),
             )
-            for which, each in enumerate((found.fc1, found.fc2))
+            for which, each in enumerate(found.projections)
         )
         x, logits = (build.cast(value, FLOAT) for value in found.node.inputs[:2])
         settings = {"k": found.k, "normalize_routing_weights": 1} | attributes(found.activation, interleaved=True)
@@ -165,8 +168,9 @@ class Runner:
 
     def log_probabilities(self, path: Path):
         decode_to_float_moe(model := load(path).model)
+        adapt(model, provider := HOST.providers[0])
         with tempfile.TemporaryDirectory() as scratch, Command("validate", path, None, None) as command:
-            session = Session(command.runtime, model, "cpu", {}).open(Path(scratch))
+            session = Session(command.runtime, model, provider, {}, Path(scratch))
             for row in self.ids:
                 yield log_softmax(session.run(self.maker.make(row[None]), ["logits"])["logits"][0].astype(np.float32))
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.common import COMMAND, Measured, gib, measure, median_seconds, qwen, show
 from fixtures.synthetic import TYPES, write_model
-from onnx_qmoe.cupy_kernels.driver import find_driver
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
 from onnx_qmoe.machine import thread_count
 
 CHUNK = 16 << 20

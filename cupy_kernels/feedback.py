@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.cpu.integer import choose_scales, reciprocal, to_steps
 from onnx_qmoe.cupy_kernels.layout import pack, pack_bits
 from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Array, Packed, Scheme
-from onnx_qmoe.cupy_kernels.twin_integer import choose_scales, reciprocal, to_steps
 
 _PANELS = (128, 16)  # columns whose errors are fed forward in one product; most of the work is then large products
 

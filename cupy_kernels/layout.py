@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 
@@ -91,3 +93,45 @@ def largest_magnitudes(bits: Array, dtype: np.dtype) -> Array:
     """The bits of each matrix's largest scale. Magnitudes order as their bits do, with NaN on top."""
     sign = 0 if dtype.itemsize == 1 else 1 << (8 * dtype.itemsize - 1)  # one-byte scales are never negative
     return (bits.reshape(len(bits), -1) & ~bits.dtype.type(sign)).max(axis=1)
+
+
+def largest_scales(packed: Packed) -> np.ndarray:
+    """Of each matrix; NaN if one is spoilt."""
+    largest = np.ones(len(packed.codes))
+    for scales in (packed.scales, packed.global_scales):
+        if scales is not None:
+            bits = largest_magnitudes(scales.view(f"u{scales.itemsize}"), scales.dtype)
+            with np.errstate(invalid="ignore"):
+                largest *= bits.view(scales.dtype).astype(np.float32)
+    return largest
+
+
+def rearranged(packed: Packed, parts: int, old: Scheme, old_shape: Shape, scheme: Scheme, shape: Shape) -> Packed:
+    """One matrix with the same codes in another layout, padding and order of its gate and up rows."""
+    if scheme.grid == "fp8":
+        return packed if packed.scales is None else dataclasses.replace(packed, scales=packed.scales.astype(np.float32))
+    rows, columns = shape
+
+    def moved(array: np.ndarray, width: int, fill: np.ndarray | float) -> np.ndarray:
+        result = np.empty((rows, width), array.dtype)
+        result[...] = fill
+        for part in range(parts):
+            source = array[old.rows_of_part(part, parts, len(array))]
+            result[scheme.rows_of_part(part, parts, rows)][: len(source), : source.shape[1]] = source
+        return result
+
+    blocks, old_blocks = (size // (scheme.block or size) for size in (columns, old_shape[1]))
+    zero: np.ndarray | float = scheme.middle_code if scheme.grid == "int" else 0
+    zero_points = None
+    if packed.zero_points is not None:
+        loose = moved(unpack_bits(packed.zero_points[0], scheme.bits, old_blocks), blocks, zero)
+        zero, zero_points = loose.repeat(columns // blocks, axis=1), pack_bits(loose, scheme.bits)[None]
+    codes = pack(moved(unpack(packed.codes, old_shape, old)[0], columns, zero), scheme)
+    assert packed.scales is not None
+    scales = packed.scales.reshape(old_shape[0], -1)
+    if scheme.grid == "int":
+        with np.errstate(over="ignore"):
+            scales = moved(scales.astype(scheme.scale_type), blocks, 0)
+    else:
+        scales = moved(scales, blocks, scales.min())
+    return Packed(codes[None], scales[None], zero_points, packed.global_scales)

@@ -134,8 +134,8 @@ class Packed:
         return {name: array for name, array in vars(self).items() if array is not None}
 
 
-class Lane(Protocol):
-    """One thread's quantizer. Lanes that run side by side overlap reading, transfers, kernels and writing."""
+class Encoder(Protocol):
+    """One thread's quantizer. Encoders that run side by side overlap reading, transfers, kernels and writing."""
 
     def staging(self, size: int) -> np.ndarray:
         """Bytes to read the weights into; they stay valid until the next call."""

@@ -12,26 +12,22 @@ from typing import TYPE_CHECKING, Any
 from onnx_qmoe.errors import InputError, OutputError, QMoEError, RefusedError, UsageError, ValidationError
 from onnx_qmoe.options import Options
 from onnx_qmoe.progress import Progress
-from onnx_qmoe.report import Report
+from onnx_qmoe.report.records import Report
 from onnx_qmoe.version import __version__
 
 if TYPE_CHECKING:
-    from onnx_qmoe.arrays import Quantized, quantize
-    from onnx_qmoe.inspection import inspect
-    from onnx_qmoe.passes import QMoEPass
-    from onnx_qmoe.repacking import repack
-    from onnx_qmoe.rewriting import rewrite
-    from onnx_qmoe.validation.validator import validate
+    from onnx_qmoe.api.inspect import inspect
+    from onnx_qmoe.api.passes import QMoEPass
+    from onnx_qmoe.api.quantize import Quantized, quantize
+    from onnx_qmoe.api.repack import repack
+    from onnx_qmoe.api.rewrite import rewrite
+    from onnx_qmoe.api.validate import validate
 
 # Imported on first use, so that `onnx-qmoe --help` does not wait for ONNX.
 _LAZY = {
-    "Quantized": "arrays",
-    "quantize": "arrays",
-    "inspect": "inspection",
+    "Quantized": "quantize",
     "QMoEPass": "passes",
-    "repack": "repacking",
-    "rewrite": "rewriting",
-    "validate": "validation.validator",
+    **{name: name for name in ("inspect", "quantize", "repack", "rewrite", "validate")},
 }
 
 __all__ = [
@@ -60,7 +56,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.api.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

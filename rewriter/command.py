@@ -1,22 +1,27 @@
-"""What every command does around its own work: keep a report, run a child process, and clean up."""
+"""What every command does around its own work: keep a report, run a child process, publish, and clean up."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from onnx_qmoe.errors import QMoEError, ValidationError
+from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
 from onnx_qmoe.files.load import Loaded, ModelLike, load
-from onnx_qmoe.files.staging import check_not_an_input, write_whole
-from onnx_qmoe.page import render_page
+from onnx_qmoe.files.staging import Destination, Stage, check_not_an_input, check_output, staged, write_whole
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.proof.prover import Prover
-from onnx_qmoe.report import Report, Validation
+from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.report.page import render_page
+from onnx_qmoe.report.records import Report, Validation
+from onnx_qmoe.report.summary import where
 from onnx_qmoe.runtime.client import Runtime
-from onnx_qmoe.summary import where
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +40,7 @@ class Command:
     ) -> None:
         self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
         self.progress = progress
-        self.inputs: set[Path] = set()
+        self._inputs: set[Path] = set()
         self._report_file, self._raises = report_file, raises
         self._started = time.perf_counter()
         self.runtime = runtime or Runtime()
@@ -50,11 +55,31 @@ class Command:
         self.protect(*loaded.files)
         return loaded
 
+    def plan(self, loaded: Loaded, settings: Settings, wide: Collection[int] = ()) -> Plan:
+        Phase(self.progress, "finding and proving MoE layers")
+        found = survey(loaded.model, self.prover, settings.exclude, settings.matmul_precision is not None)
+        return Plan(loaded, found, settings, wide)
+
+    def check(self, destination: Destination) -> None:
+        check_output(destination, self._inputs)
+        if self._report_file and self._report_file.resolve().is_relative_to(destination.path.resolve()):
+            raise OutputError(f"the report {self._report_file} would be replaced by the output; choose another name")
+
+    @contextlib.contextmanager
+    def publishing(self, destination: Destination) -> Iterator[Stage]:
+        """The output appears, with the report, only if the block ends well."""
+        with staged(destination.path) as stage:
+            self.check(destination)  # another run may have finished meanwhile
+            yield stage
+            self.report.output = str(destination.path)
+            self.write_report()  # if this fails, no model is left
+            stage.publish()
+
     def protect(self, *files: Any) -> None:
         """Mark files as inputs, which nothing may overwrite."""
-        self.inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
+        self._inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
         if self._report_file is not None:
-            check_not_an_input(self._report_file, self.inputs)
+            check_not_an_input(self._report_file, self._inputs)
 
     def conclude(self, validation: Validation, report: Report | None = None) -> None:
         """Record a validation, and raise if it failed."""

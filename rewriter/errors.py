@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnx_qmoe.report import Report
+    from onnx_qmoe.report.records import Report
 
 
 class QMoEError(Exception):

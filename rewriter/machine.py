@@ -1,19 +1,11 @@
-"""Chooses where to quantize."""
+"""What this machine has to spare."""
 
 from __future__ import annotations
 
-import dataclasses
-import importlib.util
 import os
-import re
-import warnings
-from importlib import metadata
+from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.driver import find_driver, start_context
-from onnx_qmoe.cupy_kernels.scheme import Lane
-from onnx_qmoe.cupy_kernels.twin import NumpyLane
-from onnx_qmoe.errors import UsageError
-from onnx_qmoe.text import first_line
+import psutil
 
 _MOST_THREADS = 16
 
@@ -23,80 +15,10 @@ def thread_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-@dataclasses.dataclass(frozen=True)
-class Device:
-    gpu: int | None
-    description: str
-    note: str | None = None  # why a GPU that is there was not taken
-
-    def lane(self) -> Lane:
-        if self.gpu is None:
-            return NumpyLane()
-        from onnx_qmoe.cupy_kernels.cuda import CudaLane
-
-        return CudaLane(self.gpu)
-
-
-def _cpu(note: str | None = None) -> Device:
-    return Device(None, f"cpu (NumPy, {thread_count()} threads)", note)
-
-
-def gpu_asked_for(request: str) -> int | None:
-    """The card's number, for `cuda` and `cuda:N`."""
-    found = re.fullmatch(r"auto|cpu|(cuda)(?::(\d{1,4}))?", request)
-    if not found:
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{request}'")
-    return int(found[2] or 0) if found[1] else None
-
-
-def wake(request: str) -> None:
-    """The slow part of `choose_device` that needs neither CuPy's import nor the interpreter's lock."""
-    if request != "cpu" and importlib.util.find_spec("cupy") and find_driver():
-        start_context(gpu_asked_for(request) or 0)
-
-
-def choose_device(request: str) -> Device:
-    index = gpu_asked_for(request)
-    driver = None if request == "cpu" else find_driver()
-    if driver is None and index is None:
-        return _cpu()
-    if driver is None:
-        raise UsageError(f"--device {request}: this machine has no usable NVIDIA GPU; use --device cpu")
-    if (index or 0) >= len(driver.gpus):
-        raise UsageError(f"--device {request}: the GPUs here are cuda:0 to cuda:{len(driver.gpus) - 1}")
-    if problem := _cupy_problem(index or 0, driver.cuda_major):
-        if index is not None:
-            raise UsageError(f"--device {request}: {problem}")
-        return _cpu(f"quantizing on the CPU, since {problem}")
-    return Device(index or 0, f"cuda:{index or 0} ({driver.gpus[index or 0]}, CuPy)")
-
-
-def _cupy_problem(index: int, cuda_major: int) -> str | None:
-    major = min(max(cuda_major, 12), 13)
-    install = f'install onnx-qmoe\'s cuda{major} extra, or `pip install "cupy-cuda{major}x[ctk]"`'
-    if importlib.util.find_spec("cupy") is None:
-        return f"this machine has a GPU but no CuPy: {install}"
+def free_memory() -> int:
+    """What this process can still take, within its container's limit too."""
+    free = psutil.virtual_memory().available
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            import cupy
-
-            cupy.cuda.nvrtc.getVersion()
-            with cupy.cuda.Device(index):
-                cupy.cuda.runtime.free(0)  # makes the context
-    except Exception as error:
-        busy = "memory" in str(error).lower()
-        return f"CuPy cannot use the GPU ({first_line(error, 120)}): {'free some of its memory' if busy else install}"
-    return None
-
-
-def clashing_runtimes() -> str | None:
-    """onnxruntime-genai pulls in plain onnxruntime, which overwrites onnxruntime-gpu's files."""
-    try:
-        metadata.version("onnxruntime"), metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
-        return None
-    return (
-        "onnxruntime and onnxruntime-gpu are both installed and overwrite each other; run "
-        "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
-    )
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    except (OSError, ValueError):
+        return free

@@ -18,14 +18,15 @@ from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
 import onnx_qmoe
-from onnx_qmoe import summary
-from onnx_qmoe.files.folders import carry_over
+from onnx_qmoe.files.folders import SideFiles
 from onnx_qmoe.files.load import load
 from onnx_qmoe.options import OPTIONS, TYPES
+from onnx_qmoe.report import summary
+from onnx_qmoe.targets import PROVIDERS
 
 logger = logging.getLogger("olive.onnx_qmoe")  # under Olive's own, so that its log level applies
 
-_TARGETS = {"CUDAExecutionProvider": "cuda", "CPUExecutionProvider": "cpu", "gpu": "cuda", "cpu": "cpu"}
+_TARGETS = {key: each.name for each in reversed(PROVIDERS.values()) for key in (each.runtime_name, each.accelerator)}
 _NAMES = [name for name in OPTIONS if name != "force"]  # Olive owns the output's place
 _PATHS = ("calibration", "inputs", "report")
 
@@ -64,7 +65,7 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             return asked
         wanted = self.accelerator_spec.execution_provider or self.accelerator_spec.accelerator_type
         if (name := str(getattr(wanted, "value", wanted))) not in _TARGETS:
-            raise onnx_qmoe.UsageError(f"QMoE runs on the CPU and CUDA providers, not on {name}; set the pass's target")
+            raise onnx_qmoe.UsageError(f"no target is made for {name}; set the pass's target")
         return _TARGETS[name]
 
     def _run_for_config(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
@@ -87,7 +88,7 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
 
     def _copied(self, model: Any, folder: Path) -> Any:
         path = Path(model.model_path)
-        carry_over([path.parent / name for name in load(path).names], path.parent, folder)
+        SideFiles(path.parent, [path.parent / name for name in load(path).names]).copy_to(folder)
         copied = ONNXModelHandler(str(folder), onnx_file_name=path.name, model_attributes=model.model_attributes)
         Pass._carry_forward_additional_files(model, copied)
         return copied

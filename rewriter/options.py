@@ -8,6 +8,9 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
+from onnx_qmoe.targets import TargetName
+from onnx_qmoe.targets.formats import FormatName
+
 PathLike = str | os.PathLike[str]
 FeedMap = Mapping[str, Any]
 
@@ -25,16 +28,13 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `rewrite`, named as the flags."""
 
     target: Annotated[
-        Literal["auto", "cuda", "portable", "cpu"],
+        Literal["auto"] | TargetName,
         Option("Where the result runs. auto: cuda if this machine has a GPU, else portable.", "auto"),
     ]
     device: Annotated[
         str, Option("Where to quantize. Any device writes any target.", "auto", "[auto|cpu|cuda|cuda:N]", scope="run")
     ]
-    format: Annotated[
-        Literal["int4", "int8", "int3", "int2", "mxfp4", "nvfp4", "fp8", "wfp4afp8"],
-        Option("The experts' weight format.", "int4"),
-    ]
+    format: Annotated[FormatName, Option("The experts' weight format.", "int4")]
     block_size: Annotated[
         int | str | None,
         Option("Weights that share a scale. Default: 32, or what the format fixes.", metavar="N|channel"),

@@ -30,6 +30,13 @@ class MatMul(Finding):
     bias: ir.Value | None
     dtype: ir.DataType
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether an embedding reads the same table."""
+        tables = self.node.graph.initializers if self.node.graph else {}
+        users = [node for name in self.aliases if name in tables for node in tables[name].consumers()]
+        return any(node.op_type == "Gather" for node in users)
+
 
 def match_matmul(node: ir.Node) -> MatMul:
     """Raises Mismatch unless the node multiplies its first input by one constant float matrix."""

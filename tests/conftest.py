@@ -6,9 +6,11 @@ from build_cases import build
 from helpers import EXPORTS
 from hypothesis import settings
 
-from onnx_qmoe import command, rewriting
-from onnx_qmoe.cupy_kernels.driver import find_driver
+from onnx_qmoe import command
+from onnx_qmoe.api import rewrite
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
 from onnx_qmoe.runtime.client import Runtime
+from onnx_qmoe.targets import PROVIDERS
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -44,7 +46,7 @@ def one_child_process():
     """Starting ONNX Runtime takes longer than most tests. Those that run the command line still start their own."""
     with pytest.MonkeyPatch.context() as patch:
         lent = Lent()
-        for module in (command, rewriting):
+        for module in (command, rewrite):
             patch.setattr(module, "Runtime", lambda: lent)
         yield
         Runtime.__exit__(lent)
@@ -55,7 +57,7 @@ def run(runtime):
     """Runs a model file or proto as it is, and returns its outputs."""
 
     def run_model(model, feeds, provider="cpu"):
-        runtime.open(model.SerializeToString() if hasattr(model, "SerializeToString") else model, provider)
+        runtime.open(model.SerializeToString() if hasattr(model, "SerializeToString") else model, PROVIDERS[provider])
         return runtime.run(feeds)
 
     return run_model

@@ -9,7 +9,8 @@ import pytest
 
 import onnx_qmoe
 from onnx_qmoe.options import OPTIONS, flag
-from onnx_qmoe.qmoe.formats import FORMATS, PROVIDERS, block_name
+from onnx_qmoe.targets import TARGETS
+from onnx_qmoe.targets.formats import FORMATS, block_name
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "fixtures" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +23,7 @@ def page(name):
 def test_the_table_of_formats_is_the_codes():
     for chosen in FORMATS.values():
         for zeros in (False, True):
-            cells = [", ".join(map(block_name, chosen.blocks(target, zeros))) or "-" for target in PROVIDERS]
+            cells = [", ".join(map(block_name, target.blocks(chosen, zeros))) or "-" for target in TARGETS.values()]
             row = f"| `{chosen.name}`{' with zero points' * zeros} | {' | '.join(cells)} |"
             assert (row in page("formats.md")) == (set(cells) != {"-"}), row
 

@@ -213,10 +213,10 @@ def test_composite_models_pass_through(recipe, export):
 
 
 def test_a_failed_validation_fails_the_run(recipe, monkeypatch):
-    from onnx_qmoe.qmoe import emit
+    from onnx_qmoe.ops.qmoe import activations
 
-    real = emit.node_attributes
-    monkeypatch.setattr(emit, "node_attributes", lambda plan: real(plan) | {"activation_alpha": 2.0})
+    real = activations.attributes
+    monkeypatch.setattr(activations, "attributes", lambda *given: real(*given) | {"activation_alpha": 2.0})
     with pytest.raises(ValueError, match="validation failed: layer 0"):
         run_olive(recipe)
     assert not any(path.suffix == ".onnx" for path in snapshot(Path("olive-output")))

@@ -14,7 +14,7 @@ from helpers import cli, errors_by_token
 
 import onnx_qmoe
 from onnx_qmoe.cli.main import cli as commands
-from onnx_qmoe.olive_config import PASS_ENTRY
+from onnx_qmoe.cli.olive_config import PASS_ENTRY
 from onnx_qmoe.options import OPTIONS
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release"

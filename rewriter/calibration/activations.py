@@ -1,4 +1,4 @@
-"""What each layer saw, kept on disk so that memory holds one layer's at a time."""
+"""What each site saw, kept on disk so that memory holds one site's at a time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY
-from onnx_qmoe.runtime.session import Traffic
+from onnx_qmoe.numerics.reference import Traffic
+from onnx_qmoe.ops.site import Site
 
 
 class Tokens(NamedTuple):
@@ -27,26 +28,26 @@ def is_held_out(batch: int, batches: int) -> bool:
 class ActivationStore:
     def __init__(self, folder: Path, batches: int) -> None:
         self._folder, self._batches = folder, batches
-        self._seen: dict[int, list[int]] = defaultdict(list)
+        self._seen: dict[Site, list[int]] = defaultdict(list)
 
-    def __contains__(self, layer: int) -> bool:
-        return layer in self._seen
+    def __contains__(self, site: Site) -> bool:
+        return site in self._seen
 
-    def add(self, layer: int, batch: int, traffic: Traffic, scales_input: bool, mask: np.ndarray | None) -> None:
+    def add(self, site: Site, batch: int, traffic: Traffic, mask: np.ndarray | None) -> None:
         x, mixing = traffic.x, traffic.mixing
         counts = np.isfinite(x).all(axis=1) & np.isfinite(mixing).all(axis=1)
         if mask is not None and mask.size == len(x):  # padding is no text
             counts &= mask.reshape(-1) != 0
         x, mixing = (np.where(counts[:, None], array, 0).astype(np.float32) for array in (x, mixing))
-        if scales_input:
+        if site.scales_input:
             x, mixing = x * mixing.sum(axis=1, keepdims=True), (mixing != 0).astype(np.float32)
-        np.savez(self._folder / f"{layer}-{batch}.npz", x=x, mixing=mixing)
-        self._seen[layer].append(batch)
+        np.savez(self._folder / f"{site.name}-{batch}.npz", x=x, mixing=mixing)
+        self._seen[site].append(batch)
 
-    def load(self, layer: int) -> Tokens:
+    def load(self, site: Site) -> Tokens:
         xs, mixings, held_out, batches, start = [], [], [], {}, 0
-        for batch in self._seen[layer]:
-            with np.load(self._folder / f"{layer}-{batch}.npz") as stored:
+        for batch in self._seen[site]:
+            with np.load(self._folder / f"{site.name}-{batch}.npz") as stored:
                 xs.append(stored["x"])
                 mixings.append(stored["mixing"])
             count = len(xs[-1])

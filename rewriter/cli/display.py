@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import click
 
-from onnx_qmoe import summary
 from onnx_qmoe.progress import Progress, ProgressCallback
-from onnx_qmoe.report import Report, Validation
+from onnx_qmoe.report import summary
+from onnx_qmoe.report.records import Report, Validation
 from onnx_qmoe.text import printable, size
 
 _SECONDS_BETWEEN_LINES = 10

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ import onnx_qmoe
 from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
 from onnx_qmoe.options import CHOICES, OPTIONS, flag
+from onnx_qmoe.targets import LAYOUT_NAMES, PROVIDERS, TARGETS
 from onnx_qmoe.text import first_line
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -110,7 +112,7 @@ def inspect(model: str, **options: Any) -> None:
 @click.argument("before")
 @click.argument("after")
 @click.option(
-    "--provider", type=click.Choice(["cuda", "cpu"]), help="Where AFTER is meant to run. Default: as it says."
+    "--provider", type=click.Choice(list(PROVIDERS)), help="Where AFTER is meant to run. Default: as it says."
 )
 @_flags(["inputs", "report"])
 @_QUIET
@@ -122,8 +124,8 @@ def validate(before: str, after: str, **options: Any) -> None:
 @cli.command(epilog=_examples("onnx-qmoe repack model.qmoe.onnx -o cpu/model.onnx --target portable"))
 @click.argument("model")
 @click.option("--output", "-o", metavar="OUT", required=True, help="The model to write.")
-@click.option("--target", type=click.Choice(CHOICES["target"][1:]), required=True, help="Where the result runs.")
-@click.option("--source-layout", type=click.Choice(["raw", "cuda"]), help="MODEL's layout, if it does not say.")
+@click.option("--target", type=click.Choice(list(TARGETS)), required=True, help="Where the result runs.")
+@click.option("--source-layout", type=click.Choice(LAYOUT_NAMES), help="MODEL's layout, if it does not say.")
 @_flags(["inputs", "no_validate", "report", "force"])
 @_QUIET
 def repack(model: str, output: str, **options: Any) -> None:
@@ -134,7 +136,7 @@ def repack(model: str, output: str, **options: Any) -> None:
 @cli.command("olive-config", epilog=_examples("onnx-qmoe olive-config > olive_config.json"))
 def olive_config() -> None:
     """Print Olive's package config with the OnnxQMoERewrite pass added."""
-    from onnx_qmoe.olive_config import package_config
+    from onnx_qmoe.cli.olive_config import package_config
 
     click.echo(json.dumps(package_config(), indent=2))
 
@@ -152,9 +154,18 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def main() -> NoReturn:
+def _set_up_the_process() -> None:
+    """What the library leaves to its host."""
     signal.signal(signal.SIGTERM, _terminate)
     logging.getLogger().addHandler(logging.NullHandler())  # libraries' warnings would break up the one-line errors
+    warnings.simplefilter("ignore")
+    gc.set_threshold(1 << 20)  # a graph is millions of long-lived objects; scanning them doubles the time to build it
+    for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(name, "1")  # experts run side by side instead
+
+
+def main() -> NoReturn:
+    _set_up_the_process()
     try:
         sys.exit(cli.main(standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-from onnx_qmoe.errors import InputError, UsageError
-from onnx_qmoe.files.load import ModelLike, is_inside
+from onnx_qmoe.errors import InputError, OutputError, UsageError
+from onnx_qmoe.files.load import Loaded, ModelLike, is_inside
+from onnx_qmoe.files.staging import Destination, without_detours
+from onnx_qmoe.options import PathLike
+from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 
 # The float checkpoint that an export often lies beside, and data files that no model refers to.
 _WEIGHT_SUFFIXES = (
@@ -23,10 +28,6 @@ _WEIGHT_SUFFIXES = (
     ".ckpt",
 )
 _WEIGHT_PATTERNS = ("pytorch_model*.bin*", "*.onnx_data_*", "*.onnx.data.*")
-
-
-def as_folder(source: ModelLike) -> Path | None:
-    return Path(source) if isinstance(source, (str, os.PathLike)) and Path(source).is_dir() else None
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -45,54 +46,99 @@ def models_in(folder: Path) -> list[Path]:
     return models
 
 
-def only_model(source: ModelLike) -> ModelLike:
-    if (folder := as_folder(source)) is None:
-        return source
-    if len(models := models_in(folder)) > 1:
-        raise UsageError(f"{folder} holds {len(models)} models; name one of them, such as {models[0]}")
-    return models[0]
+@dataclasses.dataclass
+class SideFiles:
+    """The files of a folder that are carried over, and notes on those left."""
+
+    folder: Path
+    files: list[Path] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    def copy_to(self, destination: Path) -> None:
+        """As plain files, ready to upload, even where the source has links or is read-only."""
+        for file in self.files:
+            target = destination / file.relative_to(self.folder)
+            if target.exists():
+                raise InputError(f"{file} has the name of a rewritten model's data, but is not that; rename it")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
 
 
-def side_files(folder: Path, replaced: Collection[Path], needed: Collection[Path]) -> tuple[list[Path], list[str]]:
-    """The files to carry over, and notes on those left. Both collections hold resolved paths."""
-    kept, notes = [], []
-    for file in files_in(folder):
-        real, name = file.resolve(), file.relative_to(folder).as_posix()
-        if real in needed:
-            kept.append(file)
-        elif real in replaced:
-            continue
-        elif not real.is_file() or not is_inside(real, folder.resolve()):
-            notes.append(f"{name} was not copied: it links to something outside the folder")
-        elif (file.name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name) or any(map(file.match, _WEIGHT_PATTERNS)):
-            notes.append(f"{name} was not copied: it holds weights that no ONNX model here uses")
-        else:
-            kept.append(file)
-    return kept, notes
+class Source:
+    """One model, or a folder of them."""
+
+    def __init__(self, given: ModelLike) -> None:
+        self._path = Path(given) if isinstance(given, (str, os.PathLike)) else None
+        self.folder = self._path if self._path and self._path.is_dir() else None
+        self.models: list[ModelLike] = [*models_in(self.folder)] if self.folder else [given]
+
+    def only_model(self) -> ModelLike:
+        if len(self.models) > 1:
+            raise UsageError(
+                f"{self.folder} holds {len(self.models)} models; name one of them, such as {self.models[0]}"
+            )
+        return self.models[0]
+
+    def destination(self, output: PathLike | None, force: bool) -> Destination:
+        path = self._default_output() if output is None else without_detours(Path(output))
+        if self.folder and self.folder.resolve() in path.resolve().parents:
+            raise OutputError(f"{path} is inside the input folder; choose an output beside it")
+        return Destination(path, self.folder is not None, force)
+
+    def _default_output(self) -> Path:
+        if (path := self._path) is None:
+            raise UsageError("a model in memory needs an output path; QMoEPass rewrites one in place")
+        if self.folder is None:
+            return path.with_name(f"{path.stem}.qmoe{path.suffix or '.onnx'}")
+        path = path.resolve() if path.name in ("", "..") else path
+        return path.with_name(f"{path.name}-qmoe")
+
+    def place(self, loaded: Loaded, output: Path) -> Path:
+        """Where one of the models goes in the output."""
+        return output / loaded.path.relative_to(self.folder) if self.folder and loaded.path else output
+
+    def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded]) -> SideFiles:
+        found = SideFiles(self.folder or Path())
+        replaced = {file for loaded in rewritten for file in loaded.files}
+        needed = {file for loaded in models if loaded not in rewritten for file in loaded.files}
+        for file in files_in(self.folder) if self.folder else ():
+            real, name = file.resolve(), file.relative_to(found.folder).as_posix()
+            if real in needed:
+                found.files.append(file)
+            elif real in replaced:
+                continue
+            elif not real.is_file() or not is_inside(real, found.folder.resolve()):
+                found.notes.append(f"{name} was not copied: it links to something outside the folder")
+            elif (name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name) or any(map(file.match, _WEIGHT_PATTERNS)):
+                found.notes.append(f"{name} was not copied: it holds weights that no ONNX model here uses")
+            else:
+                found.files.append(file)
+        return found
+
+    def provider_warnings(self, target: str) -> list[str]:
+        """Whether genai_config.json asks for a provider that the target cannot serve."""
+        try:
+            options = genai_decoder(self.folder)["session_options"].get("provider_options", [])
+            provider = next((name.lower() for option in options for name in option), HOST.name)
+        except (KeyError, TypeError, AttributeError):
+            return []
+        if PROVIDERS.get(provider) in TARGETS[target].providers:
+            return []
+        advice = f"use --target {provider}, or change" if provider in TARGETS else "change"
+        return [
+            f"genai_config.json selects the {provider} provider, which the {target} target does not serve; "
+            f"{advice} its provider_options"
+        ]
 
 
-def carry_over(files: Collection[Path], folder: Path, destination: Path) -> None:
-    """As plain files, ready to upload, even where the source has links or is read-only."""
-    for file in files:
-        target = destination / file.relative_to(folder)
-        if target.exists():
-            raise InputError(f"{file} has the name of a rewritten model's data, but is not that; rename it")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)
-
-
-def provider_warnings(folder: Path, target: str) -> list[str]:
-    """Whether genai_config.json asks for a provider that the target cannot serve."""
+def genai_decoder(folder: Path | None) -> dict[str, Any]:
+    """The decoder's entry in genai_config.json; empty if there is none to read."""
     try:
-        config = json.loads((folder / "genai_config.json").read_text(encoding="utf-8-sig"))
-        options = config["model"]["decoder"].get("session_options", {}).get("provider_options", [])
-        provider = next((name.lower() for option in options for name in option), "cpu")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return []
-    if provider == target or (target == "portable" and provider in ("cpu", "cuda")):
-        return []
-    advice = f"use --target {provider}, or change" if provider in ("cpu", "cuda") else "change"
-    return [
-        f"genai_config.json selects the {provider} provider, which the {target} target does not serve; "
-        f"{advice} its provider_options"
-    ]
+        config = json.loads(((folder or Path(os.devnull)) / "genai_config.json").read_text(encoding="utf-8-sig"))
+        return {"session_options": {}} | config["model"]["decoder"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}

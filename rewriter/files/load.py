@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import math
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -14,10 +13,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.files.tidy import tidy
-from onnx_qmoe.garbage import paused_gc
 from onnx_qmoe.text import first_line, size
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ir.Model"
@@ -31,12 +30,17 @@ _DATA_KEYS = ("location", "offset", "length", "checksum", "basepath", "prepacked
 _AGAIN = "download or export the model again"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Loaded:
+    source: ModelLike
     model: ir.Model
     path: Path | None
     files: set[Path]  # every file that the model is made of, with links resolved
     nbytes: int
+
+    @property
+    def folder(self) -> Path | None:
+        return self.path and self.path.parent
 
     @property
     def names(self) -> set[str]:
@@ -47,33 +51,23 @@ class Loaded:
 
 def load(source: ModelLike) -> Loaded:
     """A private, checked copy of the model; the caller's own is not changed."""
-    with paused_gc():
-        path = None if isinstance(source, (onnx.ModelProto, ir.Model)) else Path(source)
-        label = str(path or "the model")
-        if isinstance(source, ir.Model):
-            model = source.clone()
-            replace_tensors(model, own_copy)
-        else:
-            model = _deserialize(
-                _copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label
-            )
-        return adopt(model, path, has_folder=not isinstance(source, onnx.ModelProto))
-
-
-def adopt(model: ir.Model, path: Path | None = None, has_folder: bool = True) -> Loaded:
-    """Check and tidy a model in place. A bare proto has no folder to look for its data in."""
+    path = None if isinstance(source, (onnx.ModelProto, ir.Model)) else Path(source)
     label = str(path or "the model")
-    checker = _TensorChecker(path, label, has_folder)
+    if isinstance(source, ir.Model):
+        model = ModelCopy(source, {}).model
+        replace_tensors(model, own_copy)
+    else:
+        model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label)
+    checker = _TensorChecker(path, label, has_folder=not isinstance(source, onnx.ModelProto))
     replace_tensors(model, checker.check)
     tidy(model, label)
     files = {*checker.sizes, *([path.resolve()] if path else [])}
-    return Loaded(model, path, files, sum(file.stat().st_size for file in files) if path else checker.total)
+    return Loaded(source, model, path, files, sum(file.stat().st_size for file in files) if path else checker.total)
 
 
 def serialize(model: ir.Model) -> onnx.ModelProto:
     try:
-        with paused_gc():
-            return ir.serde.serialize_model(model)
+        return ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise InputError(f"the model is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
 
@@ -127,15 +121,10 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     for tensor in proto.graph.initializer:
         if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
             raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
-    logger = logging.getLogger("onnx_ir.serde")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # what it warns of, `tidy` reports
     try:
         return ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{label} is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
-    finally:
-        logger.setLevel(level)
 
 
 class _TensorChecker:

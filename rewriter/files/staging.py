@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
@@ -41,7 +42,14 @@ def check_not_an_input(path: Path, inputs: Collection[Path]) -> None:
             raise OutputError(f"{path} {what} the input {source}, which is never overwritten; choose another output")
 
 
-def check_output(output: Path, inputs: Collection[Path], *, is_folder: bool, force: bool) -> None:
+class Destination(NamedTuple):
+    path: Path
+    is_folder: bool
+    force: bool
+
+
+def check_output(destination: Destination, inputs: Collection[Path]) -> None:
+    output, is_folder, force = destination
     paths = [output] if is_folder or not output.name else [output, data_path(output)]
     for path in paths:
         check_not_an_input(path, inputs)

@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from onnx_qmoe.reference import Affine, Mlp
+from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.rules.graph.constants import constant, stored
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, op_of, operand
 from onnx_qmoe.rules.graph.products import GEMMS, Operand, Product

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterable
@@ -10,27 +9,21 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.numerics.measures import token_errors
+from onnx_qmoe.numerics.reference import add_share, mixing_matrix
+from onnx_qmoe.ops.qmoe.site import Proof
 from onnx_qmoe.proof import probes
 from onnx_qmoe.proof.miniature import Miniature, literal_of
 from onnx_qmoe.proof.probes import Frame, Probe, Shape
-from onnx_qmoe.reference import mixing_matrix, token_errors
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import Memos, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Region
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.runtime.client import Runtime, RuntimeCrash, RuntimeFailure
+from onnx_qmoe.targets import HOST
 
 TOLERANCE = 1e-3  # for each token; bfloat16 rounds GELU's constants by nearly this much
-
-
-@dataclasses.dataclass(frozen=True)
-class Proof:
-    error: float | None = None  # the largest over all probes; None if the rule was its own proof
-    skipped: tuple[str, ...] = ()  # probes on which the original itself raises
-    # y's shape: these sizes, or that of entry n of the region's inputs and measured values; 0 is x.
-    output_shape: Shape | int = 0
-    wraps: bool = False  # whether a negative id counts from the last expert
 
 
 class Prover:
@@ -96,7 +89,7 @@ class _Trial:
     def run(self) -> Proof:
         layer, region = self.layer, self.region
         try:
-            self.runtime.open(self.miniature.model, "cpu", optimize=False)
+            self.runtime.open(self.miniature.model, HOST.providers[0], optimize=False)
         except RuntimeFailure as failure:
             raise Mismatch(f"its nodes do not load in ONNX Runtime: {failure}", "export the model again") from None
         usual = probes.usual_tokens(layer, region)
@@ -144,7 +137,7 @@ class _Trial:
             try:
                 self.check(probe, frame)
             except RuntimeFailure as failure:
-                if required or "aborted" in str(failure):
+                if required or isinstance(failure, RuntimeCrash):
                     raise Mismatch(f"its nodes fail on the probe '{probe.name}': {failure}", LEAVE_IN_FLOAT) from None
                 self.skipped.append(probe.name)
 
@@ -174,7 +167,7 @@ class _Trial:
         expected = np.zeros_like(x)
         for index in np.flatnonzero(mixing.any(axis=0)):
             mlp = self.miniature.weights.mlp(layer, layer.experts[index])
-            mlp.add_share(expected, x, mixing[:, index], routing.scales_input)
+            add_share(expected, mlp.__call__, x, mixing[:, index], routing.scales_input)
         try:
             return float(token_errors(y, sum(addends, expected.reshape(y.shape))).max())
         except ValueError:  # an addend that does not line up with y

@@ -11,11 +11,12 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import first_line
 
 Feeds = dict[str, np.ndarray]
@@ -26,7 +27,18 @@ _NOISE = re.compile(
 
 
 class RuntimeFailure(Exception):
-    """ONNX Runtime refused a model, failed while running it, or aborted."""
+    """ONNX Runtime refused a model, or failed while running it."""
+
+
+class RuntimeCrash(RuntimeFailure):
+    """Its process died."""
+
+
+class Placement(NamedTuple):
+    """The operators of an open model."""
+
+    taken: list[str]  # by the provider that was asked for
+    fallen: list[str]  # to the CPU
 
 
 class Runtime:
@@ -79,14 +91,14 @@ class Runtime:
         last = first_line(said.splitlines()[-1]) if said else "no message; it may have run out of memory"
         if "ImportError" in last or "ModuleNotFoundError" in last:
             return UsageError(f"ONNX Runtime does not import ({last}); install onnxruntime-gpu>=1.32 again")
-        return RuntimeFailure(f"ONNX Runtime aborted with status {status}: {last}")
+        return RuntimeCrash(f"ONNX Runtime aborted with status {status}: {last}")
 
     def open(
-        self, model: bytes | Path, provider: str, data_folder: Path | None = None, optimize: bool = True
-    ) -> dict[str, list[str]]:
-        """Load a model, and say which operators each provider took."""
+        self, model: bytes | Path, provider: Provider, data_folder: Path | None = None, optimize: bool = True
+    ) -> Placement:
         source = model if isinstance(model, bytes) else str(model.absolute())
-        return self._call("open", source, provider, data_folder and str(data_folder.absolute()), optimize)
+        where = provider.runtime_name, dict(provider.options), provider.device
+        return Placement(*self._call("open", source, *where, data_folder and str(data_folder.absolute()), optimize))
 
     def run(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import zipfile
@@ -16,6 +15,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.files.folders import genai_decoder
+from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import attribute, operand, remembering
 from onnx_qmoe.rules.graph.shapes import width
@@ -112,7 +113,8 @@ class FeedMaker:
                 packed = node.inputs[1] is None
                 self._head_sizes[name] = query // (heads + 2 * attribute(node, "kv_num_heads", heads) * packed)
         if name in self._caches and name not in self._head_sizes:
-            self._head_sizes[name] = _configured_head_size(folder)
+            configured = genai_decoder(folder).get("head_size")
+            self._head_sizes[name] = configured if isinstance(configured, int) else None
 
     @property
     def has_cache(self) -> bool:
@@ -233,12 +235,14 @@ def _mask(shape: list[int], dtype: ir.DataType) -> np.ndarray:
     return np.where(allowed, 0, float(ml_dtypes.finfo(dtype.numpy()).min)) if dtype.is_floating_point() else allowed
 
 
-def _configured_head_size(folder: Path | None) -> int | None:
-    try:
-        config = json.loads(((folder or Path(os.devnull)) / "genai_config.json").read_text(encoding="utf-8-sig"))
-        return int(config["model"]["decoder"]["head_size"])
-    except (OSError, ValueError, KeyError, TypeError):
+def given_feeds(inputs: Any, loaded: Loaded) -> Feeds | None:
+    """From the option `inputs`."""
+    if inputs is None:
         return None
+    maker = FeedMaker(loaded.model, loaded.folder)
+    if isinstance(inputs, Mapping):
+        return maker.complete(inputs, "inputs")
+    return maker.complete(read_npz(inputs), os.fspath(inputs))
 
 
 def _some(names: Mapping[str, object]) -> str:

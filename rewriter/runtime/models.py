@@ -5,27 +5,27 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import psutil
 from onnx import helper
 
-from onnx_qmoe.cupy_kernels.driver import find_driver
 from onnx_qmoe.files.datafile import DataFile
 from onnx_qmoe.files.load import serialize
-from onnx_qmoe.files.tensors import FileTensor, replace_tensors, tensors_of
-from onnx_qmoe.machine import clashing_runtimes
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.files.tensors import FileTensor, all_nodes, replace_tensors, tensors_of
+from onnx_qmoe.rules.graph.nodes import attribute, graphs_of
+from onnx_qmoe.runtime.client import Placement, Runtime, RuntimeFailure
+from onnx_qmoe.targets.target import Provider
 
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
-_CUDA_MAJOR = 13
+FLOAT, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
 
 
-def open_model(runtime: Runtime, model: ir.Model, provider: str, scratch: Path) -> dict[str, list[str]]:
-    """Moves the model's large in-memory tensors to a file in `scratch`. Says which provider took which operators."""
+def open_model(runtime: Runtime, model: ir.Model, provider: Provider, scratch: Path) -> Placement:
+    """Moves the model's large in-memory tensors to a file in `scratch`."""
     handle, name = tempfile.mkstemp(".data", dir=scratch)
     os.close(handle)
     spill = DataFile(Path(name).resolve())
@@ -45,31 +45,52 @@ def open_model(runtime: Runtime, model: ir.Model, provider: str, scratch: Path) 
     return runtime.open(proto.SerializeToString(), provider, root)
 
 
-def why_no_cuda(runtime: Runtime) -> str | None:
-    """None if the CUDA provider runs here. It is listed as available even where it cannot."""
-    driver = find_driver()
-    if driver is None:
-        return "this machine has no NVIDIA GPU"
-    if driver.cuda_major < _CUDA_MAJOR:
-        return f"ONNX Runtime needs a CUDA {_CUDA_MAJOR} driver, and this one is for CUDA {driver.cuda_major}"
+def widen_bfloat16(model: ir.Model) -> bool:
+    """bfloat16 becomes float32 throughout, for a provider that has hardly any kernels for it."""
+    changed = False
+
+    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype != BFLOAT16:
+            return tensor
+        return ir.LazyTensor(
+            lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FLOAT, ir.Shape(tensor.shape.numpy())
+        )
+
+    replace_tensors(model, widened)
+    values = [value for graph in graphs_of(model.graph) for value in (*graph.inputs, *graph.initializers.values())]
+    for node in all_nodes(model):
+        values += node.outputs
+        for name in ("to", "dtype", "output_dtype"):
+            if attribute(node, name) == BFLOAT16:
+                node.attributes[name], changed = ir.AttrInt64(name, int(FLOAT)), True
+    for value in values:
+        if value.dtype == BFLOAT16:
+            value.dtype, changed = FLOAT, True
+    return changed
+
+
+def why_unusable(runtime: Runtime, provider: Provider) -> str | None:
+    """None if the provider runs here. ONNX Runtime lists one as available even where it cannot."""
+    if reason := provider.why_absent():
+        return reason
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "trial", [x], [y])
     try:
         trial = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-        runtime.open(trial.SerializeToString(), "cuda")
+        runtime.open(trial.SerializeToString(), provider)
         runtime.run({"x": np.ones(1, np.float32)})
     except RuntimeFailure as failure:
-        return (
-            clashing_runtimes()
-            or f"the CUDA provider does not start ({failure}); the cuda13 extra brings its libraries"
-        )
+        return _clashing_runtimes() or f"its provider does not start ({failure}); {provider.installation}"
     return None
 
 
-def free_memory() -> int:
-    """What this process can still take, within its container's limit too."""
-    free = psutil.virtual_memory().available
+def _clashing_runtimes() -> str | None:
+    """onnxruntime-genai pulls in plain onnxruntime, which overwrites onnxruntime-gpu's files."""
     try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    except (OSError, ValueError):
-        return free
+        metadata.version("onnxruntime"), metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        return None
+    return (
+        "onnxruntime and onnxruntime-gpu are both installed and overwrite each other; run "
+        "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
+    )

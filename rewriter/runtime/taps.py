@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.builder import Builder, unused_prefix
+from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.rules.graph.nodes import nodes_of, op_of, subgraphs_of
 
 FLOAT = ir.DataType.FLOAT
@@ -62,8 +62,7 @@ class Taps:
         return self._build.constant(np.zeros(0), FLOAT)
 
     def _append(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        graph.extend(self._build.nodes)
-        self._build.nodes = []
+        graph.extend(self._build.take_nodes())
         value.dtype = FLOAT
         return value
 
@@ -78,8 +77,7 @@ class Taps:
         assert producer is not None and isinstance(graph, ir.Graph)
         own = build.op("Cast", value, dtype=FLOAT, to=int(FLOAT))
         used = build.op("Cast", change(own), to=int(dtype))
-        graph.insert_after(producer, build.nodes)
-        build.nodes = []
+        graph.insert_after(producer, build.take_nodes())
         for user, index in users:
             user.replace_input_with(index, used)
         if graph is not self._model.graph and value.is_graph_output():

@@ -15,19 +15,20 @@ import ml_dtypes
 import numpy as np
 import onnxruntime
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _BFLOAT16 = 16  # ONNX's number for the type, which NumPy lacks
 
 
 class Worker:
     def __init__(self) -> None:
         self._session: Any = None
-        self._provider = "cpu"
+        self._device = "cpu"
         self._carried: dict[str, Any] = {}
-        self._has_cuda_libraries = False
+        self._has_gpu_libraries = False
 
-    def open(self, model: bytes | str, provider: str, data_folder: str | None, optimize: bool) -> dict[str, list[str]]:
-        """Load a model, and say which operators each provider took."""
+    def open(
+        self, model: bytes | str, provider: str, settings: dict[str, str], device: str, data_folder: str, optimize: bool
+    ) -> tuple[list[str], list[str]]:
+        """Load a model, and say which operators the provider took and which it left."""
         self.close()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -37,19 +38,16 @@ class Worker:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_folder)
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if provider == "cuda" and not self._has_cuda_libraries and hasattr(onnxruntime, "preload_dlls"):
+        if device != "cpu" and not self._has_gpu_libraries and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()
-            self._has_cuda_libraries = True
-        settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"} if provider == "cuda" else {}
-        session = onnxruntime.InferenceSession(
-            model, options, [(_PROVIDERS[provider], settings)], enable_fallback=False
-        )
-        if _PROVIDERS[provider] not in session.get_providers():
-            raise RuntimeError(f"{_PROVIDERS[provider]} did not load")
-        self._session, self._provider = session, provider
-        placed: dict[str, list[str]] = {"cpu": [], "cuda": []}
+            self._has_gpu_libraries = True
+        session = onnxruntime.InferenceSession(model, options, [(provider, settings)], enable_fallback=False)
+        if provider not in session.get_providers():
+            raise RuntimeError(f"{provider} did not load")
+        self._session, self._device = session, device
+        placed: tuple[list[str], list[str]] = [], []
         for part in session.get_provider_graph_assignment_info():
-            placed["cuda" if part.ep_name == _PROVIDERS["cuda"] else "cpu"] += [n.op_type for n in part.get_nodes()]
+            placed[part.ep_name != provider].extend(node.op_type for node in part.get_nodes())
         return placed
 
     def run(
@@ -66,16 +64,16 @@ class Worker:
             if array.dtype == ml_dtypes.bfloat16:
                 values[name] = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
             else:
-                device = self._provider if name in in_place.values() else "cpu"
+                device = self._device if name in in_place.values() else "cpu"
                 values[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         wanted = wanted or [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
         for name in (names := [*wanted, *carry]):
-            if name in in_place and values[in_place[name]].device_name() == self._provider:
+            if name in in_place and values[in_place[name]].device_name() == self._device:
                 binding.bind_ortvalue_output(name, values[in_place[name]])
             else:
-                binding.bind_output(name, self._provider if name in carry else "cpu")
+                binding.bind_output(name, self._device if name in carry else "cpu")
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         results = dict(zip(names, binding.get_outputs(), strict=True))

@@ -10,35 +10,30 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.builder import MICROSOFT
-from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.reference import top_k_softmax
+from onnx_qmoe.editing.builder import MICROSOFT
+from onnx_qmoe.numerics.reference import top_k_softmax
+from onnx_qmoe.ops.qmoe.node import QmoeNode
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.ops.site import QuantizedNode
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import attribute
-from onnx_qmoe.runtime import standins
 from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.targets.target import Provider
 
-ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}
-_INT8_ACTIVATIONS = 4e-2
-_FEWEST_TOKENS = 16  # CUDA changes kernels above 8 rows
-
-
-def tolerance(found: QmoeNode, provider: str) -> float:
-    """What rounding alone may cost one token."""
-    rounds = found.fc1.scheme.bits in (2, 3, 8) or attribute(found.node, "accuracy_level") == 4
-    return max(ROUNDING[found.dtype], _INT8_ACTIVATIONS * (provider == "cpu" and rounds))
+_FEWEST_TOKENS = 16  # a provider may change kernels above 8 rows
 
 
-def noise_floor(found: QmoeNode) -> float:
+def noise_floor(found: QuantizedNode) -> float:
     """The size of a row below which float16 has no relative precision left."""
-    return math.sqrt(found.fc2.shape[0]) * 2.0**-14 * (found.dtype == ir.DataType.FLOAT16)
+    return math.sqrt(found.projections[-1].shape[0]) * 2.0**-14 * (found.dtype == ir.DataType.FLOAT16)
 
 
 class KernelProbe(NamedTuple):
     x: np.ndarray
     logits: np.ndarray
     mixing: np.ndarray
+    outputs: dict[Provider, np.ndarray]
 
     @classmethod
     def covering(cls, found: QmoeNode) -> KernelProbe:
@@ -48,12 +43,12 @@ class KernelProbe(NamedTuple):
         logits = random.uniform(-3, -2, (tokens, experts))
         np.put_along_axis(logits, chosen, random.uniform(0, 1, chosen.shape), axis=1)
         with np.errstate(all="ignore"):  # sized so that the activation sees values around 2
-            gain = np.linalg.norm(found.fc1.affine(0).matrix.astype(np.float64), axis=1).max()
-        x = random.standard_normal((tokens, found.fc1.shape[1])) * (2 / gain if 1e-30 < gain < 1e30 else 1)
+            gain = np.linalg.norm(found.projections[0].affine(0).matrix.astype(np.float64), axis=1).max()
+        x = random.standard_normal((tokens, found.projections[0].shape[1])) * (2 / gain if 1e-30 < gain < 1e30 else 1)
         if found.dtype == ir.DataType.FLOAT16:
             x = x.clip(-6e4, 6e4)
         rows, scores = (array.astype(found.dtype.numpy()).astype(np.float32) for array in (x, logits))
-        return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))))
+        return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))), {})
 
 
 def _alone(found: QmoeNode) -> ir.Model:
@@ -72,10 +67,10 @@ def _alone(found: QmoeNode) -> ir.Model:
     return ir.Model(graph, ir_version=10)
 
 
-def run_alone(found: QmoeNode, probe: KernelProbe, provider: str, runtime: Runtime, scratch: Path) -> np.ndarray:
+def run_alone(found: QmoeNode, probe: KernelProbe, provider: Provider, runtime: Runtime, scratch: Path) -> np.ndarray:
     """The outputs for all the probe's tokens at once, and then for the first alone, as in decoding."""
     model = _alone(found)
-    standins.adapt(model, provider)
+    adapt(model, provider)
     open_model(runtime, model, provider, scratch)
     dtype = (model.graph.inputs[0].dtype or found.dtype).numpy()
     runs = (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_qmoe.reference import log_softmax, token_errors
-from onnx_qmoe.report import OutputCheck
+from onnx_qmoe.numerics.measures import kl_divergence, log_softmax, token_errors
+from onnx_qmoe.report.records import OutputCheck
 
 
 def as_tokens(array: np.ndarray) -> np.ndarray:
@@ -36,8 +36,8 @@ def compare(step: str, name: str, got: np.ndarray, expected: np.ndarray) -> Outp
         non_finite=non_finite,
     )
     if logits is not None:
-        after, before = map(log_softmax, logits)
-        divergence = (np.exp(before) * (before - after)).sum(axis=1)
+        after, before = logits
+        divergence = kl_divergence(log_softmax(before), after)
         check.kl, check.worst_token_kl = float(divergence.mean()), float(divergence.max())
         check.top1_agreement = float((after.argmax(axis=1) == before.argmax(axis=1)).mean())
     return check

@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.rules.graph.nodes import MEASURES, graphs_of, nodes_of, op_of, operands
+from onnx_qmoe.ops.matmul_nbits import MatMulSite, read_matmul_nbits
+from onnx_qmoe.ops.qmoe.node import QmoeNode
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.site import QuantizedNode, Site
+from onnx_qmoe.report.records import Failure
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import MEASURES, describe, graphs_of, nodes_of, op_of, operands
 from onnx_qmoe.rules.graph.products import PRODUCTS
-from onnx_qmoe.rules.moe.layer import MoeLayer
-from onnx_qmoe.survey import Entry
+from onnx_qmoe.rules.matmuls import match_matmul
 
 _LONGEST_GLUE = 12
 _QUANTIZED = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Pair:
-    entry: Entry
-    layer: MoeLayer
-    found: QmoeNode
-    output: ir.Value | None  # what stands for the layer's y, if that can be told
+    site: Site
+    found: QuantizedNode
+    output: ir.Value | None  # what stands for the site's y, if that can be told
+
+    @property
+    def layer(self) -> int | None:
+        """Its number in the report."""
+        return self.site.index if isinstance(self.site, MoeSite) else None
+
+    def failure(self, check: Any, message: str, expert: int | None = None) -> Failure:
+        if self.layer is not None:
+            return Failure(check, message, self.layer, expert)
+        subject = "the weights of " if check == "quantization" else ""
+        return Failure(check, f"{subject}{describe(self.found.node)}: {message}")
 
 
-@dataclasses.dataclass
-class DensePair:
-    """Another quantized operator, and the value that it replaces."""
+@dataclasses.dataclass(eq=False)
+class Opaque:
+    """A quantized operator whose weights we do not read, and the value that it replaces, if that is known."""
 
     node: ir.Node
-    original: ir.Value
+    original: ir.Value | None
     output: ir.Value
 
 
@@ -57,34 +73,36 @@ def _qmoe_behind(value: ir.Value | None) -> ir.Node | None:
     return None
 
 
-def pair_layers(entries: Sequence[Entry], nodes: Sequence[QmoeNode], in_after: Namesakes) -> list[Pair]:
+def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: Namesakes) -> list[Pair]:
     """By the name of each layer's output, which we keep; then by order, for tools that do not."""
     unpaired, pairs, left = {found.node: found for found in nodes}, [], []
-    for entry in entries:
-        if not isinstance(layer := entry.finding, MoeLayer):
-            continue
-        output = in_after.get(layer.y)
+    for site in sites:
+        output = in_after.get(site.y)
         if (node := _qmoe_behind(output)) in unpaired:
-            pairs.append(Pair(entry, layer, unpaired.pop(node), output))
+            pairs.append(Pair(site, unpaired.pop(node), output))
         elif output is None:
-            left.append((entry, layer))
+            left.append(site)
     if len(left) == len(unpaired):
-        for (entry, layer), found in zip(left, unpaired.values(), strict=True):
-            pairs.append(Pair(entry, layer, found, found.node.outputs[0] if layer.region is None else None))
-    return sorted(pairs, key=lambda pair: pair.entry.index)
+        for site, found in zip(left, unpaired.values(), strict=True):
+            pairs.append(Pair(site, found, found.node.outputs[0] if site.match.region is None else None))
+    return sorted(pairs, key=lambda pair: pair.site.index)
 
 
-def pair_dense(after: ir.Model, in_before: Namesakes) -> tuple[list[DensePair], list[ir.Node]]:
-    """The other newly quantized operators: those whose original is known, and the rest."""
-    paired, unknown = [], []
-    for node in nodes_of(after.graph):
-        if node.op_type not in _QUANTIZED:
-            continue
+def pair_others(after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
+    """The newly quantized operators outside the experts."""
+    pairs: list[Pair] = []
+    opaque = []
+    for node in (node for node in nodes_of(after.graph) if node.op_type in _QUANTIZED):
         output, users = node.outputs[0], node.outputs[0].consumers()
         if in_before.get(output) is None and len(users) == 1 and users[0].op_type == "Add":  # a Gemm's bias
             output = users[0].outputs[0]
-        if (original := in_before.get(output)) is None:
-            unknown.append(node)
-        elif op_of(original.producer()) != op_of(output.producer()):
-            paired.append(DensePair(node, original, output))
-    return paired, unknown
+        original = in_before.get(output)
+        source = original.producer() if original else None
+        if op_of(source) == op_of(output.producer()):
+            continue
+        with contextlib.suppress(Mismatch):
+            if source is not None and node.op_type == "MatMulNBits":
+                pairs.append(Pair(MatMulSite(len(pairs), match_matmul(source)), read_matmul_nbits(node), output))
+                continue
+        opaque.append(Opaque(node, original, output))
+    return pairs, opaque

@@ -1,4 +1,4 @@
-"""Where another tool's model is meant to run, which its file does not say."""
+"""Where a model is meant to run."""
 
 from __future__ import annotations
 
@@ -7,38 +7,51 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.qmoe.formats import CUDA_MULTIPLE
-from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.runtime.standins import cpu_has_kernel
-from onnx_qmoe.validation import nodes
+from onnx_qmoe.files.metadata import recorded_options
+from onnx_qmoe.ops.qmoe.node import QmoeNode
+from onnx_qmoe.ops.qmoe.stand_ins import host_has_kernel
+from onnx_qmoe.ops.site import Site
+from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING, PROVIDERS, TARGETS
+from onnx_qmoe.targets.target import Provider, Target
 from onnx_qmoe.validation.pairing import Pair
 from onnx_qmoe.validation.weights import fit_of
 
 
-def providers_for(pairs: Sequence[Pair]) -> tuple[str, ...]:
-    found = [pair.found.with_layout("sm80") if _looks_prepacked(pair) else pair.found for pair in pairs]
-    if any(each.layout != "raw" or each.dtype == ir.DataType.BFLOAT16 or not cpu_has_kernel(each) for each in found):
-        return ("cuda",)
-    fits_cuda = all(
-        each.dtype != ir.DataType.FLOAT
-        and not each.layout_is_unmarked
-        and each.precision.runs_on("portable")
-        and _is_aligned(each)
-        for each in found
+def claimed_providers(after: ir.Model, pairs: Sequence[Pair], asked: str | None) -> Sequence[Provider]:
+    """As the user says, as the metadata says, or as the nodes suggest. Marks layouts as those providers read them."""
+    nodes = {pair: pair.found for pair in pairs if isinstance(pair.found, QmoeNode)}
+    if asked:
+        claimed: Sequence[Provider] = [PROVIDERS[asked]]
+    elif recorded := TARGETS.get(str(recorded_options(after).get("target"))):
+        claimed = recorded.providers
+    else:
+        claimed = _suggested_target({pair.site: found for pair, found in nodes.items()}).providers
+    for pair, found in nodes.items():
+        if found.layout_is_unmarked and PREPACKING.providers[0] in claimed:
+            pair.found = found.marked(prepacked=True)
+    return claimed
+
+
+def _suggested_target(nodes: dict[Site, QmoeNode]) -> Target:
+    for site, found in nodes.items():
+        is_raw = found.layout == "raw" and not _looks_prepacked(site, found)
+        if not is_raw or found.dtype == ir.DataType.BFLOAT16 or not host_has_kernel(found):
+            return PREPACKING
+    return (
+        PORTABLE if all(_fits(PORTABLE, found) and not found.layout_is_unmarked for found in nodes.values()) else HOST
     )
-    return ("cuda", "cpu") if fits_cuda else ("cpu",)
 
 
-def _is_aligned(found: QmoeNode) -> bool:
-    return not any(size % CUDA_MULTIPLE for size in found.fc2.shape)
+def _fits(target: Target, found: QmoeNode) -> bool:
+    is_aligned = all(size % each.multiple == 0 for size in found.projections[1].shape for each in target.providers)
+    return is_aligned and target.runs(found.precision) and found.dtype != ir.DataType.FLOAT
 
 
-def _looks_prepacked(pair: Pair) -> bool:
-    """For a node with no layout mark: whether its bytes match the original's weights when read as CUDA does."""
-    found = pair.found
-    if not found.layout_is_unmarked or not _is_aligned(found) or any(nodes.differences(found, pair.layer)):
+def _looks_prepacked(site: Site, found: QmoeNode) -> bool:
+    """For a node with no layout mark: whether its bytes match the original's weights better when read so."""
+    if not found.layout_is_unmarked or not _fits(PREPACKING, found) or any(found.differences(site)):
         return False
-    original = read_weight(pair.layer.experts[0].down.matrix)
-    readings = (found.fc2, found.with_layout("sm80").fc2)
+    original = read_weight(found.originals(site)[1][0][0].matrix)
+    readings = (each.projections[1] for each in (found, found.with_layout("sm80")))
     raw, packed = (fit_of(each.affine(0).matrix, original, each.scheme) for each in readings)
     return packed.error < raw.error

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
-from onnx_qmoe.cupy_kernels.twin import NumpyLane
-from onnx_qmoe.files.arrays import read_affine, read_mlp
-from onnx_qmoe.qmoe.node import QmoeNode
-from onnx_qmoe.reference import Affine, Mlp
-from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
+from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.numerics.reference import Affine
+from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
 
 _SAMPLED_ROWS = 32
 HEADROOM = 1.75  # over plain rounding
@@ -43,17 +40,6 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return float(np.einsum("ij,ij->i", left, right).sum(dtype=np.float64))
 
 
-def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
-    plain = dataclasses.replace(scheme, search=False, layout="raw")
-    multiple = math.lcm(GROUP, scheme.block or 1)
-    shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
-    rounded = decode(NumpyLane().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
-    with np.errstate(all="ignore"):
-        return float(
-            np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1)
-        )
-
-
 def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme, headroom: float = HEADROOM) -> Fit:
     """`decoded` may be padded."""
     rows, columns = original.shape
@@ -74,9 +60,10 @@ def fit_of(decoded: np.ndarray, original: np.ndarray, scheme: Scheme, headroom: 
     return fit if fit.is_sound else fit._replace(expected=rounding_cost(original, scheme))
 
 
-def sides(decoded: Mlp, original: Mlp) -> list[tuple[str, Affine, Affine]]:
-    gate = [("gate", decoded.gate, original.gate or original.up)] if decoded.gate else []
-    return [*gate, ("up", decoded.up, original.up), ("down", decoded.down, original.down)]
+def decoded_parts(stored: StoredProjection, expert: int, parts: int) -> list[Affine]:
+    matrix, bias = stored.affine(expert)
+    cuts = (stored.scheme.rows_of_part(part, parts, len(matrix)) for part in range(parts))
+    return [Affine(matrix[rows], None if bias is None else bias[rows]) for rows in cuts]
 
 
 def bias_differs(decoded: Affine, original: Affine) -> bool:
@@ -95,11 +82,12 @@ def _resembles(decoded: np.ndarray, original: np.ndarray) -> bool:
         )
 
 
-def likely_cause(found: QmoeNode, layer: MoeLayer, expert: int, role: str, fit: Fit) -> str:
+def likely_cause(found: QuantizedNode, site: Site, expert: int, which: int, part: int, fit: Fit) -> str:
     """Tries the usual faults on a matrix that does not fit."""
-    original = read_mlp(layer.experts[expert], layer.activation)
-    wanted = (getattr(original, role) or original.up).matrix
-    decoded = getattr(found.mlp(expert), role).matrix
+    stored, originals = found.projections[which], found.originals(site)[which]
+    scheme, parts, wanted = stored.scheme, len(originals[0]), read_weight(originals[expert][part].matrix)
+    siblings = [each.matrix for each in decoded_parts(stored, expert, parts)]
+    decoded = siblings.pop(part)
     if not np.isfinite(decoded).all():
         return "its scales are NaN or infinite"
     if not decoded.any():
@@ -108,23 +96,20 @@ def likely_cause(found: QmoeNode, layer: MoeLayer, expert: int, role: str, fit: 
         return (
             f"it is scaled by {fit.gain:.2f}" if abs(fit.gain - 1) > 0.02 else "some of its codes or scales are damaged"
         )
-    guesses: list[tuple[str, Callable[[], np.ndarray]]] = []
-    if found.format.name in ("int4", "int8") and not (found.fc2.shape[0] % 64 or found.fc2.shape[1] % 64):
-        other = found.with_layout("raw" if found.layout == "sm80" else "sm80")
+    guesses = {"gate and up are swapped": siblings[0]} if siblings else {}
+    if scheme.grid == "int" and scheme.bits in (4, 8) and not any(size % 64 for size in stored.shape):
+        other = dataclasses.replace(scheme, layout="raw" if scheme.layout == "sm80" else "sm80")
         mark = f"the layout mark is wrong: the bytes are {'prepacked' if other.layout == 'sm80' else 'raw'}"
-        guesses.append((mark, lambda: getattr(other.mlp(expert), role).matrix))
-    if found.fc1.scheme.bits == 4:
-        swap = {"raw": 1, "sm80": 8}.get(found.layout, 0)  # the column that shares a byte with column 0
-        guesses.append(("the nibbles of each byte are swapped", lambda: decoded[:, np.arange(decoded.shape[1]) ^ swap]))
-    if role != "down" and found.activation.gated:
-        partner = "up" if role == "gate" else "gate"
-        guesses.append(("gate and up are swapped", lambda: getattr(found.mlp(expert), partner).matrix))
-    for cause, guess in guesses:
-        if _resembles(guess(), wanted):
+        guesses[mark] = decoded_parts(dataclasses.replace(stored, scheme=other), expert, parts)[part].matrix
+    if scheme.bits == 4:
+        swap = {"raw": 1, "sm80": 8}.get(scheme.layout, 0)  # the column that shares a byte with column 0
+        guesses["the nibbles of each byte are swapped"] = decoded[:, np.arange(decoded.shape[1]) ^ swap]
+    for cause, guess in guesses.items():
+        if _resembles(guess, wanted):
             return cause
     if _resembles(np.abs(decoded) - np.abs(decoded).mean(), np.abs(wanted) - np.abs(wanted).mean()):
         return "its scales have lost their signs"
-    for index, other_expert in enumerate(layer.experts):
-        if _resembles(decoded, read_affine(getattr(other_expert, role) or other_expert.up).matrix):
+    for index, linears in enumerate(originals):
+        if _resembles(decoded, read_weight(linears[part].matrix)):
             return f"it holds the weights of expert {index}"
     return "these are not the original's weights, or not in the order that its attributes say"

@@ -19,18 +19,22 @@ import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.load import Loaded
-from onnx_qmoe.reference import token_errors
-from onnx_qmoe.report import Failure, Validation
-from onnx_qmoe.rules.graph.nodes import operand, remembering
+from onnx_qmoe.numerics.measures import token_errors
+from onnx_qmoe.numerics.reference import Traffic
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.ops.site import ROUNDING
+from onnx_qmoe.report.records import Failure, Validation
+from onnx_qmoe.rules.graph.nodes import describe, remembering
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.runtime.session import LayerTaps, Session, Traffic, sessions
-from onnx_qmoe.runtime.taps import Override, Taps
+from onnx_qmoe.runtime.session import Session, TooLarge
+from onnx_qmoe.runtime.taps import Taps
 from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
-from onnx_qmoe.validation.kernel import ROUNDING
+from onnx_qmoe.targets import HOST, PROVIDERS
+from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.validation.outputs import as_tokens, compare
-from onnx_qmoe.validation.pairing import DensePair, Pair
+from onnx_qmoe.validation.pairing import Opaque, Pair
 
 _TEXT = (
     "A mixture-of-experts model sends each token to a few of its many experts, so it can hold a great deal "
@@ -40,10 +44,11 @@ _TEXT = (
 )
 _ATTEMPTS = ((2, 32, 0), (1, 32, 0), (2, 32, 4))  # batch, tokens, past; some exports cannot take an empty cache
 _UNGUIDED_LIMIT = 0.75
+_OPAQUE_LIMIT = 0.6
 
 
 class Observed(NamedTuple):
-    """One layer in one step."""
+    """One site in one step."""
 
     original: Traffic
     guided_y: np.ndarray
@@ -59,51 +64,55 @@ class _Step:
 
 
 class WholeModel:
-    def __init__(self, before: Loaded, after: Loaded, runtime: Runtime, scratch: Path, result: Validation) -> None:
+    """`decode` says that formats which this runtime lacks must be decoded."""
+
+    def __init__(
+        self, before: Loaded, after: Loaded, runtime: Runtime, scratch: Path, result: Validation, decode: bool
+    ) -> None:
         self.before, self.after, self.runtime, self.scratch, self.result = before, after, runtime, scratch, result
-        self.folder = before.path and before.path.parent
-        self.maker = FeedMaker(before.model, self.folder)
+        self.maker, self.decode = FeedMaker(before.model, before.folder), decode
+        self.provider = PROVIDERS[result.provider]
         self.names = [value.name or "" for value in before.model.graph.outputs]
-        self.observed: dict[int, list[Observed]] = defaultdict(list)
-        self.dense_errors: dict[ir.Node, float] = {}
-        self.decode = False  # whether formats that this runtime lacks must be decoded
+        self.observed: dict[Pair, list[Observed]] = defaultdict(list)
 
     def fail(self, message: str) -> None:
         self.result.failures.append(Failure("model", message))
 
-    def run(self, pairs: Sequence[Pair], dense: Sequence[DensePair], guidable: bool, given: Feeds | None) -> None:
+    def run(self, pairs: Sequence[Pair], opaque: Sequence[Opaque], given: Feeds | None) -> None:
         taps = Taps(self.before.model)
+        replaced = [(pair.site.y, pair.output) for pair in pairs] + [(each.original, each.output) for each in opaque]
+        known = {old: new for old, new in replaced if old and new and taps.reaches(old)}
         with remembering():
-            guidable = guidable and all(pair.output is not None and taps.reaches(pair.layer.y) for pair in pairs)
-            guidable = guidable and all(taps.reaches(each.original) for each in dense)
-            layers = [LayerTaps(taps, p.layer, p.entry.proof.wraps) for p in pairs] if guidable else []
-            originals = [taps.watch(each.original) for each in dense] if guidable else []
-            replaced = [(p.output, dtype_of(p.output) or p.layer.dtype) for p in pairs if p.output is not None]
-            replaced += [(each.output, dtype_of(each.original) or ir.DataType.FLOAT) for each in dense]
+            types = {old: dtype_of(new) or dtype_of(old) or ir.DataType.FLOAT for old, new in known.items()}
+        guidable = len(known) == len(replaced)
+        watched = [*known, *(value for pair in pairs for value in pair.site.watched)] if guidable else []
+        names = {value: taps.watch(value) for value in watched}
         if not (steps := self._run_original(given)):
             return
         try:
-            guide = _Guide(self.after.model, pairs, replaced) if guidable else None
-            session = Session(self.runtime, self.after.model, self.result.provider, self.maker.in_place)
+            guide = _Guide(self.after.model, pairs, known, types) if guidable else None
+            stand_ins = adapt(self.after.model, self.provider, self.decode)
+            self.result.stand_ins += [f"the quantized model ran as {stand_in}" for stand_in in stand_ins]
+            file = None if stand_ins else self.after.path
+            session = self._open(self.after.model, self.provider, file)
             self._run_plainly(session, steps, guide)
             if guide is not None:
-                if session.is_the_file:
-                    session.open(self.scratch)
+                session = self._open(self.after.model, self.provider) if file else session
                 for step in steps:
-                    self._run_guided(
-                        session, guide, step, pairs, layers, dict(zip([d.node for d in dense], originals, strict=True))
-                    )
+                    self._run_guided(session, guide, step, pairs, opaque, names)
+        except TooLarge as failure:
+            self.result.skipped.append(f"the whole quantized model: {failure}; its layers were checked one by one")
         except RuntimeFailure as failure:
-            if "of memory" in str(failure):
-                self.result.skipped.append(f"the whole quantized model: {failure}; its layers were checked one by one")
-            else:
-                self.fail(f"the quantized model does not run on {self.result.provider}: {failure}")
+            self.fail(f"the quantized model does not run on {self.result.provider}: {failure}")
+
+    def _open(self, model: ir.Model, provider: Provider, file: Path | None = None) -> Session:
+        return Session(self.runtime, model, provider, self.maker.in_place, self.scratch, file)
 
     def _attempts(self, given: Feeds | None) -> list[Feeds]:
         if given is not None:
             self.result.inputs = "given"
             return [given]
-        tokenizer = find_tokenizer(self.folder) if self.maker.ids_name else None
+        tokenizer = find_tokenizer(self.before.folder) if self.maker.ids_name else None
         text = tokenizer and encode(tokenizer, _TEXT, self.maker.vocabulary)
         self.result.inputs = "text" if text else "drawn"
         attempts = []
@@ -125,21 +134,23 @@ class WholeModel:
             return []
         not_loaded: list[str] = []
         raised = None
-        providers = list(dict.fromkeys([self.result.provider, "cpu"]))
-        for session in sessions(
-            self.runtime, self.before.model, providers, self.maker.in_place, self.scratch, not_loaded
-        ):
+        for provider in dict.fromkeys([self.provider, *HOST.providers]):
+            stand_ins = adapt(self.before.model, provider)
+            try:
+                session = self._open(self.before.model, provider)
+            except RuntimeFailure as failure:
+                not_loaded.append(str(failure))
+                continue
             for feeds in attempts:
                 try:
                     steps = [_Step("prefill" if self.maker.has_cache else "run", feeds, session.run(feeds))]
                 except RuntimeFailure as failure:
                     raised = str(failure)
                     continue
-                if session.provider != self.result.provider:
-                    self.result.stand_ins.append(
-                        f"the original ran on the CPU, since CUDA fails on it: {raised or not_loaded[0]}"
-                    )
-                self.result.stand_ins += [f"the original ran as {stand_in}" for stand_in in session.stand_ins]
+                if provider != self.provider:
+                    why = f"{self.provider.label} fails on it: {raised or not_loaded[0]}"
+                    self.result.stand_ins.append(f"the original ran on {provider.label}, since {why}")
+                self.result.stand_ins += [f"the original ran as {stand_in}" for stand_in in stand_ins]
                 return steps + self._decode_step(session, steps[0])
         if raised and given is not None:
             raise InputError(f"the original model fails on the given inputs: {raised}")
@@ -166,10 +177,9 @@ class WholeModel:
 
     def _run_plainly(self, session: Session, steps: Sequence[_Step], guide: _Guide | None) -> None:
         result = self.result
-        session.open(self.scratch, self.after.path, self.decode)
-        result.stand_ins += [f"the quantized model ran as {stand_in}" for stand_in in session.stand_ins]
-        result.qmoe_nodes_on_gpu = session.placed["cuda"].count("QMoE")
-        if result.provider == "cuda" and (fallen := session.placed["cpu"].count("QMoE")):
+        if self.provider not in HOST.providers:
+            result.qmoe_nodes_on_gpu = session.placed.taken.count("QMoE")
+        if fallen := session.placed.fallen.count("QMoE"):
             self.fail(f"{fallen} of its QMoE nodes fell back to the CPU")
         added = guide.taps.feeds() if guide and not session.is_the_file else {}
         for step in steps:
@@ -194,25 +204,24 @@ class WholeModel:
         guide: _Guide,
         step: _Step,
         pairs: Sequence[Pair],
-        layers: Sequence[LayerTaps],
-        dense: dict[ir.Node, str],
+        opaque: Sequence[Opaque],
+        names: dict[ir.Value, str],
     ) -> None:
-        traffic = [taps.read(step.outputs) for taps in layers]
-        wanted = [each and each.y for each in traffic] + [step.outputs[name] for name in dense.values()]
-        given = {
-            o.given: array for o, array in zip(guide.overrides, wanted, strict=True) if array is not None and array.size
-        }
+        # A value in a branch that did not run comes back empty.
+        arrays = {value: step.outputs[name] for value, name in names.items() if step.outputs[name].size}
+        given = {override.given: arrays[old] for old, override in guide.overrides.items() if old in arrays}
         free, guided = (session.run(step.feeds | guide.taps.feeds(each)) for each in (None, given))
-        for pair, original, override, logits in zip(pairs, traffic, guide.overrides, guide.logits, strict=False):
-            if original is not None:
-                self.observed[pair.entry.index].append(
-                    Observed(original, guided[override.own], guided[logits], free[logits])
-                )
-        for (node, name), override in zip(dense.items(), guide.overrides[len(pairs) :], strict=True):
-            if step.outputs[name].size:
-                error = float(np.median(token_errors(guided[override.own], step.outputs[name])))
-                self.dense_errors[node] = max(error, self.dense_errors.get(node, 0))
-        limit = 3 * max(ROUNDING.get(pair.layer.dtype, 0) for pair in pairs)
+        for pair in (pair for pair in pairs if pair.site.y in arrays):
+            own = guide.overrides[pair.site.y].own
+            logits = guide.logits.get(pair, own)
+            self.observed[pair].append(Observed(pair.site.traffic(arrays), guided[own], guided[logits], free[logits]))
+        for each in (each for each in opaque if each.original in arrays):
+            assert each.original is not None
+            error = np.median(token_errors(guided[guide.overrides[each.original].own], arrays[each.original]))
+            if error > _OPAQUE_LIMIT:
+                message = f"on the original's own input {describe(each.node)} is {min(error, 99):.0%} off"
+                self.result.failures.append(Failure("quantization", f"{message}, more than quantizing explains"))
+        limit = 3 * max(ROUNDING.get(pair.site.dtype, 0) for pair in pairs)
         for name in (name for name in self.names if name in guided and name not in guide.outputs):
             expected = np.nan_to_num(as_tokens(step.outputs[name]), posinf=0, neginf=0)
             if guided[name].shape == step.outputs[name].shape and expected.size:
@@ -229,9 +238,13 @@ class _Guide:
     """The quantized model with a switch that replaces each quantized operator's result."""
 
     def __init__(
-        self, model: ir.Model, pairs: Sequence[Pair], replaced: Sequence[tuple[ir.Value, ir.DataType]]
+        self,
+        model: ir.Model,
+        pairs: Sequence[Pair],
+        known: dict[ir.Value, ir.Value],
+        types: dict[ir.Value, ir.DataType],
     ) -> None:
         self.taps = Taps(model)
-        self.outputs = {value.name for value, _ in replaced if value.is_graph_output() and value.graph is model.graph}
-        self.overrides: list[Override] = [self.taps.override(value, dtype) for value, dtype in replaced]
-        self.logits = [self.taps.watch(operand(pair.found.node, 1)) for pair in pairs]
+        self.outputs = {new.name for new in known.values() if new.is_graph_output() and new.graph is model.graph}
+        self.overrides = {old: self.taps.override(new, types[old]) for old, new in known.items()}
+        self.logits = {pair: self.taps.watch(pair.found.logits) for pair in pairs if pair.found.logits}

@@ -1,0 +1,53 @@
+"""The rewrite as an onnx-ir pass, for models in memory."""
+
+from __future__ import annotations
+
+import logging
+from typing import Unpack
+
+import onnx_ir as ir
+
+from onnx_qmoe.command import Command
+from onnx_qmoe.editing.copying import take_over
+from onnx_qmoe.errors import UsageError
+from onnx_qmoe.files.metadata import record
+from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.options import Options
+from onnx_qmoe.planning.settings import resolve_options
+from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.report.records import Report
+
+logger = logging.getLogger(__name__)
+
+
+class QMoEPass(ir.passes.InPlacePass):
+    """Replaces a model's MoE layers with QMoE nodes whose weights are quantized when they are first read.
+
+    Every match is proved, but the models are not run: save the result and call `validate`. A model with no
+    float MoE layer is left alone; a refused layer raises RefusedError unless `allow_partial` is set.
+    `report` describes the last call.
+    """
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__()
+        if running := [name for name in ("calibration", "max_size", "inputs") if options.get(name) is not None]:
+            raise UsageError(f"QMoEPass does not run the model, so it has no '{running[0]}'; use onnx_qmoe.rewrite")
+        self._settings = resolve_options(options, ("plan", "run"))
+        self.report: Report | None = None
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        with Command("rewrite", model, None, None) as command:
+            self.report = report = command.report
+            plan = command.plan(command.load(model), self._settings)
+            if all(layer.excluded for layer in plan.survey.layers):
+                plan.describe_in(report)
+                logger.warning("%s", plan.refusal())
+                return ir.passes.PassResult(model, modified=False)
+            plan.require_go_ahead(report)
+            device = choose_device(self._settings.device)
+            report.device, report.bytes_after = device.description, plan.output_bytes()
+            splice = Splice(plan.loaded.model, plan.replacements, device)
+            splice.apply(plan.survey.memos)
+            take_over(model, splice.model)
+            record(model, report.options)
+        return ir.passes.PassResult(model, modified=True)

@@ -1,0 +1,131 @@
+"""Moves an existing QMoE model to another target's layout, with the same codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_qmoe.command import Command
+from onnx_qmoe.cupy_kernels.layout import rearranged
+from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.errors import RefusedError, UsageError
+from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.load import ModelLike, load
+from onnx_qmoe.files.metadata import record, recorded_options
+from onnx_qmoe.files.staging import Destination, without_detours
+from onnx_qmoe.ops.qmoe.activations import substitute_error
+from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.site import QmoeReplacement
+from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.options import FeedMap, PathLike
+from onnx_qmoe.planning.candidates import Candidate
+from onnx_qmoe.planning.plan import describe_layers
+from onnx_qmoe.planning.settings import report_path, require
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.quantization.writer import write_model
+from onnx_qmoe.report.records import Report
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
+from onnx_qmoe.rules.moe.layer import Expert
+from onnx_qmoe.runtime.feeds import given_feeds
+from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName
+from onnx_qmoe.targets.target import Target
+from onnx_qmoe.validation.validator import Validator
+
+_FROM_FLOAT = "rewrite the float model for this target instead"
+
+
+def repack(
+    model: ModelLike,
+    output: PathLike,
+    *,
+    target: TargetName,
+    source_layout: LayoutName | None = None,
+    inputs: PathLike | FeedMap | None = None,
+    no_validate: bool = False,
+    report: PathLike | None = None,
+    force: bool = False,
+    progress: ProgressCallback | None = None,
+) -> Report:
+    """Write a QMoE model, from any tool, in the layout for another target. No weight is quantized again."""
+    if target not in TARGETS or source_layout not in (None, *LAYOUT_NAMES):
+        raise UsageError(f"--target must be one of {', '.join(TARGETS)}; --source-layout {' or '.join(LAYOUT_NAMES)}")
+    with Command("repack", model, report_path(report), progress) as command:
+        command.protect(inputs)
+        loaded, result = command.load(Source(model).only_model()), command.report
+        command.check(destination := Destination(without_detours(Path(output)), False, force))
+        feeds = given_feeds(inputs, loaded)
+        planned = _plan(loaded.model, TARGETS[target], source_layout)
+        result.options, result.bytes_before = recorded_options(loaded.model) | {"target": target}, loaded.nbytes
+        describe_layers(result, [Candidate(each.site.index, each.site.match) for each in planned], list(planned))
+        if any(
+            old.precision.format.grid == "int" and new.dtype.bitwidth < old.dtype.bitwidth
+            for new, old in planned.items()
+        ):
+            result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
+        with command.publishing(destination) as stage:
+            device = choose_device("cpu")
+            splice = Splice(loaded.model, list(planned), device)
+            splice.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
+            record(splice.model, result.options)
+            result.bytes_after = write_model(splice.model, splice.jobs, stage.result, device, progress)
+            if splice.beyond_float16():
+                raise RefusedError(f"its scales do not fit float16; {_FROM_FLOAT}")
+            if not no_validate:
+                validator = Validator(command.runtime, stage.scratch, progress)
+                command.conclude(validator.run(loaded, survey(loaded.model, command.prover), load(stage.result), feeds))
+    return command.report
+
+
+def _marked(found: QmoeNode, source_layout: str | None) -> QmoeNode:
+    if not found.layout_is_unmarked:
+        return found
+    if source_layout is None:
+        raise UsageError(
+            f"{describe(found.node)} does not say whether its weights are prepacked; pass --source-layout cuda if "
+            "the model runs on CUDA, or --source-layout raw if it runs on the CPU"
+        )
+    return found.marked(prepacked=source_layout != "raw")
+
+
+def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[QmoeReplacement, QmoeNode]:
+    planned = {}
+    shared: dict[tuple[int, ...], tuple[Expert, ...]] = {}  # the branches of an If keep sharing their weights
+    with remembering():
+        for index, node in enumerate(qmoe_nodes(model)):
+            try:
+                found = _marked(read_qmoe(node), source_layout)
+                require(target, found.precision)
+                site = found.as_site(index)
+                tensors = tuple(id(tensor) for each in found.projections for tensor in each.tensors.values())
+                site.match = dataclasses.replace(site.match, experts=shared.setdefault(tensors, site.match.experts))
+                replacement = site.plan(target, found.precision)
+                _check_lossless(found, replacement)
+            except Mismatch as mismatch:
+                raise RefusedError(f"{describe(node)}: {mismatch.reason}; {mismatch.remedy}") from None
+            planned[replacement] = found
+    if not planned:
+        raise RefusedError("the model has no QMoE node; `onnx-qmoe rewrite` makes them from a float model")
+    return planned
+
+
+def _check_lossless(old: QmoeNode, new: QmoeReplacement) -> None:
+    if new.activation.gated != old.activation.gated or substitute_error(old.activation, new.activation):
+        raise Mismatch(f"the {new.target.name} target has no {old.activation}", _FROM_FLOAT)
+    if len({(each.scheme.bits, each.scheme.zero_points) for each in old.projections}) > 1:
+        raise Mismatch("its fc1 and fc2 have different formats", _FROM_FLOAT)
+    if optional_operand(old.node, ROUTER_WEIGHTS) is not None or not attribute(old.node, "normalize_routing_weights"):
+        raise Mismatch("the providers disagree on what its routing means", _FROM_FLOAT)
+    before, after = ([(each.shape, each.scheme.interleave) for each in side.projections] for side in (old, new))
+    if old.precision.format.grid == "fp8" and before != after:
+        raise Mismatch("fp8 has only the one layout", "use the model as it is")
+
+
+def _converted(old: QmoeNode, new: QmoeReplacement, which: int, expert: int) -> Packed:
+    source, (_, linears, shape, scheme) = old.projections[which], new.projections[which]
+    return rearranged(source.packed(expert), len(linears[expert]), source.scheme, source.shape, scheme, shape)

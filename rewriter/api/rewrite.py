@@ -1,0 +1,41 @@
+"""`onnx_qmoe.rewrite`. ONNX, ONNX Runtime and CUDA each take up to a second to start, so they start together."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Unpack
+
+from onnx_qmoe.options import Options, PathLike
+from onnx_qmoe.planning.settings import resolve_options
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.quantization.device import choose_device, start_gpu
+from onnx_qmoe.report.records import Report
+from onnx_qmoe.runtime.client import Runtime
+
+if TYPE_CHECKING:
+    from onnx_qmoe.files.load import ModelLike
+
+
+def rewrite(
+    model: ModelLike,
+    output: PathLike | None = None,
+    *,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """Rewrite the MoE layers of a model file, a model folder or a model in memory, and write the result.
+
+    Raises a QMoEError, and leaves no output, unless all went well. The input is never changed.
+    """
+    with Runtime() as runtime, ThreadPoolExecutor(1) as background:
+        background.submit(start_gpu, str(options.get("device") or "auto"))
+        from onnx_qmoe.command import Command
+        from onnx_qmoe.files.folders import Source
+        from onnx_qmoe.pipeline import Pipeline
+
+        settings = resolve_options(options)
+        with Command("rewrite", model, settings.report, progress, runtime=runtime) as command:
+            source, device = Source(model), background.submit(choose_device, settings.device)
+            command.protect(settings.inputs, settings.calibration, source.folder)
+            Pipeline(command, settings, device).run(source, source.destination(output, settings.force))
+    return command.report

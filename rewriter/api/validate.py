@@ -1,0 +1,48 @@
+"""`onnx_qmoe.validate`."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from onnx_qmoe.command import Command
+from onnx_qmoe.errors import RefusedError, UsageError
+from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.load import ModelLike
+from onnx_qmoe.ops.qmoe.node import qmoe_nodes
+from onnx_qmoe.options import FeedMap, PathLike
+from onnx_qmoe.planning.settings import report_path
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.report.records import Report
+from onnx_qmoe.runtime.feeds import given_feeds
+from onnx_qmoe.targets import PROVIDERS, ProviderName
+from onnx_qmoe.validation.validator import Validator
+
+
+def validate(
+    before: ModelLike,
+    after: ModelLike,
+    *,
+    inputs: PathLike | FeedMap | None = None,
+    provider: ProviderName | None = None,
+    report: PathLike | None = None,
+    progress: ProgressCallback | None = None,
+) -> Report:
+    """Check a QMoE model, from any tool, against the float model that it was made from.
+
+    A fault is an answer, not an exception: read `Report.ok` and `Report.validation`.
+    """
+    if provider not in (None, *PROVIDERS):
+        raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
+    with Command("validate", before, report_path(report), progress, raises=False) as command:
+        original, quantized = (command.load(Source(source).only_model()) for source in (before, after))
+        command.report.output = None if quantized.path is None else str(quantized.path)
+        command.report.bytes_before, command.report.bytes_after = original.nbytes, quantized.nbytes
+        if not qmoe_nodes(quantized.model):
+            raise RefusedError("AFTER has no QMoE node; give the float model first and the quantized one second")
+        feeds, found = given_feeds(inputs, original), survey(original.model, command.prover)
+        with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
+            validator = Validator(command.runtime, Path(scratch), progress)
+            command.conclude(validator.run(original, found, quantized, feeds, provider))
+    return command.report

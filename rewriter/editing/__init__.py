@@ -1,0 +1,1 @@
+"""Copies a graph, writes new nodes into it, and removes what they replace."""

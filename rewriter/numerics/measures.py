@@ -1,0 +1,27 @@
+"""How far two results are apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def token_errors(got: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> np.ndarray:
+    """Each row's relative error; infinite where it is not a number. Rows near zero are judged by the others."""
+    got, expected = (array.reshape(-1, array.shape[-1]).astype(np.float64) for array in (got, expected))
+    with np.errstate(invalid="ignore", over="ignore"):
+        norms = np.linalg.norm(expected, axis=1)
+        typical = np.median(norms[norms > 0]) if (norms > 0).any() else 0.0
+        errors = np.linalg.norm(got - expected, axis=1) / np.maximum(norms, max(0.01 * typical, floor, 1e-300))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def kl_divergence(expected: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Nats for each token, from the `expected` log-probabilities."""
+    shares = np.exp(expected)
+    with np.errstate(invalid="ignore"):  # both may mask an entry with minus infinity
+        return np.vecdot(shares, np.where(shares > 0, expected - log_softmax(logits), 0))

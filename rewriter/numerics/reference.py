@@ -1,0 +1,107 @@
+"""What a site computes, in NumPy: the standard that the proof and the validator compare with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_qmoe.rules.moe.layer import Activation, Routing
+
+
+def _erf(values: np.ndarray) -> np.ndarray:
+    # Abramowitz and Stegun 7.1.26, good to 1.5e-7.
+    t = 1 / (1 + 0.3275911 * np.abs(values))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return np.sign(values) * (1 - series * np.exp(-values * values))
+
+
+def activate(activation: Activation, gate: np.ndarray | None, up: np.ndarray) -> np.ndarray:
+    """Uses only what CuPy's arrays also answer to."""
+    g = up if gate is None else np.minimum(gate, activation.limit)
+    with np.errstate(over="ignore", invalid="ignore"):
+        match activation.function:
+            case "silu":
+                result = g / (1 + np.exp(-activation.alpha * g))
+            case "gelu":
+                result = 0.5 * g * (1 + _erf(g * math.sqrt(0.5)))
+            case "gelu_tanh":
+                result = 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g * g * g)))
+            case "relu":
+                result = np.maximum(g, 0)
+            case "relu2":
+                result = np.square(np.maximum(g, 0))
+            case "identity":
+                result = g
+        return result if gate is None else result * (np.clip(up, -activation.limit, activation.limit) + activation.beta)
+
+
+class Affine(NamedTuple):
+    matrix: np.ndarray  # [N, K]
+    bias: np.ndarray | None = None
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        product = rows @ self.matrix.T
+        return product if self.bias is None else product + self.bias
+
+
+class Mlp(NamedTuple):
+    """One expert, read into memory."""
+
+    gate: Affine | None
+    up: Affine
+    down: Affine
+    activation: Activation
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return self.down(activate(self.activation, self.gate and self.gate(rows), self.up(rows)))
+
+
+class Traffic(NamedTuple):
+    """What went through one site, a row a token."""
+
+    x: np.ndarray
+    mixing: np.ndarray  # [T, E]; a site without experts has one, of weight 1
+    y: np.ndarray  # in the graph's own shape
+    addend: np.ndarray  # the part of y that does not come from the site's weights
+
+
+def add_share(
+    total: np.ndarray,
+    expert: Callable[[np.ndarray], np.ndarray],
+    x: np.ndarray,
+    weights: np.ndarray,
+    scales_input: bool = False,
+) -> None:
+    """Add one expert's part of the output. `weights` has one entry a token."""
+    tokens = np.flatnonzero(weights)
+    factor = weights[tokens, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        total[tokens] += expert(x[tokens] * factor) if scales_input else expert(x[tokens]) * factor
+
+
+def top_k_softmax(logits: np.ndarray, k: int, normalized: bool) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+        kept = np.zeros_like(scores)
+        chosen = np.argsort(-logits, axis=1, kind="stable")[:, :k]
+        np.put_along_axis(kept, chosen, np.take_along_axis(scores, chosen, 1), 1)
+        return kept / (kept if normalized else scores).sum(axis=1, keepdims=True)
+
+
+def mixing_matrix(
+    routing: Routing, choice: np.ndarray, weights: np.ndarray | None, experts: int, wraps: bool = False
+) -> np.ndarray:
+    """The [T, E] weight of each expert for each token. Ids outside [0, E) reach no expert, unless they wrap."""
+    if routing.kind == "logits":
+        return top_k_softmax(choice.reshape(-1, experts).astype(np.float32), routing.k, routing.normalized)
+    factor = np.float32(1) if weights is None else weights.astype(np.float32)
+    if routing.kind == "mask":
+        return (choice.reshape(-1, experts) != 0) * (factor if weights is None else factor.reshape(-1, experts))
+    ids = choice.reshape(-1, routing.k, 1)
+    hits = (np.where(ids < 0, ids + experts, ids) if wraps else ids) == np.arange(experts)
+    if weights is not None:
+        factor = factor.reshape((-1, 1, experts) if routing.by_expert else ids.shape)
+    return (hits * factor).sum(axis=1, dtype=np.float32)

@@ -1,0 +1,122 @@
+"""MatMul(x, W) -> MatMulNBits(x, codes, scales). A Gemm's bias becomes an Add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.editing.builder import MICROSOFT, Builder
+from onnx_qmoe.numerics.reference import Traffic
+from onnx_qmoe.ops.site import (
+    INT8_ACTIVATIONS,
+    ROUNDING,
+    Projection,
+    QuantizedNode,
+    Replacement,
+    Site,
+    StoredProjection,
+)
+from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
+from onnx_qmoe.rules.matmuls import MatMul
+from onnx_qmoe.rules.moe.layer import Linear
+from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.target import Provider, Target
+
+_BLOCK = 32
+
+
+class MatMulSite(Site):
+    kind = "dense"
+    match: MatMul
+
+    def __init__(self, index: int, match: MatMul) -> None:
+        super().__init__(index, match, match.x, match.y, match.dtype)
+
+    @property
+    def freed_bytes(self) -> int:
+        """A head that shares the embedding's table leaves it in the file."""
+        return 0 if self.match.is_tied else self.match.matrix.nbytes
+
+    @property
+    def inputs(self) -> Sequence[ir.Value]:
+        return list(filter(None, (self.x, self.match.bias)))
+
+    @property
+    def watched(self) -> Sequence[ir.Value]:
+        return [self.y, *self.inputs]
+
+    def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
+        rows, columns = self.match.matrix.shape
+        x, y = arrays[self.x].reshape(-1, columns), arrays[self.y]
+        bias = arrays[self.match.bias] if self.match.bias else np.float32(0)
+        return Traffic(x, np.ones((len(x), 1), np.float32), y, np.broadcast_to(bias, (len(x), rows)))
+
+    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
+        precision, (rows, columns) = Precision(precision.format, _BLOCK), self.match.matrix.shape
+        scheme = Scheme(bits=precision.format.bits, block=_BLOCK, search=search, scale_type=self.dtype.numpy())
+        projection = Projection("", [[Linear(self.match.matrix)]], (rows, -(-columns // _BLOCK) * _BLOCK), scheme)
+        return MatMulReplacement(self, target, precision, self.dtype, (projection,))
+
+
+class MatMulReplacement(Replacement):
+    site: MatMulSite
+
+    def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
+        blocks = projection.shape[1] // (self.precision.block or 1)
+        return (dims[1], blocks, dims[2] // blocks) if name == "codes" else dims[1:]
+
+    def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
+        match, precision = self.site.match, self.precision
+        rows, columns = match.matrix.shape
+        attributes: dict[str, Any] = {
+            "K": columns,
+            "N": rows,
+            "bits": precision.format.bits,
+            "block_size": precision.block,
+        }
+        attributes |= self.target.speed_attributes(precision)
+        result = build.op("MatMulNBits", match.x, *tensors[0].values(), domain=MICROSOFT, **attributes)
+        return result if match.bias is None else build.op("Add", result, match.bias)
+
+
+class MatMulNBitsNode(QuantizedNode):
+    def originals(self, site: Site) -> Sequence[Sequence[Sequence[Linear]]]:
+        assert isinstance(site, MatMulSite)
+        return [[[Linear(site.match.matrix)]]]
+
+    def roles(self) -> Sequence[Sequence[str]]:
+        return [["weight"]]
+
+    def differences(self, site: Site) -> Iterator[str]:
+        if (attribute(self.node, "N"), attribute(self.node, "K")) != self.originals(site)[0][0][0].shape:
+            yield "it has other sizes than the matrix that it replaces"
+
+    def tolerance(self, provider: Provider) -> float:
+        rounds = provider.rounds_activations and attribute(self.node, "accuracy_level") == 4
+        return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * rounds)
+
+
+def read_matmul_nbits(node: ir.Node) -> MatMulNBitsNode:
+    """Raises Mismatch for any form but the plain one."""
+    values = {name: optional_operand(node, index) for index, name in enumerate(("codes", "scales", "zero_points"), 1)}
+    tensors = {name: tensor for name, value in values.items() if value and (tensor := stored(value)) is not None}
+    chosen, block = FORMATS.get(f"int{attribute(node, 'bits', 4)}"), attribute(node, "block_size")
+    unread = Mismatch("it is not in MatMulNBits' plain form", "its output alone is judged", node)
+    if attribute(node, "weight_prepacked") or optional_operand(node, 4) or not chosen or not block:
+        raise unread
+    if "scales" not in tensors or tensors["scales"].dtype not in ROUNDING:
+        raise unread
+    precision, dtype = Precision(chosen, block, values["zero_points"] is not None), tensors["scales"].dtype
+    scheme = Scheme("int", chosen.bits, block, precision.zero_points, False, dtype.numpy())
+    shape = attribute(node, "N", 0), -(-attribute(node, "K", 0) // block) * block
+    sizes = {name: (math.prod(dims), kind) for name, (dims, kind) in scheme.arrays(1, shape).items()}
+    if sizes != {name: (tensor.size, tensor.dtype.numpy()) for name, tensor in tensors.items()}:
+        raise unread
+    return MatMulNBitsNode(node, precision, dtype, (StoredProjection(tensors, 1, shape, scheme),), None)

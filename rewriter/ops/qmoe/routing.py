@@ -1,0 +1,122 @@
+"""The shortest exact glue from a model's own router to QMoE.
+
+QMoE takes the top k of some logits and mixes by their softmax; nothing else works on both providers.
+So the glue gives it `log(weight)` for the chosen experts and a floor for the rest, and multiplies the
+result by each token's total weight.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.editing.builder import Builder
+from onnx_qmoe.rules.moe.layer import MoeLayer, Routing
+from onnx_qmoe.targets.target import Target
+
+FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+FLOOR = -1e4  # fits float16, and its exponential is 0
+
+
+class NodePlan(NamedTuple):
+    layer: MoeLayer
+    wraps: bool  # this and the next are the proof's
+    output_shape: tuple[int, ...] | int
+    target: Target
+    dtype: ir.DataType
+    hidden: int  # padded
+    attributes: dict[str, Any]
+
+
+class Glue(NamedTuple):
+    logits: ir.Value  # [T, E], in the node's type
+    total: ir.Value | None  # [.., 1]: each token's total weight, unless that is always the routing's `gain`
+    rank: int = 2  # of `total`
+
+
+def route(build: Builder, plan: NodePlan) -> Glue:
+    routing, experts = plan.layer.routing, len(plan.layer.experts)
+    source = routing.choice if routing.kind == "logits" else routing.logits
+    as_they_are = source is not None and _keeps_the_choice(build.dtype(source), plan)
+    if routing.kind == "logits":
+        return _from_logits(build, plan, as_they_are)
+    if routing.scores is None or routing.weights is None or not _has_slots(build, routing, routing.weights):
+        return _from_matrix(build, _mixing_matrix(build, routing, experts, plan.wraps), plan.dtype)
+    if source is not None and as_they_are:
+        logits = build.reshape(source, [-1, experts])
+    else:
+        # QMoE normalises anyway. Only bfloat16 is too coarse for the larger logarithms of unnormalised weights.
+        shares = routing.shares if routing.normalized and plan.dtype != BFLOAT16 else None
+        weights = shares if shares is not None and _has_slots(build, routing, shares) else routing.weights
+        logits = _scatter(build, plan, routing.scores, routing.choice, weights)
+    total = None if routing.normalized else build.sum(routing.weights)
+    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()))
+
+
+def _keeps_the_choice(dtype: ir.DataType | None, plan: NodePlan) -> bool:
+    """Whether QMoE picks the same experts from logits of this type as the model does."""
+    if plan.layer.routing.kind == "logits":
+        return plan.dtype in (dtype, FLOAT)
+    # Rounded or clamped logits tie, and a provider may break ties the other way from TopK.
+    return dtype == plan.dtype and all(provider.breaks_ties_as_top_k for provider in plan.target.providers)
+
+
+def _has_slots(build: Builder, routing: Routing, weights: ir.Value) -> bool:
+    """Whether the weights are laid out as the ids are."""
+    ids, known = build.dims(routing.choice), build.dims(weights)
+    return not routing.by_expert and bool(ids and known and len(ids) == len(known) and known[-1] == routing.k)
+
+
+def _scatter(build: Builder, plan: NodePlan, scores: ir.Value, ids: ir.Value, weights: ir.Value) -> ir.Value:
+    experts = len(plan.layer.experts)
+    # A float16 Log that is computed in float32 gives the same logits without two casts.
+    widens = all(provider.widens_log for provider in plan.target.providers)
+    dtype = FLOAT16 if widens and build.dtype(weights) == plan.dtype == FLOAT16 else FLOAT
+    logs = build.op("Log", build.cast(weights, dtype))
+    if 2 * plan.layer.routing.k > experts:  # otherwise k finite logits remain even if every weight is 0
+        logs = build.op("Max", logs, build.constant(FLOOR, dtype))
+    floor = ir.tensor(np.array([FLOOR], dtype.numpy()))
+    background = build.op("ConstantOfShape", build.op("Shape", scores), dtype=dtype, value=floor)
+    logits = build.op("ScatterElements", background, ids, logs, axis=-1)
+    return logits if len(build.dims(scores) or ()) == 2 else build.reshape(logits, [-1, experts])
+
+
+def _from_logits(build: Builder, plan: NodePlan, as_they_are: bool) -> Glue:
+    """For a fused node, whose logits are [T, E] already."""
+    routing = plan.layer.routing
+    logits, total = routing.choice, None
+    if not (as_they_are and routing.normalized):
+        wide = build.cast(logits, FLOAT)
+        top, ids = build.ops("TopK", wide, build.constant([routing.k]), outputs=2, axis=-1)
+        if not routing.normalized:
+            total = build.sum(build.op("GatherElements", build.op("Softmax", wide, axis=-1), ids, axis=-1))
+        if not as_they_are:  # rounding them first would pick other experts for some tokens
+            logits = _scatter(build, plan, logits, ids, build.op("Softmax", top, axis=-1))
+    return Glue(build.cast(logits, plan.dtype), total)
+
+
+def _mixing_matrix(build: Builder, routing: Routing, experts: int, wraps: bool) -> ir.Value:
+    weights = None if routing.weights is None else build.cast(routing.weights, FLOAT)
+    if routing.kind == "mask":
+        if weights is not None and routing.weights is routing.choice:
+            return build.reshape(weights, [-1, experts])
+        chosen = build.reshape(build.cast(build.cast(routing.choice, ir.DataType.BOOL), FLOAT), [-1, experts])
+        return chosen if weights is None else build.op("Mul", chosen, build.reshape(weights, [-1, experts]))
+    ids = build.reshape(build.cast(routing.choice, ir.DataType.INT64), [-1, routing.k, 1])
+    if wraps:
+        negative = build.op("Less", ids, build.constant(0))
+        ids = build.op("Where", negative, build.op("Add", ids, build.constant(experts)), ids)
+    hits = build.cast(build.op("Equal", ids, build.constant(range(experts)), dtype=ir.DataType.BOOL), FLOAT)
+    if weights is not None:
+        hits = build.op(
+            "Mul", hits, build.reshape(weights, [-1, 1, experts] if routing.by_expert else [-1, routing.k, 1])
+        )
+    return build.sum(hits, axis=1, keepdims=False)
+
+
+def _from_matrix(build: Builder, mixing: ir.Value, dtype: ir.DataType) -> Glue:
+    total = build.sum(mixing)
+    shares = build.op("Div", mixing, build.op("Max", total, build.number(1e-30)))
+    return Glue(build.cast(build.op("Max", build.op("Log", shares), build.number(FLOOR)), dtype), total)

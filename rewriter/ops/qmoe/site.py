@@ -1,0 +1,158 @@
+"""An MoE layer as a site, and the QMoE node that it becomes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.cupy_kernels.scheme import Array, Scheme, Shape
+from onnx_qmoe.editing.builder import Builder
+from onnx_qmoe.numerics.reference import Traffic, mixing_matrix
+from onnx_qmoe.ops.qmoe import activations, emit
+from onnx_qmoe.ops.qmoe.routing import NodePlan
+from onnx_qmoe.ops.site import Projection, Replacement, Site
+from onnx_qmoe.report.records import Cost, Layer
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.moe.layer import Activation, Linear, MoeLayer
+from onnx_qmoe.targets import HOST, TARGETS
+from onnx_qmoe.targets.formats import Precision
+from onnx_qmoe.targets.target import Target
+
+_RUN_EVERY_EXPERT = ("masked-loop", "dense")
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    """What running a layer's miniature showed."""
+
+    error: float | None = None  # the largest over all probes; None if the rule was its own proof
+    skipped: tuple[str, ...] = ()  # probes on which the original itself raises
+    # y's shape: these sizes, or that of entry n of the region's inputs and measured values; 0 is x.
+    output_shape: tuple[int, ...] | int = 0
+    wraps: bool = False  # whether a negative id counts from the last expert
+
+
+class MoeSite(Site):
+    kind = "layer"
+    match: MoeLayer
+
+    def __init__(self, index: int, match: MoeLayer, proof: Proof) -> None:
+        super().__init__(index, match, match.x, match.y, match.dtype, match.routing.scales_input)
+        self.proof = proof
+
+    @property
+    def inputs(self) -> Sequence[ir.Value]:
+        return [*self.watched[1:], *(self.match.region.dims if self.match.region else ())]
+
+    @property
+    def watched(self) -> Sequence[ir.Value]:
+        routing = self.match.routing
+        return list(filter(None, (self.y, self.x, routing.choice, routing.weights, *self.match.addends)))
+
+    def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
+        layer, routing, y = self.match, self.match.routing, arrays[self.y]
+        weights = arrays[routing.weights] if routing.weights else None
+        mixing = mixing_matrix(routing, arrays[routing.choice], weights, len(layer.experts), self.proof.wraps)
+        addend = sum((arrays[value] for value in layer.addends), np.zeros_like(y))
+        return Traffic(arrays[self.x].reshape(-1, layer.hidden), mixing, y, addend.reshape(-1, layer.hidden))
+
+    def linears(self, gated: bool) -> Sequence[Sequence[Sequence[Linear]]]:
+        """What each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""
+        experts = self.match.experts
+        first = [(each.gate or each.up, each.up) if gated else (each.up,) for each in experts]
+        return [first, [(each.down,) for each in experts]]
+
+    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> QmoeReplacement:
+        layer, chosen = self.match, precision.format
+        _check_counts(len(layer.experts), layer.routing.k, target)
+        activation = activations.for_target(layer.activation, target, chosen)
+        dtype = _node_type(layer.dtype, target, precision, wide)
+        # Gate first keeps a source's own 128 x 128 blocks whole.
+        interleave = chosen.grid != "fp8" or precision.block is None
+        layout, zeros = target.layout(chosen) or "raw", precision.zero_points
+        scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, dtype.numpy(), layout, interleave)
+        hidden, inner = (target.padded(size, precision) for size in (layer.hidden, layer.intermediate))
+        first, second = self.linears(activation.gated)
+        fc1 = Projection("fc1_", first, ((1 + activation.gated) * inner, hidden), scheme)
+        fc2 = Projection("fc2_", second, (hidden, inner), scheme)
+        return QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
+
+
+def _check_counts(experts: int, k: int, target: Target) -> None:
+    for provider in target.providers:
+        if experts not in provider.experts or k > provider.largest_k:
+            limits = f"{provider.experts[0]} to {provider.experts[-1]} experts and k up to {provider.largest_k}"
+            reason = f"it takes {k} of {experts} experts, and QMoE on {provider.label} runs {limits}"
+            raise Mismatch(reason, f"use --target {HOST.name}")
+
+
+def _node_type(source: ir.DataType, target: Target, precision: Precision, wide: bool) -> ir.DataType:
+    def types(of: Target) -> list[ir.DataType]:
+        return [ir.DataType.from_numpy(np.dtype(n)) for n in of.types(precision.format) if not wide or n != "float16"]
+
+    if usable := types(target):
+        return source if source in usable else usable[0]
+    others = [f"--target {other.name}" for other in TARGETS.values() if other.runs(precision) and types(other)]
+    reason = f"its values do not fit float16, the only type for {precision} on the {target.name} target"
+    raise Mismatch(reason, f"use {' or '.join(others) or '--format int4'}")
+
+
+def declared_shape(name: str, dims: tuple[int, ...], shape: Shape, scheme: Scheme) -> tuple[int, ...]:
+    if name == "codes" and scheme.grid in ("mxfp4", "nvfp4"):
+        return dims[0], shape[1], shape[0] // 2
+    if name != "codes" and len(dims) == 3 and scheme.block is None:
+        return dims[0], math.prod(dims[1:])
+    return dims
+
+
+@dataclasses.dataclass(eq=False)
+class QmoeReplacement(Replacement):
+    site: MoeSite
+    activation: Activation
+
+    @property
+    def function(self) -> Hashable:
+        return self.activation
+
+    def activate(self, product: Array) -> Array:
+        return activations.activate_fused(self.activation, self.projections[0].scheme, product)
+
+    def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
+        return declared_shape(name, dims, projection.shape, projection.scheme)
+
+    def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
+        layer, proof, fc2 = self.site.match, self.site.proof, self.projections[1]
+        attributes = {"k": layer.routing.k, "normalize_routing_weights": 1}
+        attributes |= activations.attributes(self.activation, fc2.scheme.interleave)
+        attributes |= self.target.speed_attributes(self.precision)
+        attributes |= emit.format_attributes(self.precision.format, fc2.scheme)
+        plan = NodePlan(layer, proof.wraps, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes)
+        return emit.emit(build, plan, tensors)
+
+    def cost(self) -> Cost:
+        layer = self.site.match
+        experts, k = len(layer.experts), layer.routing.k
+        each = len(layer.experts[0].linears) * layer.hidden * layer.intermediate
+        run_before = experts if layer.form in _RUN_EVERY_EXPERT else k
+        return Cost(
+            parameters=each * experts,
+            active_parameters=each * k,
+            flops_before=2 * each * run_before,
+            flops_after=2 * k * sum(math.prod(projection.shape) for projection in self.projections),
+            bytes_read_before=layer.weight_bytes * run_before // experts,
+            bytes_read_after=self.nbytes * k // experts,
+            bytes_before=layer.weight_bytes,
+            bytes_after=self.nbytes,
+        )
+
+    def describe_in(self, row: Layer) -> None:
+        row.cost, row.dtype = self.cost(), self.dtype.numpy().name
+        row.padded_hidden, row.padded_intermediate = self.projections[1].shape
+        row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
+        row.zero_points = self.precision.zero_points
+        row.substitute_error = activations.substitute_error(self.site.match.activation, self.activation)
+        row.skipped_probes = list(self.site.proof.skipped)

@@ -1,0 +1,198 @@
+"""What an operator implements. Every later step sees only these three classes."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack_bits
+from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
+from onnx_qmoe.editing.builder import Builder
+from onnx_qmoe.files.tensors import read_bytes
+from onnx_qmoe.numerics.reference import Affine, Traffic
+from onnx_qmoe.report.records import Cost
+from onnx_qmoe.rules.moe.layer import Finding, Linear
+from onnx_qmoe.targets.formats import Precision
+from onnx_qmoe.targets.target import Provider, Target
+
+ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}  # for one token
+INT8_ACTIVATIONS = 4e-2  # the same, where a kernel rounds its input to int8
+
+
+@dataclasses.dataclass(eq=False)
+class Site(abc.ABC):
+    """A place whose weights we replace: `y = addends + sum over experts e of mixing[e] * expert_e(x)`."""
+
+    kind: ClassVar[str]
+    index: int  # among the sites of its kind
+    match: Finding
+    x: ir.Value
+    y: ir.Value
+    dtype: ir.DataType
+    scales_input: bool = False  # whether the mixing weight multiplies x instead of the expert's output
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.index}"
+
+    @property
+    def freed_bytes(self) -> int:
+        return self.match.weight_bytes
+
+    @property
+    @abc.abstractmethod
+    def inputs(self) -> Sequence[ir.Value]:
+        """Every value that its replacement may read."""
+
+    @property
+    @abc.abstractmethod
+    def watched(self) -> Sequence[ir.Value]:
+        """The values that `traffic` needs."""
+
+    @abc.abstractmethod
+    def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic: ...
+
+    @abc.abstractmethod
+    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
+        """Raises Mismatch if the target cannot run it. `wide` asks for more range than float16 has."""
+
+
+class Projection(NamedTuple):
+    """One stored matrix for each expert. A matrix holds the rows of one linear, or of a gate and an up."""
+
+    prefix: str  # of its tensors' names
+    linears: Sequence[Sequence[Linear]]
+    shape: Shape  # padded
+    scheme: Scheme
+
+
+class Chain:
+    """An expert is a chain of projections."""
+
+    def activate(self, product: Array) -> Array:
+        """The input of the next projection, from the result of one."""
+        return product
+
+
+@dataclasses.dataclass(eq=False)
+class Replacement(Chain, abc.ABC):
+    """What a site will become, decided from shapes alone."""
+
+    site: Site
+    target: Target
+    precision: Precision
+    dtype: ir.DataType  # of the node's activations, integer scales and biases
+    projections: tuple[Projection, ...]
+
+    @abc.abstractmethod
+    def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
+        """The shape with which the operator wants one of a projection's arrays."""
+
+    @abc.abstractmethod
+    def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
+        """The value that stands for y, given each projection's tensors."""
+
+    @property
+    def function(self) -> Hashable:
+        """Equal for replacements of one site that differ only in how they round."""
+        return None
+
+    @property
+    def experts(self) -> int:
+        return len(self.projections[0].linears)
+
+    @property
+    def width(self) -> int:
+        """Of y, without padding."""
+        return self.projections[-1].linears[0][0].shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.scheme.nbytes(self.experts, each.shape) for each in self.projections)
+
+    def cost(self) -> Cost:
+        """Its share of the report's figures for the experts."""
+        return Cost()
+
+    @functools.cached_property
+    def weights_key(self) -> Hashable:
+        """Equal for replacements that can share their tensors, as the branches of an If do."""
+        linears = [linear for each in self.projections for parts in each.linears for linear in parts]
+        keys = [(each.operand.key, each.operand_bias and each.operand_bias.key, str(each.rows)) for each in linears]
+        return *[(each.shape, each.scheme) for each in self.projections], *keys
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredProjection:
+    """A projection as a file holds it."""
+
+    tensors: dict[str, ir.TensorProtocol]
+    experts: int
+    shape: Shape
+    scheme: Scheme
+
+    def _array(self, name: str, expert: int) -> np.ndarray:
+        tensor = self.tensors[name]
+        nbytes = tensor.nbytes // self.experts
+        return read_bytes(tensor, expert * nbytes, nbytes).view(tensor.dtype.numpy())
+
+    def packed(self, expert: int) -> Packed:
+        arrays = {name: self._array(name, expert) for name in self.tensors if name != "bias"}
+        if "zero_points" in arrays and self.scheme.block is None:  # per channel, they are packed along N
+            loose = unpack_bits(arrays["zero_points"], self.scheme.bits, self.shape[0])
+            arrays["zero_points"] = pack_bits(loose[:, None], self.scheme.bits)
+        for name, (dims, dtype) in self.scheme.arrays(1, self.shape).items():
+            if name in arrays:  # the scales of the 4-bit floats may be declared as bytes
+                arrays[name] = (arrays[name].view(dtype) if dtype.itemsize == 1 else arrays[name]).reshape(dims)
+        return Packed(**arrays)
+
+    def bias(self, expert: int) -> np.ndarray | None:
+        return self._array("bias", expert).astype(np.float32) if "bias" in self.tensors else None
+
+    def affine(self, expert: int) -> Affine:
+        return Affine(decode(self.packed(expert), self.shape, self.scheme)[0], self.bias(expert))
+
+
+@dataclasses.dataclass(eq=False)
+class QuantizedNode(Chain, abc.ABC):
+    """A replacement read back from a file, whichever tool wrote it."""
+
+    node: ir.Node
+    precision: Precision
+    dtype: ir.DataType
+    projections: tuple[StoredProjection, ...]
+    logits: ir.Value | None  # the input whose top `k` choose its experts, if it has several
+
+    @property
+    def k(self) -> int:
+        return 1
+
+    @abc.abstractmethod
+    def originals(self, site: Site) -> Sequence[Sequence[Sequence[Linear]]]:
+        """For each projection and expert, the site's linears that its matrix should hold."""
+
+    @abc.abstractmethod
+    def roles(self) -> Sequence[Sequence[str]]:
+        """For each projection, what its parts are called."""
+
+    @abc.abstractmethod
+    def differences(self, site: Site) -> Iterator[str]:
+        """How its sizes and function depart from the site's."""
+
+    def silent_faults(self, providers: Sequence[Provider]) -> Iterator[str]:
+        """What these providers would get wrong, though the session loads and runs."""
+        return iter(())
+
+    @abc.abstractmethod
+    def tolerance(self, provider: Provider) -> float:
+        """What rounding alone may cost one token."""
+
+    @property
+    def experts(self) -> int:
+        return self.projections[0].experts

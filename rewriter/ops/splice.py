@@ -1,0 +1,140 @@
+"""Puts the replacements into a copy of the graph. Only biases are read: the jobs say what is left to fill."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.editing.builder import Builder, unused_prefix
+from onnx_qmoe.editing.copying import ModelCopy, live_nodes, remove_made_dead
+from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.site import Projection, Replacement, Site
+from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.quantization.jobs import Job
+from onnx_qmoe.quantization.stream import not_finite, stream
+from onnx_qmoe.rules.graph.nodes import Memos, remembering
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.moe.layer import Linear
+from onnx_qmoe.targets import HOST
+
+_COARSE_SCALE = 2.0**-18  # float16 keeps fewer than 7 bits of a scale below this
+
+# For a site whose codes are known already: (projection, expert) -> that matrix.
+Ready = Callable[[int, int], Packed]
+
+
+def _matrices(projection: Projection) -> list[list[Weight]]:
+    """Gate and up rows that already alternate are read as the one matrix that they are."""
+
+    def alternate(linears: Sequence[Linear]) -> bool:
+        rows = [linear.rows for linear in linears]
+        return rows == [slice(0, None, 2), slice(1, None, 2)] and linears[0].operand.key == linears[1].operand.key
+
+    if projection.scheme.interleave and all(map(alternate, projection.linears)):
+        return [[linears[0].operand] for linears in projection.linears]
+    return [[linear.matrix for linear in linears] for linears in projection.linears]
+
+
+def _bias(projection: Projection) -> np.ndarray | None:
+    if all(linear.operand_bias is None for linears in projection.linears for linear in linears):
+        return None
+    rows, scheme = projection.shape[0], projection.scheme
+    bias = np.zeros((len(projection.linears), rows), np.float32)
+    for row, linears in zip(bias, projection.linears, strict=True):
+        for number, linear in enumerate(linears):
+            if linear.bias is not None:
+                row[scheme.rows_of_part(number, len(linears), rows)][: linear.shape[0]] = read_weight(linear.bias)
+        if not np.isfinite(row).all():
+            raise not_finite([linear.bias for linear in linears if linear.bias is not None])
+    return bias if bias.any() else None
+
+
+def sharing_weights(replacements: Sequence[Replacement]) -> list[list[Replacement]]:
+    """In groups that store one set of tensors."""
+    if len({each.site.match.aliases for each in replacements}) == len(replacements):
+        return [[each] for each in replacements]
+    groups: dict[Hashable, list[Replacement]] = {}
+    for each in replacements:
+        groups.setdefault(each.weights_key, []).append(each)
+    return list(groups.values())
+
+
+class Splice:
+    """The original stays as it is, so its sites serve calibration and validation too."""
+
+    def __init__(self, original: ir.Model, replacements: Sequence[Replacement], device: Device) -> None:
+        cuts = {node: each.site.inputs for each in replacements if (node := each.site.y.producer())}
+        self.copy = ModelCopy(original, cuts)
+        self.model = self.copy.model
+        self._replacements, self._device, self._prefix = replacements, device, unused_prefix(original, "qmoe")
+        self._jobs: dict[Site, list[Job]] = {}
+        self._overflowing_biases: set[Site] = set()
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys(job for each in self._replacements for job in self._jobs[each.site]))
+
+    def apply(self, memos: Memos | None = None, ready: Mapping[Site, Ready] | None = None) -> None:
+        """`memos` are what the rules know of the original, such as its shapes."""
+        were_live = live_nodes(self.model)
+        first_of = {each: group[0] for group in sharing_weights(self._replacements) for each in group}
+        declared: dict[Replacement, tuple[list[dict[str, ir.Value]], list[Job]]] = {}
+        # The order of the tensors in the file: the layers from the last to the first, and then the rest.
+        layers = [each for each in reversed(self._replacements) if isinstance(each.site, MoeSite)]
+        with remembering(memos):
+            for each in dict.fromkeys([*layers, *self._replacements]):
+                site = each.site
+                build = Builder(self.model, f"{self._prefix}{site.name}/", self.copy.values)
+                if first_of[each] not in declared:
+                    declared[first_of[each]] = self._declare(build, each, (ready or {}).get(site))
+                tensors, self._jobs[site] = declared[first_of[each]]
+                build.replace(site.y, each.emit(build, tensors))
+        remove_made_dead(self.model, were_live)
+
+    def _fill(self, job: Job) -> None:
+        """For a model that stays in memory. By now its graph is fixed, so a wider type is no way out."""
+        stream([job], [], self._device, None)
+        largest = job.largest_scales.max()
+        if job.scheme.scale_type == np.float16 and (np.isinf(largest) or 0 < largest < _COARSE_SCALE):
+            name = job.outputs["codes"].name
+            raise RefusedError(f"the scales of '{name}' do not fit float16; use target='{HOST.name}'")
+
+    def _declare(
+        self, build: Builder, replacement: Replacement, ready: Ready | None
+    ) -> tuple[list[dict[str, ir.Value]], list[Job]]:
+        values, jobs = [], []
+        for which, projection in enumerate(replacement.projections):
+            prefix, _, shape, scheme = projection
+            job = Job(_matrices(projection), shape, scheme, ready and functools.partial(ready, which))
+            tensors: dict[str, ir.TensorProtocol] = {
+                name: job.declare(name, replacement.declared_shape(name, dims, projection), dtype, self._fill)
+                for name, (dims, dtype) in scheme.arrays(replacement.experts, shape).items()
+            }
+            if (bias := _bias(projection)) is not None:
+                with np.errstate(over="ignore"):
+                    tensors["bias"] = ir.Tensor(bias.astype(replacement.dtype.numpy()), replacement.dtype)
+                if not np.isfinite(tensors["bias"].numpy()).all():
+                    self._overflowing_biases.add(replacement.site)
+            values.append({name: build.initializer(prefix + name, tensor) for name, tensor in tensors.items()})
+            jobs.append(job)
+        return values, jobs
+
+    def beyond_float16(self) -> set[int]:
+        """Once the jobs are done: the layers whose scales or biases float16 cannot hold."""
+        found = set(self._overflowing_biases)
+        for site, jobs in self._jobs.items():
+            if jobs[0].scheme.grid == "int" and jobs[0].scheme.scale_type == np.float16:
+                scales = np.array([job.largest_scales for job in jobs])
+                with np.errstate(invalid="ignore"):
+                    strength = scales.prod(axis=0)
+                    # A dead expert's scales may underflow: it adds nothing either way.
+                    matters = (strength > 0) & (strength >= 0.01 * strength.max())
+                if not np.isfinite(strength).all() or (matters & (scales.min(axis=0) < _COARSE_SCALE)).any():
+                    found.add(site)
+        return {site.index for site in found if isinstance(site, MoeSite)}

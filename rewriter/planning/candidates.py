@@ -1,0 +1,48 @@
+"""What was found in a model: the input of planning."""
+
+from __future__ import annotations
+
+import dataclasses
+from fnmatch import fnmatchcase
+
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.site import Site
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import Memos
+from onnx_qmoe.rules.moe.layer import Finding, Refusal
+
+
+def is_named(pattern: str, *names: str) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+@dataclasses.dataclass
+class Candidate:
+    """Something that looks like an MoE layer, numbered in the order in which the model runs."""
+
+    index: int
+    finding: Finding
+    excluded: bool = False
+    site: MoeSite | None = None  # if it is to be rewritten
+
+    @property
+    def refusal(self) -> Refusal | None:
+        return self.finding if isinstance(self.finding, Refusal) and not self.excluded else None
+
+    def matches(self, pattern: str) -> bool:
+        """A pattern names a layer by its number, its name, or the name of one of its weights."""
+        return is_named(pattern, str(self.index), self.finding.name, *self.finding.aliases)
+
+    def refuse(self, mismatch: Mismatch) -> None:
+        found, self.site = self.finding, None
+        node = mismatch.node or found.node
+        self.finding = Refusal(found.name, found.aliases, node, found.weight_bytes, mismatch.reason, mismatch.remedy)
+
+
+@dataclasses.dataclass
+class Survey:
+    layers: list[Candidate]
+    others: list[Site]  # those outside the experts, if they were asked for
+    notes: list[str]
+    why_empty: str
+    memos: Memos  # what the rules know of the graph, such as its shapes

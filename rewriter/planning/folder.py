@@ -1,0 +1,50 @@
+"""Which of a folder's models get rewritten, and the folder's report from theirs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.files.folders import Source
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.report.records import Cost, Report
+
+
+def choose_models(source: Source, plans: list[Plan], report: Report) -> dict[Plan, Report]:
+    """Each model that gets rewritten, with the report that describes it. Raises if one is refused."""
+    if source.folder is None:
+        plans[0].require_go_ahead(report)
+        return {plans[0]: report}
+    with_experts = [plan for plan in plans if any(not layer.excluded for layer in plan.survey.layers)]
+    partial = plans[0].settings.allow_partial and any(plan.layers for plan in with_experts)
+    chosen = {
+        plan: Report(report.command, str(plan.loaded.path)) for plan in with_experts if plan.layers or not partial
+    }
+    for plan, part in chosen.items():
+        plan.describe_in(part)
+    report.models = list(chosen.values())
+    sum_up(report, 0)
+    report.notes += [
+        f"{each.loaded.path} stays in float: {each.refusal()}" for each in with_experts if each not in chosen
+    ]
+    for plan in chosen or plans[:1]:
+        if reason := plan.refusal():
+            raise RefusedError(f"{source.place(plan.loaded, Path())}: {reason}", report)
+    return chosen
+
+
+def sum_up(report: Report, carried_bytes: int) -> None:
+    """Fill a folder's report from those of its models."""
+    if not (parts := report.models):
+        return
+    report.layers = [layer for part in parts for layer in part.layers]
+    report.cost = sum((part.cost for part in parts), Cost())
+    report.dense_matrices = sum(part.dense_matrices for part in parts)
+    report.bytes_before = carried_bytes + sum(part.bytes_before for part in parts)
+    report.bytes_after = carried_bytes + sum(part.bytes_after or 0 for part in parts)
+    report.notes = list(dict.fromkeys([*report.notes, *(note for part in parts for note in part.notes)]))
+    for part in parts:
+        report.options, report.device = part.options, part.device or report.device
+    ranks = ("passed", "partial", "failed")
+    checked = [part.validation for part in parts if part.validation is not None]
+    report.validation = max(checked, key=lambda validation: ranks.index(validation.verdict), default=None)

@@ -1,0 +1,123 @@
+"""What a rewrite of one model will do, decided before any weight is read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.files.datafile import ALIGNMENT, INLINE_BELOW
+from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.files.tensors import tensors_of
+from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
+from onnx_qmoe.ops.site import Replacement, Site
+from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.planning.candidates import Candidate, Survey
+from onnx_qmoe.planning.settings import Settings
+from onnx_qmoe.report.records import Cost, Layer, Report
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.moe.layer import MoeLayer, Refusal
+from onnx_qmoe.targets.formats import Precision
+from onnx_qmoe.text import plural
+
+_BYTES_PER_NODE = 100  # a rough share of the graph file; only the estimate uses it
+
+
+class Plan:
+    """`wide` are the layers that need more range than float16 has."""
+
+    def __init__(self, loaded: Loaded, survey: Survey, settings: Settings, wide: Collection[int] = ()) -> None:
+        self.loaded, self.survey, self.settings, self.wide = loaded, survey, settings, wide
+        self.replacements: list[Replacement] = []
+        self.choose({})
+
+    @property
+    def layers(self) -> list[QmoeReplacement]:
+        return [each for each in self.replacements if isinstance(each, QmoeReplacement)]
+
+    def fixed_precision(self, site: Site) -> Precision | None:
+        """What --dense or the last --layer-format that names the site asks for."""
+        if not isinstance(site, MoeSite):
+            return self.settings.matmul_precision
+        layer = self.survey.layers[site.index]
+        return next((p for pattern, p in reversed(self.settings.layer_formats) if layer.matches(pattern)), None)
+
+    def replacement(self, site: Site, precision: Precision) -> Replacement:
+        return site.plan(self.settings.target, precision, self.settings.method != "rtn", site.index in self.wide)
+
+    def choose(self, chosen: Mapping[Site, Precision]) -> None:
+        """Give each site its fixed precision, else the chosen one, else the usual one."""
+        self.replacements = []
+        for site in [*(layer.site for layer in self.survey.layers if layer.site), *self.survey.others]:
+            precision = self.fixed_precision(site) or chosen.get(site, self.settings.precision)
+            try:
+                self.replacements.append(self.replacement(site, precision))
+            except Mismatch as mismatch:
+                self.survey.layers[site.index].refuse(mismatch)
+
+    def output_bytes(self, at_most: bool = False) -> int:
+        """An estimate, or a bound."""
+        stored = [group[0] for group in sharing_weights(self.replacements)]
+        written = sum(each.nbytes for each in stored)
+        nbytes = self.loaded.nbytes + written - sum(each.site.freed_bytes for each in stored)
+        if at_most:  # the graph is taken not to shrink, and each new or moved tensor may waste its alignment
+            moved = [tensor for tensor in tensors_of(self.loaded.model) if tensor.nbytes >= INLINE_BELOW]
+            gone = sum(len(each.site.match.aliases) for each in stored if each.site.freed_bytes)
+            projections = [projection for each in self.replacements for projection in each.projections]
+            biases = sum(4 * len(each.linears) * each.shape[0] for each in projections if each.linears[0][0].bias)
+            nbytes += biases + ALIGNMENT * (max(0, len(moved) - gone) + 4 * len(projections))
+        else:
+            regions = filter(None, (layer.site.match.region for layer in self.layers))
+            nbytes -= _BYTES_PER_NODE * sum(len(region.nodes) for region in regions)
+        return max(nbytes, written)
+
+    def describe_in(self, report: Report) -> None:
+        report.options, report.bytes_before = self.settings.recorded(), self.loaded.nbytes
+        describe_layers(report, self.survey.layers, self.layers)
+        report.dense_matrices = len(self.survey.others)
+        notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
+        notes += [
+            f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"
+            for pattern, _ in self.settings.layer_formats
+            if not any(layer.matches(pattern) for layer in self.survey.layers)
+        ]
+        report.notes = list(dict.fromkeys([*report.notes, *notes, *self.survey.notes]))
+
+    def refusal(self) -> str | None:
+        """Why nothing may be written, if that is so."""
+        refused = [(layer.index, layer.refusal.reason) for layer in self.survey.layers if layer.refusal]
+        if not self.survey.layers:
+            return self.survey.why_empty
+        if not self.layers and not refused:
+            return "--exclude leaves no layer to rewrite"
+        if refused and (not self.layers or not self.settings.allow_partial):
+            rest = "; --allow-partial rewrites the others" if self.layers else ""
+            counted = f"{len(refused)} of {plural(len(self.survey.layers), 'MoE layer')} refused{rest}"
+            return f"{counted}. Layer {refused[0][0]}: {refused[0][1]}"
+        return None
+
+    def require_go_ahead(self, report: Report) -> None:
+        self.describe_in(report)
+        if reason := self.refusal():
+            raise RefusedError(reason, report)
+
+
+def describe_layers(report: Report, layers: Sequence[Candidate], replacements: Sequence[QmoeReplacement]) -> None:
+    report.layers = list(map(_row, layers))
+    for each in replacements:
+        report.layers[each.site.index].status = "accepted"
+        each.describe_in(report.layers[each.site.index])
+    report.cost = sum((group[0].cost() for group in sharing_weights(replacements)), Cost())
+
+
+def _row(layer: Candidate) -> Layer:
+    found = layer.finding
+    cost = Cost(bytes_before=found.weight_bytes, bytes_after=found.weight_bytes)
+    row = Layer(layer.index, found.name, "excluded" if layer.excluded else "refused", describe(found.node), cost)
+    if isinstance(found, Refusal):
+        row.reason, row.remedy = found.reason, found.remedy
+    if isinstance(found, MoeLayer):
+        row.form, row.activation = found.form, str(found.activation)
+        row.experts, row.top_k = len(found.experts), found.routing.k
+        row.hidden, row.intermediate = found.hidden, found.intermediate
+    return row

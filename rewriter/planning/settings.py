@@ -1,0 +1,161 @@
+"""Checks the options and fills in their defaults, before any file is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from onnx_qmoe.errors import UsageError
+from onnx_qmoe.options import CHOICES, OPTIONS, flag
+from onnx_qmoe.quantization.device import gpu_asked_for
+from onnx_qmoe.targets import HOST, TARGETS, default_target, objection
+from onnx_qmoe.targets.formats import FORMATS, Block, Precision, block_name
+from onnx_qmoe.targets.target import Target
+from onnx_qmoe.text import parse_size
+
+EVERY_SCOPE = ("plan", "run", "files")
+_MOST_FEEDS = 1 << 14  # more than calibration has tokens for
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    target: Target
+    target_is_auto: bool
+    device: str
+    precision: Precision
+    method: str
+    calibration: Any
+    max_size: int | None
+    matmul_precision: Precision | None
+    exclude: tuple[str, ...]
+    layer_formats: tuple[tuple[str, Precision], ...]
+    allow_partial: bool
+    inputs: Any
+    validate: bool
+    report: Path | None
+    force: bool
+
+    def recorded(self) -> dict[str, Any]:
+        """What shaped the output, with no path in it."""
+        calibration = self.calibration if isinstance(self.calibration, str) and self.calibration == "auto" else "data"
+        return {
+            "target": self.target.name,
+            "format": self.precision.format.name,
+            "block_size": self.precision.block or "channel",
+            "zero_points": self.precision.zero_points,
+            "method": self.method,
+            "calibration": None if self.calibration is None else calibration,
+            "max_size": self.max_size,
+            "dense": self.matmul_precision and self.matmul_precision.format.name,
+            "exclude": list(self.exclude),
+            "layer_format": [f"{glob}={p.format.name}:{block_name(p.block)}" for glob, p in self.layer_formats],
+            "allow_partial": self.allow_partial,
+        }
+
+
+def parse_block(text: object) -> Block:
+    if text == "channel":
+        return None
+    if not str(text).isdecimal() or not 0 < len(str(text)) < 9 or not int(str(text)):
+        raise UsageError(f"--block-size must be a positive number or 'channel', not '{text}'")
+    return int(str(text))
+
+
+def require(target: Target, precision: Precision) -> None:
+    if reason := objection(target, precision):
+        raise UsageError(reason)
+
+
+def report_path(value: Any) -> Path | None:
+    if value is not None and Path(value).suffix.lower() not in (".json", ".html"):
+        raise UsageError(f"--report must end in .json or .html, not '{value}'")
+    return value and Path(value)
+
+
+def _listed(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{pattern}={name}" for pattern, name in value.items()]
+    return [str(value)] if isinstance(value, (str, int)) else [str(item) for item in value]
+
+
+def _layer_format(entry: str, usual: Precision) -> tuple[str, Precision]:
+    pattern, _, choice = entry.rpartition("=")
+    name, _, block = choice.partition(":")
+    if not pattern or name not in FORMATS:
+        raise UsageError(f"--layer-format takes GLOB=FORMAT, with one of {', '.join(FORMATS)}; not '{entry}'")
+    chosen = FORMATS[name]
+    inherits = chosen.grid == usual.format.grid == "int" and usual.block in HOST.blocks(chosen, usual.zero_points)
+    default = usual.block if inherits else chosen.default_block
+    return pattern, Precision(chosen, parse_block(block) if block else default, usual.zero_points and inherits)
+
+
+def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SCOPE) -> Settings:
+    known = [name for name, option in OPTIONS.items() if option.scope in scopes]
+    for name, value in given.items():
+        if name not in known:
+            raise UsageError(f"there is no option '{name}' here; the options are {', '.join(known)}")
+        if CHOICES[name] and value is not None and value not in CHOICES[name]:
+            raise UsageError(f"{flag(name)} must be one of {', '.join(CHOICES[name])}, not '{value}'")
+    value_of = {name: option.default for name, option in OPTIONS.items()}
+    value_of |= {name: value for name, value in given.items() if value is not None}
+
+    chosen = FORMATS[value_of["format"]]
+    block = chosen.default_block if value_of["block_size"] is None else parse_block(value_of["block_size"])
+    precision = Precision(chosen, block, bool(value_of["zero_points"]))
+    layer_formats = tuple(_layer_format(entry, precision) for entry in _listed(value_of["layer_format"]))
+    precisions = [precision, *(other for _, other in layer_formats)]
+    target = TARGETS.get(value_of["target"]) or default_target(precisions)
+    for each in precisions:
+        require(target, each)
+    gpu_asked_for(str(value_of["device"]))
+    if value_of["no_validate"] and value_of["inputs"] is not None:
+        raise UsageError("--inputs is for the validator, which --no-validate turns off; leave one of them out")
+    calibration = value_of["calibration"]
+    return Settings(
+        target=target,
+        target_is_auto=value_of["target"] == "auto",
+        device=value_of["device"],
+        precision=precision,
+        method=_method(value_of["method"], calibration is not None, precision),
+        calibration=_calibration(calibration),
+        max_size=_max_size(value_of["max_size"], calibration is not None),
+        matmul_precision=value_of["dense"] and Precision(FORMATS[value_of["dense"]], block),
+        exclude=tuple(_listed(value_of["exclude"])),
+        layer_formats=layer_formats,
+        allow_partial=bool(value_of["allow_partial"]),
+        inputs=value_of["inputs"],
+        validate=not value_of["no_validate"],
+        report=report_path(value_of["report"]),
+        force=bool(value_of["force"]),
+    )
+
+
+def _calibration(source: Any) -> Any:
+    """A path as text; feeds as a list, since a folder's models each go through them."""
+    if source is None or isinstance(source, (str, os.PathLike)):
+        return source and os.fspath(source)
+    if not isinstance(source, Iterable):
+        raise UsageError("calibration must be a path, 'auto', or an iterable of feeds")
+    return [source] if isinstance(source, Mapping) else list(itertools.islice(source, _MOST_FEEDS))
+
+
+def _method(request: str | None, calibrated: bool, precision: Precision) -> str:
+    if request == "gptq" and not calibrated:
+        raise UsageError("--method gptq needs statistics; add --calibration FILE or --calibration auto")
+    if request == "gptq" and precision.format.grid != "int":
+        raise UsageError(f"--method gptq works on the integer formats, not on {precision.format.name}; use search")
+    return request or ("gptq" if calibrated and precision.format.grid == "int" else "search")
+
+
+def _max_size(request: int | str | None, calibrated: bool) -> int | None:
+    if request is None:
+        return None
+    if not (nbytes := parse_size(str(request))):
+        raise UsageError(f"--max-size takes a size such as 12GB or 800MiB, not '{request}'")
+    if not calibrated:
+        raise UsageError("--max-size chooses formats by measured damage; add --calibration FILE or --calibration auto")
+    return nbytes

@@ -1,0 +1,73 @@
+"""Finds a model's sites, proves each layer, and sets aside what the user excluded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.ops.matmul_nbits import MatMulSite
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.planning.candidates import Candidate, Survey, is_named
+from onnx_qmoe.proof.prover import Prover
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of, remembering
+from onnx_qmoe.rules.matmuls import find_matmuls
+from onnx_qmoe.rules.moe.finder import find
+from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
+from onnx_qmoe.text import first_line, plural, size
+
+OLDEST_OPSET = 13
+
+
+def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_matmuls: bool = False) -> Survey:
+    memos: Memos = {}
+    try:
+        findings = find(model, memos)
+        experts = [found for found in findings if not isinstance(found, RoutedAttention)]
+        with remembering(memos):
+            matmuls = find_matmuls(model, experts) if with_matmuls else []
+    except (MalformedGraphError, IndexError, TypeError, ValueError, AttributeError) as error:
+        # The rules take a node's inputs and attributes to be as ONNX defines them.
+        raise InputError(f"the model breaks the rules of ONNX ({first_line(error, 160)}); export it again") from error
+
+    layers = [Candidate(index, found) for index, found in enumerate(experts)]
+    for layer in layers:
+        layer.excluded = any(map(layer.matches, exclude))
+        if isinstance(layer.finding, MoeLayer) and not layer.excluded:
+            try:
+                _check_opset(model)
+                layer.site = MoeSite(layer.index, layer.finding, prover.prove(layer.finding, model, memos))
+            except Mismatch as mismatch:
+                layer.refuse(mismatch)
+
+    notes = [
+        f"{found.name}: {size(found.weight_bytes)} of routed attention are no MoE MLP, and stay in float"
+        for found in findings
+        if isinstance(found, RoutedAttention)
+    ]
+    kept = matmuls
+    for pattern in exclude:
+        named = [matmul for matmul in matmuls if is_named(pattern, *matmul.aliases)]
+        kept = [matmul for matmul in kept if matmul not in named]
+        if not named and not any(layer.matches(pattern) for layer in layers):
+            notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")
+    others = [MatMulSite(index, matmul) for index, matmul in enumerate(kept)]
+    return Survey(layers, [*others], notes, "" if layers else _why_empty(model), memos)
+
+
+def _check_opset(model: ir.Model) -> None:
+    if (opset := model.opset_imports.get("", 0)) < OLDEST_OPSET:
+        remedy = f"export with opset {OLDEST_OPSET} or later, or convert the model with onnx.version_converter"
+        raise Mismatch(f"the model uses opset {opset}", remedy)
+
+
+def _why_empty(model: ir.Model) -> str:
+    ops = [op_of(node) for node in nodes_of(model.graph)]
+    if count := ops.count("com.microsoft.QMoE"):
+        nodes = plural(count, "QMoE node")
+        return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"
+    if "com.microsoft.MatMulNBits" in ops and "TopK" in ops:
+        return "no float experts found, and the model has MatMulNBits nodes; start from the float export"
+    return "no MoE layer found: this looks like a dense model"

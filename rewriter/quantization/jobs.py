@@ -1,0 +1,54 @@
+"""A weight tensor to quantize, and the tensors that it becomes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
+from onnx_qmoe.files.datafile import Pending
+from onnx_qmoe.rules.graph.views import Weight
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    matrices: Sequence[Sequence[Weight]]  # the parts of each matrix
+    shape: Shape  # padded
+    scheme: Scheme
+    ready: Callable[[int], Packed] | None = None  # gives one matrix, where its codes are known already
+    outputs: dict[str, Pending] = dataclasses.field(default_factory=dict)
+    largest_scales: np.ndarray = dataclasses.field(init=False)  # of each matrix, once it is quantized
+
+    def __post_init__(self) -> None:
+        self.largest_scales = np.zeros(len(self.matrices))
+
+    def declare(self, name: str, shape: Sequence[int], dtype: np.dtype, fill: Callable[[Job], None]) -> Pending:
+        """The tensor for one of the arrays. If no file is written, reading it calls `fill`."""
+
+        def materialize() -> ir.TensorProtocol:
+            if not hasattr(pending, "place"):
+                for output in self.outputs.values():
+                    output.place = np.empty(output.shape.numpy(), output.dtype.numpy())
+                try:
+                    fill(self)
+                except BaseException:
+                    for output in self.outputs.values():
+                        del output.place
+                    raise
+            assert isinstance(pending.place, np.ndarray)
+            return ir.Tensor(pending.place, pending.dtype)
+
+        stored_type = E4M3 if name == "codes" and self.scheme.grid == "fp8" else dtype
+        pending = self.outputs[name] = Pending(materialize, ir.DataType.from_numpy(stored_type), ir.Shape(shape))
+        return pending
+
+    def store(self, first: int, first_row: int, packed: Packed) -> None:
+        """Write consecutive matrices, or some rows of one."""
+        for name, array in packed.arrays().items():
+            if first_row and name == "global_scales":  # a matrix has one, which its first rows bring
+                continue
+            per_matrix = self.outputs[name].nbytes // len(self.matrices)
+            self.outputs[name].write(first * per_matrix + first_row * per_matrix // self.shape[0], array)

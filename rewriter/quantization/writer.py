@@ -1,0 +1,31 @@
+"""Writes a spliced model: its data file through the stream, and then its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_qmoe.files.datafile import DataFile
+from onnx_qmoe.files.load import serialize
+from onnx_qmoe.files.staging import data_path, require_room
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.quantization.jobs import Job
+from onnx_qmoe.quantization.stream import stream
+
+
+def write_model(
+    model: ir.Model, jobs: Sequence[Job], path: Path, device: Device, progress: ProgressCallback | None
+) -> int:
+    """Returns the bytes written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = DataFile(data_path(path.resolve()))
+    data.lay_out(model)
+    graph = serialize(model).SerializeToString(deterministic=True)
+    require_room(path.parent, data.nbytes + len(graph))
+    data.create()
+    stream(jobs, data.copies, device, progress)
+    path.write_bytes(graph)
+    return data.nbytes + len(graph)

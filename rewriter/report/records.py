@@ -1,0 +1,161 @@
+"""What a command found and did. The field names are the keys of the JSON report, and are kept stable."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from onnx_qmoe.targets import HOST
+from onnx_qmoe.version import __version__
+
+REPORT_VERSION = 1
+
+
+@dataclass
+class Cost:
+    """The experts of one layer, or of all of them."""
+
+    parameters: int = 0
+    active_parameters: int = 0  # for each token
+    flops_before: int = 0  # for each token; forms that run every expert pay for all of them
+    flops_after: int = 0
+    bytes_read_before: int = 0  # for each token
+    bytes_read_after: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+
+
+@dataclass
+class LayerCalibration:
+    tokens_per_expert: list[int]
+    damage: float | None  # the harm of quantizing this layer alone in the usual format, if there was a budget to spend
+    matrices_improved: int = 0  # those where the calibrated result beat plain search on held-out tokens
+    matrices: int = 0
+
+
+@dataclass
+class Layer:
+    index: int
+    name: str
+    status: Literal["accepted", "refused", "excluded"]
+    node: str
+    cost: Cost
+    form: str | None = None
+    experts: int | None = None
+    top_k: int | None = None
+    hidden: int | None = None
+    intermediate: int | None = None
+    activation: str | None = None
+    padded_hidden: int | None = None
+    padded_intermediate: int | None = None
+    format: str | None = None
+    block_size: int | str | None = None
+    zero_points: bool | None = None
+    dtype: str | None = None  # of the QMoE node's activations
+    substitute_error: float | None = None  # if the target lacks the activation and its substitute is inexact
+    skipped_probes: list[str] = field(default_factory=list)
+    calibration: LayerCalibration | None = None
+    reason: str | None = None
+    remedy: str | None = None
+
+
+@dataclass
+class Failure:
+    check: Literal["structure", "node", "kernel", "quantization", "wiring", "model"]
+    message: str
+    layer: int | None = None
+    expert: int | None = None
+
+
+@dataclass
+class LayerCheck:
+    """Relative errors. None means that the check was not run."""
+
+    index: int
+    name: str
+    structure: float | None = None  # the original nodes against the recognised layer, in float
+    kernel: float | None = None  # the QMoE node against its own decoded weights
+    quantization: list[float] = field(default_factory=list)  # each expert's weights
+    expected_quantization: float | None = None  # what plain rounding to the format costs
+    wiring: float | None = None  # the layer inside the model against its decoded weights and the original routing
+    output: float | None = None  # the layer's output against the original's, on the same input
+    routing_flips: int | None = None  # tokens that choose other experts once earlier layers are quantized
+
+
+@dataclass
+class OutputCheck:
+    """One output in one step. A token is a row along the last axis."""
+
+    step: str
+    name: str
+    tokens: int
+    relative_error: float
+    median_token_error: float
+    worst_token_error: float
+    cosine: float
+    worst_token_cosine: float
+    largest_difference: float
+    non_finite: int  # where the original is finite
+    kl: float | None = None  # nats a token; this and the next two are for logits only
+    worst_token_kl: float | None = None
+    top1_agreement: float | None = None
+
+
+@dataclass
+class Validation:
+    """`partial`: nothing failed, but something in `skipped` was checked in no way at all."""
+
+    verdict: Literal["passed", "partial", "failed"] = "failed"
+    provider: str = HOST.name
+    inputs: str | None = None
+    qmoe_nodes: int = 0
+    qmoe_nodes_on_gpu: int = 0
+    stand_ins: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    layers: list[LayerCheck] = field(default_factory=list)
+    outputs: list[OutputCheck] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    command: Literal["rewrite", "inspect", "validate", "repack"]
+    input: str | None = None
+    output: str | None = None
+    exit_status: int = 0
+    error: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    seconds: float = 0.0
+    bytes_before: int = 0
+    bytes_after: int | None = None  # for `inspect`, an estimate
+    cost: Cost = field(default_factory=Cost)
+    layers: list[Layer] = field(default_factory=list)
+    dense_matrices: int = 0
+    notes: list[str] = field(default_factory=list)
+    validation: Validation | None = None
+    models: list[Report] = field(default_factory=list)  # for a folder: one report for each MoE model in it
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_status == 0
+
+    def to_json(self) -> str:
+        """Strict JSON: a figure that is not finite becomes null."""
+        content = {"report_version": REPORT_VERSION, "onnx_qmoe_version": __version__} | dataclasses.asdict(self)
+        return json.dumps(_finite(content), indent=2, allow_nan=False) + "\n"
+
+
+def _finite(content: Any) -> Any:
+    if isinstance(content, dict):
+        return {key: _finite(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [_finite(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -1,0 +1,36 @@
+"""The CPU provider."""
+
+from collections.abc import Iterator
+
+from onnx_qmoe.targets.target import NodeFacts, Provider, Support, Target
+
+_BLOCKS = (16, 32, 64, 128, 256)
+_INTEGERS = Support((*_BLOCKS, None), _BLOCKS)
+_FP4_SLOW = "on a CPU without AVX-512, mxfp4 and nvfp4 take 10 times as long as int4 or more; use int4 there"
+
+
+def _silent_faults(node: NodeFacts) -> Iterator[str]:
+    if not node.attributes.get("normalize_routing_weights"):
+        yield "normalize_routing_weights=0 is ignored on the CPU, which renormalises anyway"
+    is_marked_int4 = node.precision.format.bits == 4 and node.attributes.get("weights_prepacked") == 1
+    if node.layout == "n-packed" or (node.layout == "sm80" and not is_marked_int4):
+        yield "the CPU misreads weights that are packed for CUDA; `onnx-qmoe repack --target cpu` converts them"
+
+
+PROVIDER = Provider(
+    name="cpu",
+    label="the CPU",
+    runtime_name="CPUExecutionProvider",
+    accelerator="cpu",
+    formats={
+        **dict.fromkeys(("int4", "int8", "int2"), _INTEGERS),
+        "int3": Support((32, 64, 128), types=("float16",)),
+        "mxfp4": Support((32,), slow=_FP4_SLOW),
+        "nvfp4": Support((16,), slow=_FP4_SLOW),
+    },
+    types=("float32", "float16"),
+    multiple=32,
+    silent_faults=_silent_faults,
+    rounds_activations=True,
+)
+TARGET = Target("cpu", (PROVIDER,), accuracy_level=4)

@@ -1,0 +1,62 @@
+"""The CUDA provider."""
+
+from collections.abc import Iterator
+
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
+from onnx_qmoe.targets.target import NodeFacts, Provider, Support, Target
+
+_CUDA_MAJOR = 13
+_BLOCKS = (32, 64, 128)
+_ZEROS_SLOW = "zero points take CUDA off its one-token fast path; leave them out for the fastest decoding"
+_NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens on; mxfp4 does not"
+_PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
+
+
+def _silent_faults(node: NodeFacts) -> Iterator[str]:
+    if node.dtype == "float32":
+        yield "CUDA has no float32 QMoE, so the node moves to the CPU"
+    precision = node.precision
+    if precision.zero_points and precision.block:
+        for blocks in (columns // precision.block for columns in node.columns):
+            if (blocks == 1 and node.layout == "raw") or (blocks % 2 and precision.format.bits == 4):
+                yield f"CUDA misreads zero points when a row has an odd number of blocks, as its {blocks}"
+                return
+
+
+def _why_absent() -> str | None:
+    driver = find_driver()
+    if driver is None:
+        return "this machine has no NVIDIA GPU"
+    if driver.cuda_major < _CUDA_MAJOR:
+        return f"ONNX Runtime needs a CUDA {_CUDA_MAJOR} driver, and this one is for CUDA {driver.cuda_major}"
+    return None
+
+
+PROVIDER = Provider(
+    name="cuda",
+    label="CUDA",
+    runtime_name="CUDAExecutionProvider",
+    accelerator="gpu",
+    formats={
+        **dict.fromkeys(("int4", "int8"), _PREPACKED),
+        **dict.fromkeys(("mxfp4", "wfp4afp8"), Support((32,), layouts=("n-packed",))),
+        "int3": Support(_BLOCKS),
+        "int2": Support((16, *_BLOCKS, 256), _BLOCKS, slow_with_zero_points=_ZEROS_SLOW),
+        "nvfp4": Support((16,), slow=_NVFP4_SLOW),
+        "fp8": Support((128, None)),
+    },
+    types=("float16", "bfloat16"),
+    multiple=64,
+    silent_faults=_silent_faults,
+    experts=range(2, 513),
+    largest_k=32,
+    extra_activations=frozenset({"geglu", "relu2"}),
+    pairs_zero_point_blocks=True,
+    breaks_ties_as_top_k=True,
+    widens_log=True,
+    device="cuda",
+    options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
+    why_absent=_why_absent,
+    installation="the cuda13 extra brings its libraries",
+)
+TARGET = Target("cuda", (PROVIDER,))

@@ -1,0 +1,109 @@
+"""What a provider's QMoE runs rightly, and what follows for a file that must run on several."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from onnx_qmoe.targets.formats import Block, Format, Precision
+
+Layout = Literal["raw", "sm80", "n-packed"]
+
+
+class NodeFacts(NamedTuple):
+    """What shows whether a provider computes a QMoE node wrongly without saying so."""
+
+    attributes: Mapping[str, Any]
+    precision: Precision
+    layout: Layout
+    dtype: str
+    columns: tuple[int, ...]  # K of fc1 and of fc2
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    blocks: tuple[Block, ...]
+    zero_point_blocks: tuple[Block, ...] = ()
+    layouts: tuple[Layout, ...] = ("raw",)  # the best one first
+    types: tuple[str, ...] | None = None  # where the format has fewer than its provider
+    slow: str | None = None
+    slow_with_zero_points: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provider:
+    name: str
+    label: str  # in a sentence
+    runtime_name: str
+    accelerator: str  # Olive's word
+    formats: Mapping[str, Support]
+    types: tuple[str, ...]  # of QMoE's activations; the first serves a model whose own type is not among them
+    multiple: int  # of H and I
+    silent_faults: Callable[[NodeFacts], Iterator[str]]
+    experts: range = range(1, 1 << 31)
+    largest_k: int = 1 << 31
+    extra_activations: frozenset[str] = frozenset()  # beyond SwiGLU and the plain relu, gelu, silu and identity
+    pairs_zero_point_blocks: bool = False  # whether a row needs an even number of blocks
+    breaks_ties_as_top_k: bool = False
+    widens_log: bool = False  # whether a float16 Log is computed in float32
+    rounds_activations: bool = False  # to int8, for some formats
+    device: str = "cpu"  # where ONNX Runtime keeps its tensors
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
+    installation: str = ""  # the remedy if it does not start
+
+
+def _shared(lists: Iterable[tuple[Any, ...]]) -> list[Any]:
+    first, *others = lists
+    return [item for item in first if all(item in other for other in others)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """Where a file runs. It gets only what every one of its providers has."""
+
+    name: str
+    providers: tuple[Provider, ...]
+    accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products, whose error vanishes beside it
+    wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
+
+    def _supports(self, chosen: Format) -> list[Support]:
+        return [provider.formats.get(chosen.name, Support((), layouts=())) for provider in self.providers]
+
+    def layout(self, chosen: Format) -> Layout | None:
+        return next(iter(_shared(support.layouts for support in self._supports(chosen))), None)
+
+    def blocks(self, chosen: Format, zero_points: bool = False) -> list[Block]:
+        if self.layout(chosen) is None:
+            return []
+        return _shared(each.zero_point_blocks if zero_points else each.blocks for each in self._supports(chosen))
+
+    def runs(self, precision: Precision) -> bool:
+        return precision.block in self.blocks(precision.format, precision.zero_points)
+
+    def types(self, chosen: Format) -> list[str]:
+        pairs = zip(self._supports(chosen), self.providers, strict=True)
+        return _shared(support.types or provider.types for support, provider in pairs)
+
+    def padded(self, size: int, precision: Precision) -> int:
+        block = 1 if precision.format.grid == "fp8" else precision.block or 1
+        if precision.zero_points and any(provider.pairs_zero_point_blocks for provider in self.providers):
+            block *= 2
+        multiple = math.lcm(block, *(provider.multiple for provider in self.providers))
+        return -(-size // multiple) * multiple
+
+    def speed_attributes(self, precision: Precision) -> dict[str, int]:
+        if self.accuracy_level and precision.format.name == "int4" and precision.block:
+            return {"accuracy_level": self.accuracy_level}
+        return {}
+
+    def warnings(self, precision: Precision) -> list[str]:
+        supports = self._supports(precision.format)
+        found = [support.slow for support in supports]
+        if precision.zero_points:
+            found += [support.slow_with_zero_points for support in supports]
+        if not precision.format.in_pypi_builds:
+            found.append(f"ONNX Runtime's PyPI builds cannot run {precision.format.name}: it needs a build from source")
+        return list(filter(None, found))

@@ -1,0 +1,99 @@
+"""Every real export in fixtures/ meets its case.json."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import CASES, EXPORTS, errors_by_token, find_nodes, rewrite_exactly
+
+import onnx_qmoe
+from onnx_qmoe.files.load import load
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.runtime.feeds import FeedMaker
+from onnx_qmoe.runtime.session import Session
+from onnx_qmoe.targets import PROVIDERS
+
+REWRITTEN = [name for name, case in CASES.items() if case["expect"] == "rewrite"]
+# ONNX Runtime's CUDA provider has no blocked FP8 DequantizeLinear.
+ORIGINAL_NEEDS_THE_CPU = "qwen3moe-optimum_fp8-fp32"
+
+
+def first_output(runtime, path, name, provider, scratch):
+    model = load(path).model
+    feeds = dict(np.load(EXPORTS / name / "feeds.npz"))
+    in_place, stand_ins = FeedMaker(model, path.parent).in_place, adapt(model, PROVIDERS[provider])
+    session = Session(runtime, model, PROVIDERS[provider], in_place, scratch, None if stand_ins else path)
+    assert (provider == "cpu" or not stand_ins) and "QMoE" not in session.placed.fallen
+    return next(iter(session.run(feeds).values()))
+
+
+def assert_close(case, got, expected):
+    close = errors_by_token(got, expected) <= 0.045
+    assert close.mean() >= (1 if case["moe_layers"] == 1 and case["dtype"] == "fp32" else 0.7)
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_int8_on_the_cpu_matches_the_original(name, export, runtime, out, tmp_path):
+    case, report = CASES[name], rewrite_exactly(export(name), out)
+    before, after = (onnx.load(path, load_external_data=False) for path in (export(name), out))
+    branches = 2 if find_nodes(before, "If") else 1
+    assert len(find_nodes(after, "QMoE")) == len(report.layers) == case["moe_layers"] * branches
+    for layer in report.layers:
+        found = layer.experts, layer.top_k, layer.hidden, layer.intermediate
+        assert found == (case["experts"], case["top_k"], case["hidden"], case["intermediate"])
+
+    def float_weights(model):
+        tensors = [*model.graph.initializer, *(a.t for node in find_nodes(model, "Constant") for a in node.attribute)]
+        return sum(np.prod(t.dims) for t in tensors if len(t.dims) > 1 and "qmoe/" not in t.name)
+
+    assert float_weights(before) - float_weights(after) >= report.cost.parameters
+    assert len([t for t in after.graph.initializer if t.data_type == onnx.TensorProto.UINT8]) == 2 * case["moe_layers"]
+    assert (list(after.graph.input), list(after.graph.output)) == (list(before.graph.input), list(before.graph.output))
+    assert {f.name for f in after.functions} == {f.name for f in before.functions}
+    assert_close(case, *(first_output(runtime, path, name, "cpu", tmp_path) for path in (out, export(name))))
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_cuda_target_validates_with_made_inputs(name, export, out):
+    validation = onnx_qmoe.rewrite(export(name), out, target="cuda").validation
+    assert validation.verdict == "passed"
+    assert all(layer.wiring is not None for layer in validation.layers)
+    if validation.provider == "cuda":
+        assert validation.qmoe_nodes_on_gpu == validation.qmoe_nodes
+    else:
+        assert any("nothing ran on CUDA" in line for line in validation.stand_ins)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_int8_on_cuda_matches_the_original(name, export, runtime, out, tmp_path):
+    rewrite_exactly(export(name), out, target="cuda", device="cuda")
+    expected = first_output(runtime, export(name), name, "cpu" if name == ORIGINAL_NEEDS_THE_CPU else "cuda", tmp_path)
+    assert_close(CASES[name], first_output(runtime, out, name, "cuda", tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("deepseekv3-optimum_dropped-fp32", "among 16 experts, but the graph holds 8"),
+        ("granitemoe-torchscript_baked-fp32", "fixed how many tokens each expert gets"),
+        ("handwritten-dynamo-choice-fp32", "nothing shows that each token uses a fixed top k"),
+        ("llama-optimum-fp32", "looks like a dense model"),
+    ],
+)
+def test_refusals_say_why_and_write_nothing(name, reason, export, out):
+    assert CASES[name]["expect"] != "rewrite"
+    with pytest.raises(onnx_qmoe.RefusedError, match=reason) as raised:
+        onnx_qmoe.rewrite(export(name), out, allow_partial=True)
+    assert not out.parent.exists()
+    assert all(layer.remedy and layer.node and layer.cost.bytes_before for layer in raised.value.report.layers)
+
+
+def test_routed_attention_is_reported_and_left_alone(export):
+    report = onnx_qmoe.inspect(export("jetmoe-dynamo-default-fp32"))
+    assert report.ok
+    assert any("262 kB of routed attention" in note for note in report.notes)
+
+
+def test_a_probe_that_the_original_cannot_run_is_reported(export, out):
+    report = onnx_qmoe.rewrite(export("mixtral-torchscript-fp32"), out)
+    assert "a single token" in report.layers[0].skipped_probes
