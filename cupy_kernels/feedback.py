@@ -55,7 +55,7 @@ def to_host(array: Array) -> np.ndarray:
 
 
 def fit_grid(weights: Array, scheme: Scheme, importance: Array = None) -> Grid:
-    """`importance` is [B, K]: how much an error in each column costs."""
+    """`importance` is [B, K]: how much an error in each column costs. Without it, this is the encoders' own search."""
     count, columns, rows = weights.shape
     block = scheme.block or columns
     blocks = weights.reshape(-1, block, rows)
@@ -64,7 +64,9 @@ def fit_grid(weights: Array, scheme: Scheme, importance: Array = None) -> Grid:
     for first in range(0, len(blocks), step):
         some = slice(first, first + step)
         costs = None if importance is None else importance.reshape(-1, block)[some].T.repeat(rows, axis=1)
-        scale, zero = choose_scales(blocks[some].swapaxes(0, 1).reshape(block, -1), scheme, costs)
+        scale, zero = choose_scales(
+            blocks[some].swapaxes(0, 1).reshape(block, -1), scheme, costs, unshrunk=costs is None
+        )
         scales[some], zeros[some] = scale.reshape(-1, rows), zero.reshape(-1, rows) if scheme.zero_points else zero
     return Grid(scales.reshape(count, -1, rows), zeros.reshape(count, -1, rows))
 

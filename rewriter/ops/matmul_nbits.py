@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.site import (
@@ -29,7 +29,8 @@ from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import Provider, Target
 
-_BLOCK = 32
+_BLOCKS = (16, 32, 64, 128, 256)
+_USUAL_BLOCK = 32
 
 
 class MatMulSite(Site):
@@ -59,10 +60,13 @@ class MatMulSite(Site):
         return Traffic(x, np.ones((len(x), 1), np.float32), y, np.broadcast_to(bias, (len(x), rows)))
 
     def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
-        precision, (rows, columns) = Precision(precision.format, _BLOCK), self.match.matrix.shape
-        scheme = Scheme(bits=precision.format.bits, block=_BLOCK, search=search, scale_type=self.dtype.numpy())
-        projection = Projection("", [[Linear(self.match.matrix)]], (rows, -(-columns // _BLOCK) * _BLOCK), scheme)
-        return MatMulReplacement(self, target, precision, self.dtype, (projection,))
+        (rows, columns), block = self.match.matrix.shape, precision.block or 0
+        # The operator pads K to a whole block, and the kernels to a whole group: the two must agree.
+        if block not in _BLOCKS or (columns + -columns % block) % GROUP:
+            block = _USUAL_BLOCK
+        scheme = Scheme(bits=precision.format.bits, block=block, search=search, scale_type=self.dtype.numpy())
+        projection = Projection("", [[Linear(self.match.matrix)]], (rows, columns + -columns % block), scheme)
+        return MatMulReplacement(self, target, Precision(precision.format, block), self.dtype, (projection,))
 
 
 class MatMulReplacement(Replacement):

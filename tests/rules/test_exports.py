@@ -1,9 +1,11 @@
 """Every real export in fixtures/ meets its case.json."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
-from helpers import CASES, EXPORTS, errors_by_token, find_nodes, rewrite_exactly
+from helpers import CASES, EXPORTS, change_tensor, errors_by_token, find_nodes, rewrite_exactly, save
 
 import onnx_qmoe
 from onnx_qmoe.files.load import load
@@ -26,9 +28,16 @@ def first_output(runtime, path, name, provider, scratch):
     return next(iter(session.run(feeds).values()))
 
 
-def assert_close(case, got, expected):
-    close = errors_by_token(got, expected) <= 0.045
-    assert close.mean() >= (1 if case["moe_layers"] == 1 and case["dtype"] == "fp32" else 0.7)
+def assert_computes_the_same(name, first_output_of, out, original):
+    """Judged against what the experts add: beside a residual stream, even their absence can be within 5%."""
+    case, silenced = CASES[name], onnx.load(out)
+    for scales in {node.input[6] for node in find_nodes(silenced, "QMoE")}:
+        change_tensor(silenced, scales, np.zeros_like)
+    got, without = map(first_output_of, (out, save(silenced, out.with_name("silenced.onnx"))))
+    errors, effect = errors_by_token(got, original), errors_by_token(without, original)
+    assert np.median(errors) <= 0.15 * np.median(effect)
+    # With several layers or few bits, rounding sends some tokens to other experts.
+    assert np.mean(errors <= 0.045) >= (1 if case["moe_layers"] == 1 and case["dtype"] == "fp32" else 0.7)
 
 
 @pytest.mark.parametrize("name", REWRITTEN)
@@ -49,7 +58,8 @@ def test_int8_on_the_cpu_matches_the_original(name, export, runtime, out, tmp_pa
     assert len([t for t in after.graph.initializer if t.data_type == onnx.TensorProto.UINT8]) == 2 * case["moe_layers"]
     assert (list(after.graph.input), list(after.graph.output)) == (list(before.graph.input), list(before.graph.output))
     assert {f.name for f in after.functions} == {f.name for f in before.functions}
-    assert_close(case, *(first_output(runtime, path, name, "cpu", tmp_path) for path in (out, export(name))))
+    on_cpu = functools.partial(first_output, runtime, name=name, provider="cpu", scratch=tmp_path)
+    assert_computes_the_same(name, on_cpu, out, on_cpu(export(name)))
 
 
 @pytest.mark.parametrize("name", REWRITTEN)
@@ -68,7 +78,8 @@ def test_cuda_target_validates_with_made_inputs(name, export, out):
 def test_int8_on_cuda_matches_the_original(name, export, runtime, out, tmp_path):
     rewrite_exactly(export(name), out, target="cuda", device="cuda")
     expected = first_output(runtime, export(name), name, "cpu" if name == ORIGINAL_NEEDS_THE_CPU else "cuda", tmp_path)
-    assert_close(CASES[name], first_output(runtime, out, name, "cuda", tmp_path), expected)
+    on_cuda = functools.partial(first_output, runtime, name=name, provider="cuda", scratch=tmp_path)
+    assert_computes_the_same(name, on_cuda, out, expected)
 
 
 @pytest.mark.parametrize(

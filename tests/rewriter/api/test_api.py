@@ -68,11 +68,30 @@ def test_the_pass_keeps_weights_lazy_and_matches_rewrite(tmp_path, out, monkeypa
     assert ours == theirs and len(streams) == 4
 
 
-def test_the_pass_raises_on_a_refusal_and_changes_no_node():
-    model = ir.from_proto(make_model(Spec(router="signed")))
-    with pytest.raises(onnx_qmoe.RefusedError):
+def untidy(model):
+    """With what loading puts right: repeated names, and a function to inline."""
+    for node in model.graph.node:
+        node.name = "node"
+    model.graph.node.insert(0, onnx.helper.make_node("Squash", ["x"], ["unused"], "call", domain="local"))
+    body = [onnx.helper.make_node("Sigmoid", ["x"], ["y"])]
+    model.functions.append(onnx.helper.make_function("local", "Squash", ["x"], ["y"], body, model.opset_import))
+    model.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    return ir.from_proto(model)
+
+
+def test_the_pass_raises_on_a_refusal_and_changes_nothing():
+    model = untidy(make_model(Spec(router="signed")))
+    before = ir.to_proto(model)
+    with pytest.raises(onnx_qmoe.RefusedError, match="can be negative"):
         onnx_qmoe.QMoEPass()(model)
-    assert len(model.graph) == len(make_model(Spec(router="signed")).graph.node)
+    assert ir.to_proto(model) == before
+
+
+def test_the_pass_changes_nothing_unless_it_says_so():
+    model = untidy(make_model())
+    graph, before = model.graph, ir.to_proto(model)
+    assert not onnx_qmoe.QMoEPass(exclude="0")(model).modified and ir.to_proto(model) == before
+    assert onnx_qmoe.QMoEPass()(model).modified and "QMoE" in {node.op_type for node in graph}
 
 
 def test_the_pipeline_example(export, tmp_path):

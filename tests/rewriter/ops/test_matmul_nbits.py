@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import find_nodes, tensor_named
+from helpers import attributes_of, find_nodes, tensor_named
 from onnx import numpy_helper
 
 import onnx_qmoe
@@ -38,3 +38,20 @@ def test_a_damaged_dense_matrix_fails_validation(export, out):
     scales = tensor_named(model := onnx.load(out), "qmoe/dense1/scales")
     scales.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scales) * np.float32(1.1), scales.name))
     assert "the weights of MatMulNBits" in onnx_qmoe.validate(source, model).error
+
+
+def test_a_mistyped_exclude_is_noted_and_a_right_one_is_followed(export):
+    source = export("mixtral-mobius-fp32")
+    every = onnx_qmoe.inspect(source, dense="int4").dense_matrices
+    report = onnx_qmoe.inspect(source, dense="int4", exclude=["lm_head*", "lm_haed*"])
+    assert report.dense_matrices == every - 1
+    assert [note.split("'")[1] for note in report.notes if "matches no" in note] == ["lm_haed*"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize(("asked", "written"), [(16, 16), (64, 64), (128, 128), (256, 256), ("channel", 32)])
+def test_dense_follows_the_block_size(asked, written, name, device, export, out):
+    options = {"dense": name, "block_size": asked, "target": device, "format": "int2" if asked == 16 else "int4"}
+    assert onnx_qmoe.rewrite(export("qwen3moe-mobius_cuda-fp16"), out, **options).validation.verdict == "passed"
+    assert {attributes_of(node)["block_size"] for node in find_nodes(onnx.load(out), "MatMulNBits")} == {written}
