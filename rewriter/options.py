@@ -47,8 +47,14 @@ class Options(TypedDict, total=False):
     calibration: Annotated[
         PathLike | Iterable[FeedMap] | None,
         Option(
-            "Text (.txt, .jsonl) or feeds (.npz) to calibrate on; auto makes its own.", None, "FILE|auto", scope="run"
+            "Text or chats (a file or a folder) or feeds (.npz) to calibrate on; auto needs none.",
+            metavar="FILE|auto",
+            scope="run",
         ),
+    ]
+    text_column: Annotated[
+        str | None,
+        Option("The column or key that holds the text, where there are several.", metavar="NAME", scope="run"),
     ]
     max_size: Annotated[
         int | str | None,

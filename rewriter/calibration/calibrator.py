@@ -66,7 +66,7 @@ class _Calibrator:
 
     def run(self, device: Device, runtime: Runtime, scratch: Path) -> Calibrated:
         plan, data, progress = self.plan, self.plan.settings.calibration, self.progress
-        given = None if data == "auto" else load_batches(data, self.maker, self.folder)
+        given = None if data == "auto" else load_batches(plan.settings, self.maker, self.folder)
         budget = Budget(plan, list(self.groups.values()))
         Phase(progress, "calibrating: preparing the model")
         proxy = open_proxy(plan, [each for group in self.groups.values() for each in group], device, runtime, scratch)
@@ -102,7 +102,7 @@ class _Calibrator:
                 proxy.nudged(batches[0], {})
                 break
             except RuntimeFailure:
-                batches = load_batches(self.plan.settings.calibration, self.maker, self.folder, length)
+                batches = load_batches(self.plan.settings, self.maker, self.folder, length)
         return batches
 
     def _collect(self, proxy: Proxy, batches: Sequence[Feeds], counts: Sequence[int], scratch: Path) -> ActivationStore:

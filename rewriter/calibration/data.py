@@ -2,88 +2,32 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnx_qmoe.datasets.documents import read_documents
+from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.runtime.client import Feeds
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker, read_npz
-from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
 
 MOST_TOKENS = 1 << 14
 SEQUENCE_LENGTHS = (512, 128, 32)
 HELD_OUT_EVERY = 6  # sequences
 _FEWEST_TOKENS = 16
-_MOST_CHARACTERS = 1 << 20  # a larger text is sampled before it is tokenized
-_PIECES = 64
 
 
-def read_text(path: Path) -> list[str]:
-    """The documents of a .jsonl file, or a .txt file as one."""
+def _from_text(text: TokenizedText, maker: FeedMaker, longest: int) -> list[Feeds]:
+    length = min(longest, max(_FEWEST_TOKENS, len(text) // HELD_OUT_EVERY))
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
-    documents = list(_records(text, path)) if path.suffix.lower() == ".jsonl" else [text]
-    if not (documents := [document.strip() for document in documents if document.strip()]):
-        raise InputError(f"{path} holds no text; give some thousands of words, or use --calibration auto")
-    return documents
-
-
-def _records(text: str, path: Path) -> Iterator[str]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                document = json.loads(line)["text"]
-            except (ValueError, KeyError, TypeError, RecursionError):
-                document = None
-            if not isinstance(document, str):
-                raise InputError(f'{path}, line {number}: each line must be a JSON object with a "text" string')
-            yield document
-
-
-def start_of_text(tokenizer: Any, vocabulary: int | None) -> list[int]:
-    """The special tokens, if any, that the tokenizer puts first."""
-    empty, word = (encode(tokenizer, text, vocabulary) or [] for text in ("", "a"))
-    return empty[:1] if empty[:1] == word[:1] else []
-
-
-def _from_text(path: Path, maker: FeedMaker, folder: Path | None, longest: int) -> list[Feeds]:
-    text = "\n\n".join(read_text(path))
-    tokenizer = find_tokenizer(folder)
-    if tokenizer is None or maker.ids_name is None:
-        lack = "no usable tokenizer.json lies beside the model" if tokenizer is None else "the model takes no token ids"
-        raise InputError(f"{path} is text, but {lack}; give feeds in an .npz file, or use --calibration auto")
-    if len(text) > _MOST_CHARACTERS:
-        starts = range(0, len(text), len(text) // _PIECES + 1)
-        text = "\n\n".join(text[start : start + _MOST_CHARACTERS // _PIECES] for start in starts)
-    if (ids := encode(tokenizer, text, maker.vocabulary)) is None:
-        raise InputError(
-            f"the tokenizer beside the model fails on {path}, or gives ids that the model has no embedding for"
-        )
-    start = start_of_text(tokenizer, maker.vocabulary)
-    ids = ids[len(start) :]
-    batch, length = maker.batch_shape(1, min(longest, max(_FEWEST_TOKENS, len(ids) // HELD_OUT_EVERY)))
-    new = max(1, length - len(start))
-    if (count := min(len(ids) // new, max(batch, MOST_TOKENS // length)) // batch * batch) == 0:
-        raise InputError(
-            f"{path} has only {len(ids)} tokens, and calibration needs at least {batch * new}; add more text"
-        )
-    firsts = np.linspace(0, len(ids) - new, count).astype(int)
-    rows = np.array([(start + ids[first : first + new])[-length:] for first in firsts])
-    return [maker.make(rows[first : first + batch]) for first in range(0, count, batch)]
+        return [maker.make(ids) for ids in text.batches(length, MOST_TOKENS)]
+    except CannotMakeInput as error:
+        raise InputError(f"calibration: {error}; give feeds in an .npz file") from None
 
 
 def _in_batches(feeds: Mapping[str, Any], maker: FeedMaker) -> Iterator[Mapping[str, Any]]:
@@ -105,15 +49,12 @@ def token_count(feeds: Feeds, maker: FeedMaker) -> int:
 
 
 def load_batches(
-    source: str | Sequence[Any], maker: FeedMaker, folder: Path | None, longest: int = SEQUENCE_LENGTHS[0]
+    settings: Settings, maker: FeedMaker, folder: Path | None, longest: int = SEQUENCE_LENGTHS[0]
 ) -> list[Feeds]:
-    try:
-        if isinstance(source, str) and Path(source).suffix.lower() in (".txt", ".jsonl"):
-            return _from_text(Path(source), maker, folder, longest)
-    except CannotMakeInput as error:
-        raise InputError(f"calibration: {error}; give feeds in an .npz file") from None
+    source = settings.calibration
     if isinstance(source, str) and Path(source).suffix.lower() != ".npz":
-        raise InputError(f"--calibration takes a .txt, .jsonl or .npz file, or auto; not '{source}'")
+        documents = read_documents(Path(source), settings.text_column, folder)
+        return _from_text(TokenizedText(documents, source, maker, folder), maker, longest)
     label, samples = (source, [read_npz(source)]) if isinstance(source, str) else ("calibration", source)
     batches, tokens = [], 0
     for sample in samples:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.calibration.data import HELD_OUT_EVERY, start_of_text
+from onnx_qmoe.calibration.data import HELD_OUT_EVERY
+from onnx_qmoe.datasets.sequences import start_of_text
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker

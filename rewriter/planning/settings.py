@@ -29,6 +29,7 @@ class Settings:
     precision: Precision
     method: str
     calibration: Any
+    text_column: str | None
     max_size: int | None
     matmul_precision: Precision | None
     exclude: tuple[str, ...]
@@ -116,6 +117,8 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     if value_of["no_validate"] and value_of["inputs"] is not None:
         raise UsageError("--inputs is for the validator, which --no-validate turns off; leave one of them out")
     calibration = value_of["calibration"]
+    if value_of["text_column"] is not None and calibration is None:
+        raise UsageError("--text-column names a column of the calibration file; add --calibration FILE")
     return Settings(
         target=target,
         target_is_auto=value_of["target"] == "auto",
@@ -123,6 +126,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         precision=precision,
         method=_method(value_of["method"], calibration is not None, precision),
         calibration=_calibration(calibration),
+        text_column=value_of["text_column"],
         max_size=_max_size(value_of["max_size"], calibration is not None),
         matmul_precision=value_of["dense"] and Precision(FORMATS[value_of["dense"]], matmul_block),
         exclude=tuple(_listed(value_of["exclude"])),

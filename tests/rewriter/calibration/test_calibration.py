@@ -8,7 +8,6 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration.data import read_text
 from onnx_qmoe.cupy_kernels import feedback
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 
@@ -145,8 +144,6 @@ def test_text_in_any_dress_gives_the_same_bytes(language_model, tmp_path):
         )
     first, *others = (snapshot(tmp_path / f"{name}.out") for name in files)
     assert others == [first, first] and not any(b"plain.txt" in content for content in first.values())
-    (tmp_path / "wide.txt").write_bytes(TEXT.encode("utf-16"))
-    assert read_text(tmp_path / "wide.txt") == [TEXT.strip()]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +154,7 @@ def test_text_in_any_dress_gives_the_same_bytes(language_model, tmp_path):
         ("binary.txt", b"\xff\x00\x81", "not UTF-8"),
         ("bad.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2"),
         ("empty.npz", b"", "not an .npz"),
-        ("table.csv", b"a,b", "takes a .txt"),
+        ("table.csv", b"a,b\nsome text,other text", "--text-column"),
         ("missing.txt", None, "cannot read"),
     ],
 )

@@ -1,0 +1,109 @@
+"""Chat records in their common shapes, and the text that a model would see for them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.text import first_line
+
+Chat: TypeAlias = list[dict[str, str]]  # each turn's role and content
+
+_TURN_COLUMNS = ("messages", "conversations", "conversation")
+COLUMNS = (*_TURN_COLUMNS, "instruction")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_MOST_SECONDS = 20
+
+
+def is_turns(value: Any) -> bool:
+    """OpenAI's role and content, or ShareGPT's from and value."""
+    if not isinstance(value, list) or not any(value):
+        return False
+    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value if turn)
+
+
+def parsed(cell: Any) -> Any:
+    """A table holds a chat as JSON in one cell."""
+    if isinstance(cell, str) and cell.startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            if is_turns(turns := json.loads(cell)):
+                return turns
+    return cell
+
+
+def in_row(row: Mapping[str, Any]) -> Any:
+    """The turns of a record that has them under a usual name, or is one of Alpaca's instructions."""
+    for column in _TURN_COLUMNS:
+        if row.get(column):
+            return parsed(row[column])
+    answer = row.get("output", row.get("response"))
+    if "instruction" not in row or answer is None:
+        return None
+    request = "\n\n".join(str(row[name]) for name in ("instruction", "input", "context") if row.get(name))
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
+
+
+def from_turns(turns: Sequence[Mapping[str, Any] | None]) -> Chat:
+    chat = []
+    for turn in filter(None, turns):
+        role, content = str(turn.get("role") or turn.get("from")).lower(), turn.get("content") or turn.get("value")
+        if isinstance(content, list):  # parts, of which some may be images
+            content = "\n".join(str(part.get("text") or "" if isinstance(part, Mapping) else part) for part in content)
+        if content:
+            chat.append({"role": _ROLES.get(role, role), "content": str(content)})
+    return chat
+
+
+def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
+    """Without a template, and where the template turns a chat down, the turns follow each other as paragraphs."""
+    plain = ["\n\n".join(turn["content"] for turn in chat) for chat in chats]
+    found = _find_template(model_folder) if chats else None
+    if found is None:
+        return plain
+    file, template, special_tokens = found
+    command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py"))]
+    request = json.dumps([template, special_tokens, chats])
+    try:
+        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_MOST_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"the chat template in {file} does not end; give plain text instead of chats") from None
+    if done.returncode:
+        raise InputError(f"the chat template in {file} fails ({first_line(done.stderr, 120)}); give plain text instead")
+    return [text or fallback for text, fallback in zip(json.loads(done.stdout), plain, strict=True)]
+
+
+def _find_template(folder: Path | None) -> tuple[Path, str, dict[str, str]] | None:
+    """Its file, its text and the special tokens that it may name. It lies where the tokenizer does."""
+    for place in () if folder is None else (folder, folder.absolute().parent):
+        file = place / "tokenizer_config.json"
+        try:
+            settings = _settings(file)
+            tokens = {name: _token(value) for name, value in settings.items() if name.endswith("_token") and value}
+            if (place / "chat_template.jinja").is_file():
+                file = place / "chat_template.jinja"
+                return file, file.read_text(encoding="utf-8-sig"), tokens
+            if not settings.get("chat_template"):
+                file = place / "chat_template.json"
+                settings = _settings(file)
+            template = settings.get("chat_template")
+            if isinstance(template, list):
+                template = {each["name"]: each["template"] for each in template}.get("default")
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(f"cannot read the chat template from {file}: {first_line(error, 80)}") from None
+        if template:
+            return file, template, tokens
+    return None
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _token(value: Any) -> str:
+    return str(value.get("content") if isinstance(value, Mapping) else value)

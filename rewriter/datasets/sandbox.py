@@ -1,0 +1,66 @@
+"""Renders chats with a model's template, which is a stranger's program.
+
+Jinja's sandbox keeps it from Python and from files. Being a script of its own bounds its time and memory.
+"""
+
+from __future__ import annotations
+
+import datetime
+import json
+import re
+import sys
+from typing import Any, NoReturn
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_MOST_BYTES = 1 << 30
+_MOST_CHARACTERS = 32 << 20
+_TODAY = datetime.date(2025, 1, 1)  # so that every run gives the same bytes
+_TRAINING_MARK = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+
+
+class TurnedDown(Exception):
+    """The template's own refusal of one chat, such as for the order of its roles."""
+
+
+def _turn_down(message: str) -> NoReturn:
+    raise TurnedDown(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def render(source: str, special_tokens: dict[str, str], chats: list[Any]) -> list[str]:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _turn_down, "strftime_now": _TODAY.strftime}
+    template = environment.from_string(_TRAINING_MARK.sub("", source))
+    texts, room = [], _MOST_CHARACTERS
+    for chat in chats:
+        text = ""
+        if chat and room > 0:
+            try:
+                text = template.render(messages=chat, add_generation_prompt=False, **special_tokens)[:room]
+            except TurnedDown:
+                text = ""
+        texts.append(text)
+        room -= len(text)
+    return texts
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    try:
+        json.dump(render(*json.load(sys.stdin)), sys.stdout)
+    except Exception as error:
+        sys.exit(ascii(error))
+
+
+if __name__ == "__main__":
+    main()
