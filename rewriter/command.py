@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
+from onnx_qmoe.files.claims import Destination, OutputClaim, ReportClaim, without_detours
 from onnx_qmoe.files.load import Loaded, ModelLike, load
-from onnx_qmoe.files.staging import Destination, Stage, check_not_an_input, check_output, staged, write_whole
+from onnx_qmoe.files.staging import Stage, staged
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Phase, ProgressCallback
@@ -24,6 +25,8 @@ from onnx_qmoe.report.summary import where
 from onnx_qmoe.runtime.client import Runtime
 
 logger = logging.getLogger(__name__)
+
+_READ_BESIDE_A_MODEL = ("config.json", "genai_config.json", "tokenizer.json")
 
 
 class Command:
@@ -37,11 +40,15 @@ class Command:
         progress: ProgressCallback | None,
         raises: bool = True,
         runtime: Runtime | None = None,
+        force: bool = False,
     ) -> None:
         self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
         self.progress = progress
         self._inputs: set[Path] = set()
-        self._report_file, self._raises = report_file, raises
+        self._report_file = report_file and without_detours(report_file)
+        self._raises, self._force = raises, force
+        self._report_claim: ReportClaim | None = None
+        self._claims: dict[Destination, OutputClaim] = {}
         self._started = time.perf_counter()
         self.runtime = runtime or Runtime()
         self.prover = Prover(self.runtime)
@@ -52,7 +59,9 @@ class Command:
     def load(self, source: ModelLike) -> Loaded:
         Phase(self.progress, "reading the graph")
         loaded = load(source)
-        self.protect(*loaded.files)
+        self.protect(*loaded.files, *(loaded.folder / name for name in _READ_BESIDE_A_MODEL if loaded.folder))
+        if self._report_file is not None:
+            self._report_claim = ReportClaim(self._report_file, self._force, self._inputs)
         return loaded
 
     def plan(self, loaded: Loaded, settings: Settings, wide: Collection[int] = ()) -> Plan:
@@ -60,26 +69,32 @@ class Command:
         found = survey(loaded.model, self.prover, settings.exclude, settings.matmul_precision is not None)
         return Plan(loaded, found, settings, wide)
 
-    def check(self, destination: Destination) -> None:
-        check_output(destination, self._inputs)
+    def check(self, destination: Destination, files: Collection[Path] = ()) -> OutputClaim:
+        """Raises unless the output may be written, and in it these files."""
+        if destination not in self._claims:
+            self._claims[destination] = OutputClaim(destination, self._inputs)
         if self._report_file and self._report_file.resolve().is_relative_to(destination.path.resolve()):
             raise OutputError(f"the report {self._report_file} would be replaced by the output; choose another name")
+        self._claims[destination].require_free(files)
+        return self._claims[destination]
 
     @contextlib.contextmanager
     def publishing(self, destination: Destination) -> Iterator[Stage]:
         """The output appears, with the report, only if the block ends well."""
+        claim = self.check(destination)
         with staged(destination.path) as stage:
-            self.check(destination)  # another run may have finished meanwhile
             yield stage
+            files = stage.files()
+            stale = claim.stale(files)
             self.report.output = str(destination.path)
-            self.write_report()  # if this fails, no model is left
-            stage.publish()
+            self.report.notes += claim.notes({*files, *stale})
+            with self._reporting():
+                claim.require_free(files)
+                stage.publish(stale)
 
     def protect(self, *files: Any) -> None:
         """Mark files as inputs, which nothing may overwrite."""
         self._inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
-        if self._report_file is not None:
-            check_not_an_input(self._report_file, self._inputs)
 
     def conclude(self, validation: Validation, report: Report | None = None) -> None:
         """Record a validation, and raise if it failed."""
@@ -88,12 +103,20 @@ class Command:
         if validation.failures:
             raise ValidationError(f"validation failed: {where(validation.failures[0])}", report)
 
-    def write_report(self) -> None:
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """The report is written before the block, and appears after it."""
         self.report.seconds = time.perf_counter() - self._started
-        if self._report_file is not None:
-            is_page = self._report_file.suffix.lower() == ".html"
-            write_whole(self._report_file, render_page(self.report) if is_page else self.report.to_json())
-        self._report_file = None
+        claim, self._report_claim = self._report_claim, None
+        if claim is None:
+            yield
+            return
+        with staged(claim.path) as stage:
+            is_page = claim.path.suffix.lower() == ".html"
+            stage.result.write_text(render_page(self.report) if is_page else self.report.to_json(), encoding="utf-8")
+            claim.require_free()
+            yield
+            stage.result.replace(claim.path)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         self.runtime.__exit__()
@@ -104,7 +127,8 @@ class Command:
             if self.report.command in ("rewrite", "repack"):
                 self.report.output = self.report.bytes_after = None
         if error is None or is_answer:
-            self.write_report()
+            with self._reporting():
+                pass
         for note in self.report.notes:
             logger.info("%s", note)
         return is_answer and not self._raises

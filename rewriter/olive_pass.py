@@ -18,6 +18,7 @@ from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
 import onnx_qmoe
+from onnx_qmoe.files.claims import ReportClaim
 from onnx_qmoe.files.folders import SideFiles
 from onnx_qmoe.files.load import load
 from onnx_qmoe.options import OPTIONS, TYPES
@@ -100,6 +101,8 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             "target": self._target(config.target),
             "force": True,
         }
+        if config.report:  # unlike the output, it is the user's
+            ReportClaim(Path(config.report), force=False)
         if config.data_config:
             options["calibration"] = _batches(config.data_config, model)
         if config.validation_data_config:

@@ -76,7 +76,7 @@ class Options(TypedDict, total=False):
     ]
     no_validate: Annotated[bool, Option("Do not run the two models. Matches are still proved.", False, scope="run")]
     report: Annotated[PathLike | None, Option("Write a report.", metavar="FILE.json|FILE.html", scope="files")]
-    force: Annotated[bool, Option("Replace an existing output.", False, scope="files")]
+    force: Annotated[bool, Option("Replace an existing output or report.", False, scope="files")]
 
 
 def _literals(annotation: Any) -> tuple[str, ...]:

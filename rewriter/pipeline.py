@@ -8,10 +8,11 @@ from pathlib import Path
 
 from onnx_qmoe.calibration.calibrator import calibrate
 from onnx_qmoe.command import Command
-from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.claims import Destination
+from onnx_qmoe.files.folders import SideFiles, Source
 from onnx_qmoe.files.load import load
 from onnx_qmoe.files.metadata import record
-from onnx_qmoe.files.staging import Destination, require_room
+from onnx_qmoe.files.staging import require_room
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.plan import Plan
@@ -28,6 +29,7 @@ class Pipeline:
     command: Command
     settings: Settings
     device: Future[Device]
+    side_files: SideFiles = dataclasses.field(init=False)
 
     def run(self, source: Source, destination: Destination) -> None:
         command, report = self.command, self.command.report
@@ -37,7 +39,9 @@ class Pipeline:
         command.check(destination)
         plans = [command.plan(loaded, self.settings) for loaded in models]
         chosen = choose_models(source, plans, report)
-        side_files = source.side_files([plan.loaded for plan in chosen], models)
+        side_files = self.side_files = source.side_files([plan.loaded for plan in chosen], models)
+        graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
+        command.check(destination, [*graphs, *side_files.places(destination.path)])
         with command.publishing(destination) as stage:
             require_room(stage.scratch, side_files.nbytes + sum(plan.output_bytes() for plan in chosen))
             try:
@@ -68,7 +72,7 @@ class Pipeline:
 
         splice = Splice(plan.loaded.model, plan.replacements, device)
         splice.apply(plan.survey.memos, calibrated.ready)
-        record(splice.model, report.options)
+        record(splice.model, report.options, self.side_files.record)
         report.bytes_after = write_model(splice.model, splice.jobs, path, device, progress)
         too_narrow = splice.beyond_float16()
         if too_narrow or not self.settings.validate:

@@ -212,6 +212,12 @@ def test_composite_models_pass_through(recipe, export):
     assert sorted(len(find_nodes(model, "QMoE")) for model in run_olive(recipe).values()) == [0, 1]
 
 
+def test_the_report_replaces_no_other_file(recipe):
+    with pytest.raises(ValueError, match="no report of ours"):
+        run_olive(recipe, report="olive_config.json")
+    assert "passes" in json.loads(Path("olive_config.json").read_text())
+
+
 def test_a_failed_validation_fails_the_run(recipe, monkeypatch):
     from onnx_qmoe.ops.qmoe import activations
 

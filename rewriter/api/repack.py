@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,10 +11,9 @@ from onnx_qmoe.command import Command
 from onnx_qmoe.cupy_kernels.layout import rearranged
 from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.errors import RefusedError, UsageError
-from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.folders import Source, file_destination
 from onnx_qmoe.files.load import ModelLike, load
 from onnx_qmoe.files.metadata import record, recorded_options
-from onnx_qmoe.files.staging import Destination, without_detours
 from onnx_qmoe.ops.qmoe.activations import substitute_error
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.ops.qmoe.site import QmoeReplacement
@@ -55,10 +53,11 @@ def repack(
     """Write a QMoE model, from any tool, in the layout for another target. No weight is quantized again."""
     if target not in TARGETS or source_layout not in (None, *LAYOUT_NAMES):
         raise UsageError(f"--target must be one of {', '.join(TARGETS)}; --source-layout {' or '.join(LAYOUT_NAMES)}")
-    with Command("repack", model, report_path(report), progress) as command:
-        command.protect(inputs)
-        loaded, result = command.load(Source(model).only_model()), command.report
-        command.check(destination := Destination(without_detours(Path(output)), False, force))
+    with Command("repack", model, report_path(report), progress, force=force) as command:
+        source = Source(model)
+        command.protect(inputs, source.folder)
+        loaded, result = command.load(source.only_model()), command.report
+        command.check(destination := file_destination(loaded.source, output, force))
         feeds = given_feeds(inputs, loaded)
         planned = _plan(loaded.model, TARGETS[target], source_layout)
         result.options, result.bytes_before = recorded_options(loaded.model) | {"target": target}, loaded.nbytes

@@ -34,7 +34,7 @@ def rewrite(
         from onnx_qmoe.pipeline import Pipeline
 
         settings = resolve_options(options)
-        with Command("rewrite", model, settings.report, progress, runtime=runtime) as command:
+        with Command("rewrite", model, settings.report, progress, runtime=runtime, force=settings.force) as command:
             source, device = Source(model), background.submit(choose_device, settings.device)
             command.protect(settings.inputs, settings.calibration, source.folder)
             Pipeline(command, settings, device).run(source, source.destination(output, settings.force))

@@ -28,6 +28,7 @@ def validate(
     provider: ProviderName | None = None,
     report: PathLike | None = None,
     progress: ProgressCallback | None = None,
+    force: bool = False,
 ) -> Report:
     """Check a QMoE model, from any tool, against the float model that it was made from.
 
@@ -35,8 +36,10 @@ def validate(
     """
     if provider not in (None, *PROVIDERS):
         raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
-    with Command("validate", before, report_path(report), progress, raises=False) as command:
-        original, quantized = (command.load(Source(source).only_model()) for source in (before, after))
+    with Command("validate", before, report_path(report), progress, raises=False, force=force) as command:
+        sources = Source(before), Source(after)
+        command.protect(inputs, *(source.folder for source in sources))
+        original, quantized = (command.load(source.only_model()) for source in sources)
         command.report.output = None if quantized.path is None else str(quantized.path)
         command.report.bytes_before, command.report.bytes_after = original.nbytes, quantized.nbytes
         if not qmoe_nodes(quantized.model):

@@ -57,7 +57,7 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
         with deferring(*RARELY_USED), showing_progress(quiet or name == "inspect") as progress:
             report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)
     except onnx_qmoe.QMoEError as error:
-        if (report := error.report) is None:
+        if (report := error.report) is None or _received:
             raise
     assert report is not None
     if as_json:
@@ -114,7 +114,7 @@ def inspect(model: str, **options: Any) -> None:
 @click.option(
     "--provider", type=click.Choice(list(PROVIDERS)), help="Where AFTER is meant to run. Default: as it says."
 )
-@_flags(["inputs", "report"])
+@_flags(["inputs", "report", "force"])
 @_QUIET
 def validate(before: str, after: str, **options: Any) -> None:
     """Check the QMoE model AFTER, from any tool, against the float model BEFORE."""
@@ -141,22 +141,27 @@ def olive_config() -> None:
     click.echo(json.dumps(package_config(), indent=2))
 
 
-class _Terminated(BaseException):
-    pass
+_STOPS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
+_received: list[signal.Signals] = []
 
 
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+def _stop(number: int, _: object) -> NoReturn:
+    _received.append(signal.Signals(number))
+    raise KeyboardInterrupt
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    if _received:  # an import or a library may have turned the interrupt into any other error
+        message, status = _STOPS[_received[0]], 128 + _received[0]
     say(f"error: {message}", err=True)
     sys.exit(status)
 
 
 def _set_up_the_process() -> None:
     """What the library leaves to its host."""
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in _STOPS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is for a shell's background job
+            signal.signal(number, _stop)
     logging.getLogger().addHandler(logging.NullHandler())  # libraries' warnings would break up the one-line errors
     warnings.simplefilter("ignore")
     gc.set_threshold(1 << 20)  # a graph is millions of long-lived objects; scanning them doubles the time to build it
@@ -165,8 +170,8 @@ def _set_up_the_process() -> None:
 
 
 def main() -> NoReturn:
-    _set_up_the_process()
     try:
+        _set_up_the_process()
         sys.exit(cli.main(standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -179,8 +184,6 @@ def main() -> NoReturn:
         _fail("out of memory; nothing was written", 2)
     except (click.Abort, KeyboardInterrupt):
         _fail("interrupted", 128 + signal.SIGINT)
-    except _Terminated:
-        _fail("terminated", 128 + signal.SIGTERM)
     except Exception as error:  # Python's own status for this would be 1, which means a failed validation
         if os.environ.get("ONNX_QMOE_DEBUG"):
             raise

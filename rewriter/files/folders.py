@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.errors import InputError, OutputError, UsageError
+from onnx_qmoe.files.claims import Destination, without_detours
+from onnx_qmoe.files.earlier import folder_record
 from onnx_qmoe.files.load import Loaded, ModelLike, is_inside
-from onnx_qmoe.files.staging import Destination, without_detours
+from onnx_qmoe.files.staging import data_path
 from onnx_qmoe.options import PathLike
 from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 
@@ -31,9 +33,14 @@ _WEIGHT_PATTERNS = ("pytorch_model*.bin*", "*.onnx_data_*", "*.onnx.data.*")
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """Hidden folders, such as .git and .cache, are not part of a model."""
-    for root, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+    """Hidden folders, such as .git and .cache, are not part of a model. Nor is a link back up the tree."""
+    for root, folders, names in os.walk(folder, followlinks=True):
+        above = [path.resolve() for path in (Path(root), *Path(root).parents) if path.is_relative_to(folder)]
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith(".") and not any(path.is_relative_to(Path(root, name).resolve()) for path in above)
+        )
         yield from (Path(root, name) for name in sorted(names))
 
 
@@ -53,19 +60,37 @@ class SideFiles:
     folder: Path
     files: list[Path] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    record: dict[str, str | None] = dataclasses.field(default_factory=dict)  # for the rewritten models' metadata
 
     @property
     def nbytes(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
+    def places(self, destination: Path) -> list[Path]:
+        return [destination / file.relative_to(self.folder) for file in self.files]
+
     def copy_to(self, destination: Path) -> None:
         """As plain files, ready to upload, even where the source has links or is read-only."""
-        for file in self.files:
-            target = destination / file.relative_to(self.folder)
+        for file, target in zip(self.files, self.places(destination), strict=True):
             if target.exists():
-                raise InputError(f"{file} has the name of a rewritten model's data, but is not that; rename it")
+                raise _name_clash(file)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
+
+
+def _name_clash(file: Path) -> InputError:
+    return InputError(
+        f"{file} is needed as it is, but a rewritten model's data takes its name; "
+        "save the model that uses it with a data file of its own, or rewrite the MoE model alone"
+    )
+
+
+def file_destination(model: ModelLike, output: PathLike, force: bool) -> Destination:
+    """As with `cp`, an output that ends in a slash is the folder for a file of the model's own name."""
+    path = Path(output)
+    if os.fspath(output).endswith(("/", os.sep)):
+        path /= Path(model).name if isinstance(model, (str, os.PathLike)) else "model.onnx"
+    return Destination(without_detours(path), False, force)
 
 
 class Source:
@@ -85,9 +110,11 @@ class Source:
 
     def destination(self, output: PathLike | None, force: bool) -> Destination:
         path = self._default_output() if output is None else without_detours(Path(output))
-        if self.folder and self.folder.resolve() in path.resolve().parents:
+        if self.folder is None:
+            return file_destination(self.models[0], output or path, force)
+        if self.folder.resolve() in path.resolve().parents:
             raise OutputError(f"{path} is inside the input folder; choose an output beside it")
-        return Destination(path, self.folder is not None, force)
+        return Destination(path, True, force)
 
     def _default_output(self) -> Path:
         if (path := self._path) is None:
@@ -102,22 +129,39 @@ class Source:
         return output / loaded.path.relative_to(self.folder) if self.folder and loaded.path else output
 
     def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded]) -> SideFiles:
-        found = SideFiles(self.folder or Path())
+        if self.folder is None:
+            return SideFiles(Path())
+        found, graphs = SideFiles(self.folder), [loaded.path for loaded in rewritten if loaded.path]
         replaced = {file for loaded in rewritten for file in loaded.files}
         needed = {file for loaded in models if loaded not in rewritten for file in loaded.files}
-        for file in files_in(self.folder) if self.folder else ():
+        for file in files_in(self.folder):
             real, name = file.resolve(), file.relative_to(found.folder).as_posix()
             if real in needed:
                 found.files.append(file)
             elif real in replaced:
                 continue
             elif not real.is_file() or not is_inside(real, found.folder.resolve()):
-                found.notes.append(f"{name} was not copied: it links to something outside the folder")
+                found.notes.append(self._link_note(file.relative_to(self.folder), self.folder))
             elif (name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name) or any(map(file.match, _WEIGHT_PATTERNS)):
                 found.notes.append(f"{name} was not copied: it holds weights that no ONNX model here uses")
             else:
                 found.files.append(file)
+        for graph in graphs:
+            if data_path(graph) in found.files:
+                raise _name_clash(data_path(graph))
+        found.notes = list(dict.fromkeys(found.notes))
+        try:
+            found.record = folder_record(self.folder, graphs, found.files)
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         return found
+
+    @staticmethod
+    def _link_note(name: Path, folder: Path) -> str:
+        for parent in reversed(name.parents):
+            if not (folder / parent).resolve().is_relative_to(folder.resolve()):
+                return f"{parent.as_posix()} links to a folder outside, so only ONNX models were taken from it"
+        return f"{name.as_posix()} was not copied: it links to something outside the folder"
 
     def provider_warnings(self, target: str) -> list[str]:
         """Whether genai_config.json asks for a provider that the target cannot serve."""

@@ -57,7 +57,7 @@ def load(source: ModelLike) -> Loaded:
         model = ModelCopy(source, {}).model
         replace_tensors(model, own_copy)
     else:
-        model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else _parse(Path(source)), label)
+        model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else parse(Path(source)), label)
     checker = _TensorChecker(path, label, has_folder=not isinstance(source, onnx.ModelProto))
     replace_tensors(model, checker.check)
     tidy(model, label)
@@ -96,7 +96,7 @@ def _other_format(head: bytes) -> str | None:
     return None
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse(path: Path) -> onnx.ModelProto:
     try:
         if not path.is_file():
             raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}; check the path")

@@ -14,13 +14,22 @@ METADATA_KEY = "onnx_qmoe"
 METADATA_VERSION = 1
 
 
-def record(model: ir.Model, options: Mapping[str, Any]) -> None:
+def record(model: ir.Model, options: Mapping[str, Any], folder: Mapping[str, str | None] | None = None) -> None:
+    """`folder` tells a later run which files were written with this model."""
     content = {"metadata_version": METADATA_VERSION, "version": __version__, "options": options}
+    if folder:
+        content["folder"] = folder
     model.metadata_props[METADATA_KEY] = json.dumps(content, sort_keys=True)
 
 
-def recorded_options(model: ir.Model) -> dict[str, Any]:
+def read_record(text: str | None) -> dict[str, Any]:
+    """Empty if there is none, or it is damaged."""
     try:
-        return dict(json.loads(model.metadata_props[METADATA_KEY])["options"])
+        content = dict(json.loads(text or ""))
+        return content | {"options": dict(content["options"])}
     except (KeyError, TypeError, ValueError):
         return {}
+
+
+def recorded_options(model: ir.Model) -> dict[str, Any]:
+    return read_record(model.metadata_props.get(METADATA_KEY)).get("options", {})

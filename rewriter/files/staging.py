@@ -1,92 +1,40 @@
-"""Builds an output out of sight and publishes it last."""
+"""Builds an output out of sight and publishes it last, wholly or not at all."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
+import hashlib
+import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import filelock
 
 from onnx_qmoe.errors import OutputError
 from onnx_qmoe.text import size
 
-_SUFFIX = ".qmoe-partial"
+SUFFIX = ".qmoe-partial"
 _LOCK = "lock"
-
-
-def without_detours(path: Path) -> Path:
-    """A path that ends in a name and has no `..`, so that it means the same before and after its folders are made."""
-    if ".." not in path.parts and path.name:
-        return path
-    return path.parent.resolve() / path.name if path.name not in ("", "..") else path.resolve()
+_LONGEST_LABEL = 64  # bytes
 
 
 def data_path(model: Path) -> Path:
-    return model.with_name(model.name + ".data")
+    """The graph names this file in UTF-8, so other bytes are spelt out."""
+    name = re.sub("[\udc80-\udcff]", lambda found: f"%{os.fsencode(found[0]).hex()}", model.name)
+    return model.with_name(name + ".data")
 
 
-def check_not_an_input(path: Path, inputs: Collection[Path]) -> None:
-    """`inputs` are resolved. The comparison is by identity, so no link or spelling gets past it."""
-    real = Path(os.path.realpath(path))
-    if not real.exists():
-        return
-    for source in inputs:
-        if source.exists() and (real.samefile(source) or source.is_relative_to(real)):
-            what = "holds" if real.is_dir() and real != source else "is"
-            raise OutputError(f"{path} {what} the input {source}, which is never overwritten; choose another output")
-
-
-class Destination(NamedTuple):
-    path: Path
-    is_folder: bool
-    force: bool
-
-
-def check_output(destination: Destination, inputs: Collection[Path]) -> None:
-    output, is_folder, force = destination
-    paths = [output] if is_folder or not output.name else [output, data_path(output)]
-    for path in paths:
-        check_not_an_input(path, inputs)
-    for path in paths:
-        if path.exists() and path.is_dir() != is_folder:
-            raise OutputError(f"{path} exists and is {'a file' if is_folder else 'a folder'}; choose another output")
-    if is_folder and output.exists() and any(output.iterdir()) and not any(output.rglob("*.onnx")):
-        raise OutputError(f"{output} holds files but no model, so even --force keeps it; choose another output")
-    # Data without a graph is what a killed run leaves, if its staging folder is still there to show it.
-    in_the_way = paths[: 1 if _stages(output) else None]
-    for path in in_the_way:
-        if os.path.lexists(path) and not force and not (path.is_dir() and not any(path.iterdir())):
-            raise OutputError(f"{path} exists; pass --force to replace it, or choose another output")
-
-
-def _stages(output: Path) -> list[Path]:
-    return list(output.parent.glob(f".{glob.escape(output.name[:64])}.{'?' * 8}{_SUFFIX}"))
-
-
-class Stage:
-    """A hidden folder beside the output. `result` is where the model or the folder is built."""
-
-    def __init__(self, output: Path, folder: Path) -> None:
-        self.output = output
-        self.result = folder / "result" / output.name
-        self.scratch = folder / "scratch"
-        self._replaced = folder / "replaced"
-        for made in (self.result.parent, self.scratch):
-            made.mkdir()
-
-    def publish(self) -> None:
-        """At every moment the output's name holds a whole model or none: the graph goes first and comes last."""
-        if os.path.lexists(self.output):
-            self.output.replace(self._replaced)
-        if data_path(self.result).exists():
-            data_path(self.result).replace(data_path(self.output))
-        self.result.replace(self.output)
+def identity(path: Path) -> list[int] | None:
+    """Changes when the file is written or replaced, but not when it is moved."""
+    if not os.path.lexists(path):
+        return None
+    status = path.lstat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
 def require_room(folder: Path, nbytes: int) -> None:
@@ -94,42 +42,108 @@ def require_room(folder: Path, nbytes: int) -> None:
         raise OutputError(f"the output needs {size(nbytes)}, but its disk has {size(free)} free; make room or use -o")
 
 
+class Stage:
+    """A hidden folder on the output's disk. `result` is where the model or the folder is built."""
+
+    def __init__(self, output: Path, folder: Path) -> None:
+        self.output, self._folder = output, folder
+        self._new, self._old, self._journal = folder / "result", folder / "replaced", folder / "journal.json"
+        self.result = self._new / output.name
+        self.scratch = folder / "scratch"
+
+    def files(self) -> list[Path]:
+        """Where each staged file will go."""
+        return [self.output.parent / name for name in self._names_in(self._new)]
+
+    def _names_in(self, folder: Path) -> list[Path]:
+        files = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+        return self._graphs_last(file.relative_to(folder) for file in files)
+
+    def _graphs_last(self, names: Iterable[Path]) -> list[Path]:
+        return sorted(names, key=lambda name: (name.suffix.lower() == ".onnx" or name == Path(self.output.name), name))
+
+    def publish(self, stale: Collection[Path] = ()) -> None:
+        """At every moment a graph's name holds a whole model or none: graphs go first and come last."""
+        if self.result.is_dir() and not os.path.lexists(self.output):
+            self.result.rename(self.output)
+            return
+        home, names = self.output.parent, self._names_in(self._new)
+        self._journal.write_text(json.dumps([[str(name), identity(self._new / name)] for name in names]))
+        for name in reversed(self._graphs_last({*names, *(path.relative_to(home) for path in stale)})):
+            if os.path.lexists(home / name):
+                _move(home / name, self._old / name)
+        for name in names:
+            _move(self._new / name, home / name)
+        for path in stale:
+            _remove_if_empty(folder for folder in path.parents if self.output in folder.parents)
+
+    def discard(self) -> None:
+        """If publishing stopped halfway, what was there before comes back first."""
+        home = self.output.parent
+        if self._journal.exists():
+            if self._names_in(self._new):
+                with contextlib.suppress(ValueError):  # the journal is cut off, so nothing has moved
+                    for name, published in reversed(json.loads(self._journal.read_text())):
+                        if identity(home / name) == published:
+                            (home / name).unlink()
+                for name in self._names_in(self._old):
+                    if not os.path.lexists(home / name):
+                        _move(self._old / name, home / name)
+            self._journal.unlink()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+def _prefix(output: Path) -> str:
+    name = os.fsencode(output.name)
+    if len(name) > _LONGEST_LABEL:
+        return f".{hashlib.sha256(name).hexdigest()}."
+    return f".{output.name}."
+
+
 @contextlib.contextmanager
 def staged(output: Path) -> Iterator[Stage]:
     """Whatever happens, nothing of the stage remains, nor any folder made for an output that never came."""
-    made = [folder for folder in output.parents if not folder.exists()]
-    with contextlib.ExitStack() as cleanup:
-        try:
-            cleanup.callback(_remove_if_empty, made)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(_remove_if_empty, [folder for folder in output.parents if not folder.exists()])
             output.parent.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(_SUFFIX, f".{output.name[:64]}.", output.parent))
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            place = output if output.is_dir() else output.parent  # a folder may be another disk, or a link to one
+            folder = Path(tempfile.mkdtemp(SUFFIX, _prefix(output), place))
+            stage = Stage(output, folder)
+            cleanup.callback(stage.discard)
             cleanup.enter_context(filelock.FileLock(folder / _LOCK))
-            for other in _stages(output):
+            pattern = f"{glob.escape(_prefix(output))}{'?' * 8}{SUFFIX}"
+            for other in [*output.parent.glob(pattern), *output.glob(pattern)]:
                 if other.name != folder.name:
-                    _clear_if_abandoned(other, output)
-            yield Stage(output, folder)
-        except OSError as error:
-            raise OutputError(f"cannot write {output}: {error.strerror or error}; nothing was kept") from None
+                    _require_abandoned(other, output)
+                    Stage(output, other).discard()
+            for made in (stage.result.parent, stage.scratch):
+                made.mkdir()
+            yield stage
+    except OSError as error:
+        raise OutputError(f"cannot write {output}: {error.strerror or error}; nothing was kept") from None
 
 
-def _clear_if_abandoned(folder: Path, output: Path) -> None:
+def _require_abandoned(folder: Path, output: Path) -> None:
     try:
         with filelock.FileLock(folder / _LOCK, timeout=0):
             pass
     except filelock.Timeout:
         raise OutputError(f"another run is writing {output}; wait for it, or choose another output") from None
-    shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_if_empty(folders: list[Path]) -> None:
+def _remove_if_empty(folders: Iterable[Path]) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Write a small file so that it is never seen half written."""
-    with staged(path) as stage:
-        stage.result.write_text(text, encoding="utf-8")
-        stage.result.replace(path)
+def rehearse(output: Path) -> None:
+    """Raises unless the output can be written, and clears what a killed run left of it."""
+    with staged(output):
+        pass

@@ -108,3 +108,29 @@ def test_a_link_out_of_the_folder_is_not_followed(folder):
     assert not (folder.with_name("model-qmoe") / "notes.txt").exists() and any(
         "notes.txt" in note for note in report.notes
     )
+
+
+def test_linked_subfolders(folder):
+    write_model(Spec(), folder.parent / "elsewhere" / "model.onnx")
+    (folder.parent / "elsewhere" / "secret.txt").write_text("private")
+    for name, target in {"outside": "../elsewhere", "inside": "vision", "loop": ".", "vision/up": "../.."}.items():
+        (folder / name).symlink_to(target)
+    report = onnx_qmoe.rewrite(folder, no_validate=True)
+    output = folder.with_name("model-qmoe")
+    for name in ("outside", "inside", "vision"):
+        assert sorted(path.name for path in (output / name).iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert find_nodes(onnx.load(output / "outside" / "model.onnx"), "QMoE") and not (output / "loop").exists()
+    assert any(note.startswith("outside links to a folder outside") for note in report.notes)
+
+
+def test_data_shared_with_a_dense_model_is_refused_before_the_work(folder):
+    model = onnx.load(folder / "decoder" / "model.onnx", load_external_data=False)
+    weight = next(tensor for tensor in model.graph.initializer if tensor.external_data)
+    output = onnx.helper.make_tensor_value_info("y", weight.data_type, weight.dims)
+    node = onnx.helper.make_node("Neg", [weight.name], ["y"])
+    model.graph.CopyFrom(onnx.helper.make_graph([node], "dense", [], [output], [weight]))
+    (folder / "decoder" / "dense.onnx").write_bytes(model.SerializeToString())
+    phases = []
+    with pytest.raises(onnx_qmoe.InputError, match="takes its name"):
+        onnx_qmoe.rewrite(folder, progress=lambda state: phases.append(state.phase))
+    assert "quantizing" not in phases
