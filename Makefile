@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := .venv/$(BIN)/python
 HEAVY := .venv-heavy/$(BIN)/python
+WEBGPU := .venv-webgpu/$(BIN)/python
+# Mesa's software Vulkan driver stands in for a GPU. `make test-webgpu MESA=` takes this machine's own instead.
+MESA ?= .venv-mesa
 # cuda12 or cuda13, as the driver says; nothing without a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*/,cuda\1/p' | head -n 1)
 # The development install links each file, so it is made again when one comes or goes.
 SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffix /$(depth).py,rewriter rules cupy_kernels)))))
 
-.PHONY: demo test test-heavy lint kernels wheel benchmarks
+.PHONY: demo test test-heavy test-webgpu lint kernels wheel benchmarks
 
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
 	$(PYTHON) -m venv .venv
@@ -20,6 +23,14 @@ SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffi
 	$(HEAVY) -m pip install --quiet --requirement tests/heavy-requirements.txt --editable ".[dev,olive]"
 	touch $@
 
+.venv-webgpu/ready: pyproject.toml $(SOURCE_FOLDERS)
+	$(PYTHON) -m venv .venv-webgpu
+	$(WEBGPU) -m pip install --quiet --editable ".[dev,webgpu]"
+	touch $@
+
+.venv-mesa:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge mesa-lavapipe libvulkan-loader
+
 demo: .venv/ready
 	$(RUN) fixtures/build_cases.py demo fixtures/exports/qwen3moe-mobius_cuda-fp16
 	$(RUN) -m onnx_qmoe rewrite demo/qwen3moe-mobius_cuda-fp16/model.onnx --force --report demo/report.html
@@ -29,6 +40,14 @@ test: .venv/ready
 
 test-heavy: .venv-heavy/ready
 	$(HEAVY) -m pytest --quiet -m heavy
+
+ifneq ($(MESA),)
+test-webgpu: export VK_ICD_FILENAMES = $(abspath $(MESA))/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
+test-webgpu: export LD_LIBRARY_PATH = $(abspath $(MESA))/lib
+test-webgpu: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
+endif
+test-webgpu: .venv-webgpu/ready $(MESA)
+	$(WEBGPU) -m pytest --quiet -m "webgpu and not heavy"
 
 lint: .venv/ready
 	$(RUN) -m ruff check .

@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     format: Annotated[FormatName, Option("The experts' weight format.", "int4")]
     block_size: Annotated[
         int | str | None,
-        Option("Weights that share a scale. Default: 32, or what the format fixes.", metavar="N|channel"),
+        Option("Weights that share a scale. Default: 32, or what the format and target need.", metavar="N|channel"),
     ]
     zero_points: Annotated[bool, Option("Asymmetric integers: a little more accurate, and slower on CUDA.", False)]
     method: Annotated[

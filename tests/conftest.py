@@ -21,6 +21,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+    if PROVIDERS["webgpu"].why_absent():
+        for item in items:
+            if item.get_closest_marker("webgpu"):
+                item.add_marker(pytest.mark.skip(reason="needs the WebGPU plugin"))
 
 
 @pytest.fixture(scope="session")

@@ -16,12 +16,14 @@ from onnx_qmoe.files.load import ModelLike, load
 from onnx_qmoe.files.metadata import record, recorded_options
 from onnx_qmoe.ops.qmoe.activations import substitute_error
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.routing import retarget_glue
 from onnx_qmoe.ops.qmoe.site import QmoeReplacement
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Candidate
+from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.plan import describe_layers
-from onnx_qmoe.planning.settings import report_path, require
+from onnx_qmoe.planning.settings import report_path
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.proof.survey import survey
 from onnx_qmoe.quantization.device import choose_device
@@ -31,7 +33,7 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
 from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.runtime.feeds import given_feeds
-from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName
+from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.validation.validator import Validator
 
@@ -67,10 +69,12 @@ def repack(
             for new, old in planned.items()
         ):
             result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
+        result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned))
         with command.publishing(destination) as stage:
             device = choose_device("cpu")
             splice = Splice(loaded.model, list(planned), device)
             splice.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
+            retarget_glue(splice.model, TARGETS[target])
             record(splice.model, result.options)
             result.bytes_after = write_model(splice.model, splice.jobs, stage.result, device, progress)
             if splice.beyond_float16():
@@ -99,7 +103,8 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
         for index, node in enumerate(qmoe_nodes(model)):
             try:
                 found = _marked(read_qmoe(node), source_layout)
-                require(target, found.precision)
+                if reason := objection(target, found.precision):
+                    raise UsageError(f"{reason}. Only `onnx-qmoe rewrite` of the float model changes a format or block")
                 site = found.as_site(index)
                 tensors = tuple(id(tensor) for each in found.projections for tensor in each.tensors.values())
                 site.match = dataclasses.replace(site.match, experts=shared.setdefault(tensors, site.match.experts))
@@ -110,6 +115,8 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
             planned[replacement] = found
     if not planned:
         raise RefusedError("the model has no QMoE node; `onnx-qmoe rewrite` makes them from a float model")
+    if reason := why_unloadable(target, model):
+        raise RefusedError(reason)
     return planned
 
 

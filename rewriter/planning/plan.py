@@ -12,6 +12,7 @@ from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.planning.candidates import Candidate, Survey
+from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.report.records import Cost, Layer, Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
@@ -76,6 +77,7 @@ class Plan:
         describe_layers(report, self.survey.layers, self.layers)
         report.dense_matrices = len(self.survey.others)
         notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
+        notes += limit_warnings(self.settings.target, self.loaded.model, self.replacements)
         notes += [
             f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"
             for pattern, _ in self.settings.layer_formats
@@ -94,7 +96,7 @@ class Plan:
             rest = "; --allow-partial rewrites the others" if self.layers else ""
             counted = f"{len(refused)} of {plural(len(self.survey.layers), 'MoE layer')} refused{rest}"
             return f"{counted}. Layer {refused[0][0]}: {refused[0][1]}"
-        return None
+        return why_unloadable(self.settings.target, self.loaded.model)
 
     def require_go_ahead(self, report: Report) -> None:
         self.describe_in(report)

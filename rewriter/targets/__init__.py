@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.targets import cpu, cuda
+from onnx_qmoe.targets import cpu, cuda, webgpu
 from onnx_qmoe.targets.formats import Precision, block_name
 from onnx_qmoe.targets.target import Target
 
-TargetName: TypeAlias = Literal["cuda", "portable", "cpu"]
-ProviderName: TypeAlias = Literal["cuda", "cpu"]
+TargetName: TypeAlias = Literal["cuda", "portable", "cpu", "webgpu"]
+ProviderName: TypeAlias = Literal["cuda", "cpu", "webgpu"]
 LayoutName: TypeAlias = Literal["raw", "cuda"]  # as users say it
 LAYOUT_NAMES = typing.get_args(LayoutName)
 
 PORTABLE = Target("portable", (cuda.PROVIDER, cpu.PROVIDER), wider=cpu.TARGET)
-TARGETS = {target.name: target for target in (cuda.TARGET, PORTABLE, cpu.TARGET)}
+TARGETS = {target.name: target for target in (cuda.TARGET, PORTABLE, cpu.TARGET, webgpu.TARGET)}
 PROVIDERS = {provider.name: provider for target in TARGETS.values() for provider in target.providers}
 HOST = cpu.TARGET  # runs on every machine, so it stands in for the others
 PREPACKING = cuda.TARGET  # the one whose weights have a layout of their own
@@ -35,6 +35,8 @@ def objection(target: Target, precision: Precision) -> str | None:
     elsewhere = [f"--target {other.name}" for other in TARGETS.values() if other.runs(precision)]
     if blocks := target.blocks(precision.format, precision.zero_points):
         nearest = min(blocks, key=lambda block: abs((block or 1024) - (precision.block or 1024)))
+        if precision.block == precision.format.default_block and target.default_block(precision.format) in blocks:
+            nearest = target.default_block(precision.format)
         remedy = f"use --block-size {block_name(nearest)}"
     elif target.blocks(precision.format):
         remedy = "leave out --zero-points"

@@ -28,8 +28,17 @@ class Support:
     zero_point_blocks: tuple[Block, ...] = ()
     layouts: tuple[Layout, ...] = ("raw",)  # the best one first
     types: tuple[str, ...] | None = None  # where the format has fewer than its provider
+    default_block: int | None = None  # where the format's own is not among the blocks
     slow: str | None = None
     slow_with_zero_points: str | None = None
+
+
+class Limits(NamedTuple):
+    """What every device takes. Many take more, and the others say so, so these are only warned of."""
+
+    experts: int
+    tensor_bytes: int
+    file_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,10 +54,18 @@ class Provider:
     experts: range = range(1, 1 << 31)
     largest_k: int = 1 << 31
     extra_activations: frozenset[str] = frozenset()  # beyond SwiGLU and the plain relu, gelu, silu and identity
+    plain_activations: bool = True
+    unusable_types: frozenset[str] = frozenset()  # of a model, since nothing around QMoE would run either
+    unusable_attributes: frozenset[tuple[str, str]] = frozenset()  # (operator, attribute): set, they stop a session
+    fewest_hidden_blocks: int = 1
     pairs_zero_point_blocks: bool = False  # whether a row needs an even number of blocks
     breaks_ties_as_top_k: bool = False
     widens_log: bool = False  # whether a float16 Log is computed in float32
+    has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
     rounds_activations: bool = False  # to int8, for some formats
+    fixed_accuracy_level: int | None = None  # what its QMoE takes, whatever the node says
+    limits: Limits | None = None
+    plugin: str | None = None  # the module that brings it, unless it is part of ONNX Runtime
     device: str = "cpu"  # where ONNX Runtime keeps its tensors
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
@@ -80,6 +97,9 @@ class Target:
             return []
         return _shared(each.zero_point_blocks if zero_points else each.blocks for each in self._supports(chosen))
 
+    def default_block(self, chosen: Format) -> Block:
+        return next((each.default_block for each in self._supports(chosen) if each.default_block), chosen.default_block)
+
     def runs(self, precision: Precision) -> bool:
         return precision.block in self.blocks(precision.format, precision.zero_points)
 
@@ -93,6 +113,12 @@ class Target:
             block *= 2
         multiple = math.lcm(block, *(provider.multiple for provider in self.providers))
         return -(-size // multiple) * multiple
+
+    def padded_hidden(self, size: int, precision: Precision) -> int:
+        fewest_blocks = max(provider.fewest_hidden_blocks for provider in self.providers)
+        if fewest_blocks > 1 and precision.block:
+            size = max(size, fewest_blocks * precision.block)
+        return self.padded(size, precision)
 
     def speed_attributes(self, precision: Precision) -> dict[str, int]:
         if self.accuracy_level and precision.format.name == "int4" and precision.block:

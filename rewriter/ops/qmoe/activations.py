@@ -15,7 +15,7 @@ from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
 from onnx_qmoe.numerics.reference import activate
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.moe.layer import Activation
-from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.targets import HOST, PROVIDERS
 from onnx_qmoe.targets.formats import Format
 from onnx_qmoe.targets.target import Target
 
@@ -31,6 +31,10 @@ def for_target(activation: Activation, target: Target, chosen: Format) -> Activa
     used = _substitute(activation, extras if chosen.grid == "int" and chosen.bits != 3 else ())
     if chosen.bits == 3 and not used.gated:
         raise Mismatch(f"int3 runs only gated activations, not {activation}", "use --format int4 or int2")
+    for provider in target.providers:
+        if not used.gated and not provider.plain_activations:
+            reason = f"QMoE on {provider.label} runs only gated activations, not {activation}"
+            raise Mismatch(reason, f"use --target {HOST.name}")
     return used
 
 

@@ -100,7 +100,8 @@ class QmoeNode(QuantizedNode):
             )
 
     def tolerance(self, provider: Provider) -> float:
-        rounds = self.precision.format.bits != 4 or attribute(self.node, "accuracy_level") == 4
+        accuracy_level = provider.fixed_accuracy_level or attribute(self.node, "accuracy_level")
+        rounds = self.precision.format.bits != 4 or accuracy_level == 4
         return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * (provider.rounds_activations and rounds))
 
     def mlp(self, expert: int) -> Mlp:

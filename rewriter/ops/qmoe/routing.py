@@ -1,6 +1,6 @@
 """The shortest exact glue from a model's own router to QMoE.
 
-QMoE takes the top k of some logits and mixes by their softmax; nothing else works on both providers.
+QMoE takes the top k of some logits and mixes by their softmax; nothing else works on every provider.
 So the glue gives it `log(weight)` for the chosen experts and a floor for the rest, and multiplies the
 result by each token's total weight.
 """
@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.editing.builder import Builder
+from onnx_qmoe.editing.builder import Builder, unused_prefix
+from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand
 from onnx_qmoe.rules.moe.layer import MoeLayer, Routing
 from onnx_qmoe.targets.target import Target
 
@@ -77,10 +79,32 @@ def _scatter(build: Builder, plan: NodePlan, scores: ir.Value, ids: ir.Value, we
     logs = build.op("Log", build.cast(weights, dtype))
     if 2 * plan.layer.routing.k > experts:  # otherwise k finite logits remain even if every weight is 0
         logs = build.op("Max", logs, build.constant(FLOOR, dtype))
-    floor = ir.tensor(np.array([FLOOR], dtype.numpy()))
-    background = build.op("ConstantOfShape", build.op("Shape", scores), dtype=dtype, value=floor)
-    logits = build.op("ScatterElements", background, ids, logs, axis=-1)
+    logits = build.op("ScatterElements", _floor_like(build, scores, dtype, plan.target), ids, logs, axis=-1)
     return logits if len(build.dims(scores) or ()) == 2 else build.reshape(logits, [-1, experts])
+
+
+def _floor_like(build: Builder, scores: ir.Value, dtype: ir.DataType, target: Target) -> ir.Value:
+    """Never `scores * 0`: grouped routers put -inf in their scores."""
+    if all(provider.has_constant_of_shape for provider in target.providers):
+        floors = ir.tensor(np.array([FLOOR], dtype.numpy()))
+        return build.op("ConstantOfShape", build.op("Shape", scores), dtype=dtype, value=floors)
+    floor = build.constant(FLOOR, dtype)
+    return build.op("Clip", build.cast(scores, dtype), floor, floor)
+
+
+def retarget_glue(model: ir.Model, target: Target) -> None:
+    """Writes the floor again, in glue that was written for a provider with ConstantOfShape."""
+    if all(provider.has_constant_of_shape for provider in target.providers):
+        return
+    build, were_live = Builder(model, unused_prefix(model, "floor")), live_nodes(model)
+    for node in [node for node in nodes_of(model.graph) if op_of(node) == "ConstantOfShape"]:
+        floors, shape = attribute(node, "value"), operand(node, 0).producer()
+        if shape is None or op_of(shape) != "Shape" or shape.attributes:
+            continue
+        is_scattered_into = [op_of(user) for user in node.outputs[0].consumers()] == ["ScatterElements"]
+        if is_scattered_into and floors is not None and floors.numpy().item() == FLOOR:
+            build.replace(node.outputs[0], _floor_like(build, operand(shape, 0), floors.dtype, target))
+    remove_made_dead(model, were_live)
 
 
 def _from_logits(build: Builder, plan: NodePlan, as_they_are: bool) -> Glue:

@@ -69,13 +69,14 @@ class MoeSite(Site):
     def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> QmoeReplacement:
         layer, chosen = self.match, precision.format
         _check_counts(len(layer.experts), layer.routing.k, target)
+        _check_type(layer.dtype, target)
         activation = activations.for_target(layer.activation, target, chosen)
         dtype = _node_type(layer.dtype, target, precision, wide)
         # Gate first keeps a source's own 128 x 128 blocks whole.
         interleave = chosen.grid != "fp8" or precision.block is None
         layout, zeros = target.layout(chosen) or "raw", precision.zero_points
         scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, dtype.numpy(), layout, interleave)
-        hidden, inner = (target.padded(size, precision) for size in (layer.hidden, layer.intermediate))
+        hidden, inner = target.padded_hidden(layer.hidden, precision), target.padded(layer.intermediate, precision)
         first, second = self.linears(activation.gated)
         fc1 = Projection("fc1_", first, ((1 + activation.gated) * inner, hidden), scheme)
         fc2 = Projection("fc2_", second, (hidden, inner), scheme)
@@ -88,6 +89,13 @@ def _check_counts(experts: int, k: int, target: Target) -> None:
             limits = f"{provider.experts[0]} to {provider.experts[-1]} experts and k up to {provider.largest_k}"
             reason = f"it takes {k} of {experts} experts, and QMoE on {provider.label} runs {limits}"
             raise Mismatch(reason, f"use --target {HOST.name}")
+
+
+def _check_type(source: ir.DataType, target: Target) -> None:
+    for provider in target.providers:
+        if (name := source.numpy().name) in provider.unusable_types:
+            reason = f"it computes in {name}, which {provider.label} does not have"
+            raise Mismatch(reason, f"export the model in {' or '.join(provider.types)}")
 
 
 def _node_type(source: ir.DataType, target: Target, precision: Precision, wide: bool) -> ir.DataType:

@@ -1,0 +1,73 @@
+"""The WebGPU provider: what both its native plugin and onnxruntime-web run."""
+
+import importlib.util
+from collections.abc import Iterator
+
+from onnx_qmoe.targets.target import Limits, NodeFacts, Provider, Support, Target
+
+_PLUGIN = "onnxruntime_ep_webgpu"
+_WORKGROUP = 64  # threads, each of which mixes an equal share of a row
+
+# Without int8 dot products, block 32 gets a tiled prefill kernel that reads the int8 weights of every expert but the
+# first as zeros. Whether it has them depends on K and on the GPU, so no padding makes that block safe.
+_FORMATS = {
+    "int4": Support((16, 32, 64, 128, 256, None)),
+    "int8": Support((16, 64, 128, 256, None), default_block=64),
+}
+
+
+def _silent_faults(node: NodeFacts) -> Iterator[str]:
+    """And what it would refuse, since the CPU that stands in for it runs those nodes."""
+    precision, attributes = node.precision, node.attributes
+    if node.layout != "raw":
+        yield "WebGPU misreads weights that are packed for CUDA; `onnx-qmoe repack --target webgpu` converts them"
+    if precision.format.name == "int8" and precision.block == 32:
+        yield "WebGPU's prefill misreads int8 in blocks of 32, on some GPUs at every size; use blocks of 64"
+    elif not TARGET.runs(precision):
+        yield f"WebGPU cannot run {precision}"
+    if node.dtype not in PROVIDER.types:
+        yield f"WebGPU has no {node.dtype} QMoE"
+    if attributes.get("activation_type") != "swiglu":
+        yield "WebGPU has no activation but SwiGLU"
+    elif attributes.get("swiglu_fusion") != 1:
+        yield "WebGPU reads gate and up rows as interleaved, whatever swiglu_fusion says"
+    if not attributes.get("normalize_routing_weights"):
+        yield "normalize_routing_weights=0 is ignored on WebGPU, which renormalises anyway"
+    hidden, inner = node.columns
+    if hidden % _WORKGROUP:
+        yield f"WebGPU's prefill drops the end of each row unless H is a multiple of {_WORKGROUP}, and it is {hidden}"
+    if hidden == precision.block and inner > hidden:
+        yield "WebGPU refuses an H of one block"
+
+
+def _why_absent() -> str | None:
+    if importlib.util.find_spec(_PLUGIN) is None:
+        return "its plugin is not installed; the webgpu extra brings it"
+    return None
+
+
+PROVIDER = Provider(
+    name="webgpu",
+    label="WebGPU",
+    runtime_name="WebGpuExecutionProvider",
+    accelerator="gpu",
+    formats=_FORMATS,
+    types=("float16", "float32"),
+    multiple=_WORKGROUP,
+    silent_faults=_silent_faults,
+    experts=range(1, 1025),  # the router is one workgroup, with a thread for each expert
+    largest_k=1024,
+    plain_activations=False,
+    unusable_types=frozenset({"bfloat16"}),
+    unusable_attributes=frozenset({("com.microsoft.GroupQueryAttention", "sliding_window_cache")}),
+    fewest_hidden_blocks=2,
+    breaks_ties_as_top_k=True,
+    has_constant_of_shape=False,
+    rounds_activations=True,
+    fixed_accuracy_level=4,
+    limits=Limits(experts=256, tensor_bytes=256 << 20, file_bytes=2 << 30),
+    plugin=_PLUGIN,
+    why_absent=_why_absent,
+    installation="it needs a GPU, and on Linux a Vulkan driver",
+)
+TARGET = Target("webgpu", (PROVIDER,))
