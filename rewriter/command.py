@@ -6,7 +6,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
 from onnx_qmoe.files.claims import Destination, OutputClaim, ReportClaim, without_detours
 from onnx_qmoe.files.load import Loaded, ModelLike, load
 from onnx_qmoe.files.staging import Stage, staged
+from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Phase, ProgressCallback
@@ -52,6 +54,7 @@ class Command:
         self._started = time.perf_counter()
         self.runtime = runtime or Runtime()
         self.prover = Prover(self.runtime)
+        self._background = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +66,12 @@ class Command:
         if self._report_file is not None:
             self._report_claim = ReportClaim(self._report_file, self._force, self._inputs)
         return loaded
+
+    def load_for(self, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
+        """The models, and the settings with their final target."""
+        target = AutoTarget(settings, self.runtime, self._background)
+        models = [self.load(source) for source in sources]
+        return models, target.settle(self.report)
 
     def plan(self, loaded: Loaded, settings: Settings, wide: Collection[int] = ()) -> Plan:
         Phase(self.progress, "finding and proving MoE layers")
@@ -119,6 +128,7 @@ class Command:
             stage.result.replace(claim.path)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        self._background.shutdown()
         self.runtime.__exit__()
         is_answer = isinstance(error, QMoEError) and error.exit_status != 2
         if isinstance(error, QMoEError) and is_answer:

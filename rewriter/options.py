@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
 
     target: Annotated[
         Literal["auto"] | TargetName,
-        Option("Where the result runs. auto: cuda if this machine has a GPU, else portable.", "auto"),
+        Option("Where the result runs. auto: cuda if it runs on this machine, else portable.", "auto"),
     ]
     device: Annotated[
         str, Option("Where to quantize. Any device writes any target.", "auto", "[auto|cpu|cuda|cuda:N]", scope="run")

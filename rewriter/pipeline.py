@@ -33,7 +33,7 @@ class Pipeline:
 
     def run(self, source: Source, destination: Destination) -> None:
         command, report = self.command, self.command.report
-        models = [command.load(model) for model in source.models]
+        models, self.settings = command.load_for(self.settings, source.models)
         if self.settings.device not in ("auto", "cpu"):
             self.device.result()  # a missing GPU is reported before anything else
         command.check(destination)

@@ -7,11 +7,15 @@ import dataclasses
 import functools
 import sys
 
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # the driver's numbers for these attributes
+_TURING = (7, 5)
+
 
 @dataclasses.dataclass(frozen=True)
 class Driver:
     cuda_major: int
     gpus: tuple[str, ...]
+    old_gpus: frozenset[int] = frozenset()  # those before Turing, for which CUDA 13 compiles nothing
 
 
 def _library() -> ctypes.CDLL:
@@ -29,13 +33,18 @@ def find_driver() -> Driver | None:
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return None
     cuda.cuDriverGetVersion(ctypes.byref(version))
-    names = []
+    names, old = [], set()
     for index in range(count.value):
         handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
         cuda.cuDeviceGet(ctypes.byref(handle), index)
         cuda.cuDeviceGetName(name, len(name), handle)
         names.append(name.value.decode(errors="replace"))
-    return Driver(version.value // 1000, tuple(names))
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, handle)
+        cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, handle)
+        if (major.value, minor.value) < _TURING:
+            old.add(index)
+    return Driver(version.value // 1000, tuple(names), frozenset(old))
 
 
 def start_context(index: int) -> None:

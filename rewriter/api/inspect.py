@@ -22,7 +22,8 @@ def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **opt
     settings = resolve_options(options, ("plan",))
     with Command("inspect", model, None, progress, raises=False) as command:
         source = Source(model)
-        plans = [command.plan(command.load(each), settings) for each in source.models]
+        models, settings = command.load_for(settings, source.models)
+        plans = [command.plan(loaded, settings) for loaded in models]
         if source.folder is None:
             command.report.bytes_after = plans[0].output_bytes()  # of a refused model too
         chosen = choose_models(source, plans, command.report)

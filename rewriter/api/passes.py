@@ -38,7 +38,8 @@ class QMoEPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         with Command("rewrite", model, None, None) as command:
             self.report = report = command.report
-            plan = command.plan(command.load(model), self._settings)
+            [loaded], settings = command.load_for(self._settings, [model])
+            plan = command.plan(loaded, settings)
             if all(layer.excluded for layer in plan.survey.layers):
                 plan.describe_in(report)
                 logger.warning("%s", plan.refusal())

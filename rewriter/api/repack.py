@@ -129,7 +129,7 @@ def _check_lossless(old: QmoeNode, new: QmoeReplacement) -> None:
         raise Mismatch("the providers disagree on what its routing means", _FROM_FLOAT)
     before, after = ([(each.shape, each.scheme.interleave) for each in side.projections] for side in (old, new))
     if old.precision.format.grid == "fp8" and before != after:
-        raise Mismatch("fp8 has only the one layout", "use the model as it is")
+        raise Mismatch("fp8 has only the one layout", "use the model as it is, or rewrite the float model")
 
 
 def _converted(old: QmoeNode, new: QmoeReplacement, which: int, expert: int) -> Packed:

@@ -16,7 +16,8 @@ from onnx_qmoe.files.handles import opened_at
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
-ALIGNMENT = 4096  # lets the runtime map tensors
+# As ONNX Runtime's own files. It maps them on Windows too, where it starts each view at the 64 KiB boundary below.
+ALIGNMENT = 4096
 _COPY_BYTES = 32 << 20
 
 

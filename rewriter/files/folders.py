@@ -167,9 +167,11 @@ class Source:
         """Whether genai_config.json asks for a provider that the target cannot serve."""
         try:
             options = genai_decoder(self.folder)["session_options"].get("provider_options", [])
-            provider = next((name.lower() for option in options for name in option), HOST.name)
+            # onnxruntime-genai takes any case, and ONNX Runtime's full names.
+            names = [name.lower().removesuffix("executionprovider") for option in options for name in option]
         except (KeyError, TypeError, AttributeError):
             return []
+        provider = next((name for name in names if name != HOST.name), HOST.name)
         if PROVIDERS.get(provider) in TARGETS[target].providers:
             return []
         advice = f"use --target {provider}, or change" if provider in TARGETS else "change"

@@ -186,7 +186,7 @@ class QuantizedNode(Chain, abc.ABC):
         """How its sizes and function depart from the site's."""
 
     def silent_faults(self, providers: Sequence[Provider]) -> Iterator[str]:
-        """What these providers would get wrong, though the session loads and runs."""
+        """What these providers would get wrong or reject, where a run may not show it."""
         return iter(())
 
     @abc.abstractmethod

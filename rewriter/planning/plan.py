@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from onnx_qmoe.errors import RefusedError
@@ -30,7 +31,23 @@ class Plan:
     def __init__(self, loaded: Loaded, survey: Survey, settings: Settings, wide: Collection[int] = ()) -> None:
         self.loaded, self.survey, self.settings, self.wide = loaded, survey, settings, wide
         self.replacements: list[Replacement] = []
+        self._notes: list[str] = []
+        if settings.target_is_auto and settings.target.wider and (obstacle := self._obstacle()):
+            self.settings = dataclasses.replace(settings, target=settings.target.wider)
+            if self._obstacle():
+                self.settings = settings
+            else:
+                self._notes.append(f"the target is {self.settings.target.name}, not {settings.target.name}: {obstacle}")
         self.choose({})
+
+    def _obstacle(self) -> str | None:
+        """Why the target cannot run one of the layers."""
+        for site in (layer.site for layer in self.survey.layers if layer.site):
+            try:
+                self.replacement(site, self.fixed_precision(site) or self.settings.precision)
+            except Mismatch as mismatch:
+                return mismatch.reason
+        return None
 
     @property
     def layers(self) -> list[QmoeReplacement]:
@@ -78,12 +95,13 @@ class Plan:
         report.dense_matrices = len(self.survey.others)
         notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
         notes += limit_warnings(self.settings.target, self.loaded.model, self.replacements)
+        notes += [detour.description for layer in self.layers for detour in layer.detours()]
         notes += [
             f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"
             for pattern, _ in self.settings.layer_formats
             if not any(layer.matches(pattern) for layer in self.survey.layers)
         ]
-        report.notes = list(dict.fromkeys([*report.notes, *notes, *self.survey.notes]))
+        report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.survey.notes]))
 
     def refusal(self) -> str | None:
         """Why nothing may be written, if that is so."""

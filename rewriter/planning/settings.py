@@ -40,6 +40,14 @@ class Settings:
     report: Path | None
     force: bool
 
+    def for_a_gpu(self) -> Settings:
+        """With the target that `auto` means where ONNX Runtime runs on the GPU."""
+        precisions = [self.precision, *(other for _, other in self.layer_formats)]
+        target = default_target(precisions, gpu_runs=True)
+        for each in precisions:
+            require(target, each)
+        return dataclasses.replace(self, target=target)
+
     def recorded(self) -> dict[str, Any]:
         """What shaped the output, with no path in it."""
         calibration = self.calibration if isinstance(self.calibration, str) and self.calibration == "auto" else "data"

@@ -7,7 +7,7 @@ import importlib.util
 import re
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
-from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, start_context
+from onnx_qmoe.cupy_kernels.cuda.driver import Driver, find_driver, start_context
 from onnx_qmoe.cupy_kernels.scheme import Encoder
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.machine import thread_count
@@ -60,22 +60,24 @@ def choose_device(request: str) -> Device:
         raise UsageError(f"--device {request}: this machine has no usable NVIDIA GPU; use --device cpu")
     if (index or 0) >= len(driver.gpus):
         raise UsageError(f"--device {request}: the GPUs here are cuda:0 to cuda:{len(driver.gpus) - 1}")
-    if problem := _cupy_problem(index or 0, driver.cuda_major):
+    if problem := _cupy_problem(index or 0, driver):
         if index is not None:
             raise UsageError(f"--device {request}: {problem}")
         return _cpu(f"quantizing on the CPU, since {problem}")
     return Device(index or 0, f"cuda:{index or 0} ({driver.gpus[index or 0]}, CuPy)")
 
 
-def _cupy_problem(index: int, cuda_major: int) -> str | None:
-    major = min(max(cuda_major, 12), 13)
+def _cupy_problem(index: int, driver: Driver) -> str | None:
+    major = 12 if driver.cuda_major <= 12 or index in driver.old_gpus else 13
     install = f'install onnx-qmoe\'s cuda{major} extra, or `pip install "cupy-cuda{major}x[ctk]"`'
     if importlib.util.find_spec("cupy") is None:
         return f"this machine has a GPU but no CuPy: {install}"
     try:
         import cupy
 
-        cupy.cuda.nvrtc.getVersion()
+        nvrtc_major = cupy.cuda.nvrtc.getVersion()[0]
+        if nvrtc_major > 12 and index in driver.old_gpus:
+            return f"CUDA {nvrtc_major} cannot compile for a {driver.gpus[index]}: uninstall its CuPy, then {install}"
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.free(0)  # makes the context
     except Exception as error:

@@ -6,7 +6,6 @@ import typing
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
 from onnx_qmoe.targets import cpu, cuda, webgpu
 from onnx_qmoe.targets.formats import Precision, block_name
 from onnx_qmoe.targets.target import Target
@@ -23,8 +22,8 @@ HOST = cpu.TARGET  # runs on every machine, so it stands in for the others
 PREPACKING = cuda.TARGET  # the one whose weights have a layout of their own
 
 
-def default_target(precisions: Sequence[Precision]) -> Target:
-    order = (cuda.TARGET,) if find_driver() else (PORTABLE, cpu.TARGET, cuda.TARGET)
+def default_target(precisions: Sequence[Precision], gpu_runs: bool = False) -> Target:
+    order = (cuda.TARGET,) if gpu_runs else (PORTABLE, cpu.TARGET, cuda.TARGET)
     return next((target for target in order if all(map(target.runs, precisions))), order[0])
 
 

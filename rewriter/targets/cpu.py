@@ -17,6 +17,11 @@ def _silent_faults(node: NodeFacts) -> Iterator[str]:
         yield "the CPU misreads weights that are packed for CUDA; `onnx-qmoe repack --target cpu` converts them"
 
 
+def _rejections(node: NodeFacts) -> Iterator[str]:
+    if not node.precision.format.in_pypi_builds:
+        yield f"it has no {node.precision.format.name}"
+
+
 PROVIDER = Provider(
     name="cpu",
     label="the CPU",
@@ -31,6 +36,7 @@ PROVIDER = Provider(
     types=("float32", "float16"),
     multiple=32,
     silent_faults=_silent_faults,
+    rejections=_rejections,
     rounds_activations=True,
 )
 TARGET = Target("cpu", (PROVIDER,), accuracy_level=4)

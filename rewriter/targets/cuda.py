@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.targets.target import NodeFacts, Provider, Support, Target
+from onnx_qmoe.targets.target import DirectKernel, NodeFacts, Provider, Support, Target
 
 _CUDA_MAJOR = 13
 _BLOCKS = (32, 64, 128)
 _ZEROS_SLOW = "zero points take CUDA off its one-token fast path; leave them out for the fastest decoding"
 _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens on; mxfp4 does not"
+_INT2_KERNEL = DirectKernel(_BLOCKS, most_experts=256, scratch_bytes=1 << 30)
 _PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
 
 
@@ -21,6 +22,42 @@ def _silent_faults(node: NodeFacts) -> Iterator[str]:
             if (blocks == 1 and node.layout == "raw") or (blocks % 2 and precision.format.bits == 4):
                 yield f"CUDA misreads zero points when a row has an odd number of blocks, as its {blocks}"
                 return
+
+
+def _rejections(node: NodeFacts) -> Iterator[str]:
+    chosen, attributes = node.precision.format, node.attributes
+    if chosen.in_pypi_builds:
+        return
+    if attributes.get("expert_weight_bits", 4) != chosen.bits:
+        yield f"{chosen.name} needs expert_weight_bits={chosen.bits}"
+    if attributes.get("activation_type") == "geglu":
+        yield "geglu needs an integer format"
+    needed: dict[str, tuple[str, ...]]
+    if chosen.grid != "fp8":
+        needed = {"codes": ("uint8",), "scales": ("float8_e8m0fnu",), "global_scales": ("float32",)}
+    elif node.precision.block is None:
+        needed = {"codes": ("float8_e4m3fn",), "global_scales": ("float32",)}
+    else:
+        needed = {"codes": ("float8_e4m3fn",), "scales": ("float32", "float16", "bfloat16")}
+        yield from _block_fp8_rejections(node)
+    for prefix in ("fc1", "fc2"):
+        for role, types in needed.items():
+            if node.tensor_types.get(f"{prefix}_{role}") not in types:
+                yield f"{node.precision} needs {prefix}_{role} of type {' or '.join(types)}"
+        if chosen.grid == "fp8" and f"{prefix}_zero_points" in node.tensor_types:
+            yield f"fp8 takes no {prefix}_zero_points"
+
+
+def _block_fp8_rejections(node: NodeFacts) -> Iterator[str]:
+    fusion = node.attributes.get("swiglu_fusion", 0)
+    if fusion == 2 and "fc1_bias" in node.tensor_types:
+        yield "block fp8 with swiglu_fusion=2 takes no fc1 bias"
+    if fusion and not node.size.is_swiglu:
+        yield "block fp8 takes swiglu_fusion only with swiglu"
+    if node.tensor_types.keys() & {"fc1_global_scales", "fc2_global_scales"}:
+        yield "block fp8 takes no global scales"
+    if any(columns % 8 for columns in node.columns):
+        yield "block fp8 needs H and I that are multiples of 8"
 
 
 def _why_absent() -> str | None:
@@ -41,13 +78,14 @@ PROVIDER = Provider(
         **dict.fromkeys(("int4", "int8"), _PREPACKED),
         **dict.fromkeys(("mxfp4", "wfp4afp8"), Support((32,), layouts=("n-packed",))),
         "int3": Support(_BLOCKS),
-        "int2": Support((16, *_BLOCKS, 256), _BLOCKS, slow_with_zero_points=_ZEROS_SLOW),
+        "int2": Support((16, *_BLOCKS, 256), _BLOCKS, direct=_INT2_KERNEL),
         "nvfp4": Support((16,), slow=_NVFP4_SLOW),
         "fp8": Support((128, None)),
     },
     types=("float16", "bfloat16"),
     multiple=64,
     silent_faults=_silent_faults,
+    rejections=_rejections,
     experts=range(2, 513),
     largest_k=32,
     extra_activations=frozenset({"geglu", "relu2"}),

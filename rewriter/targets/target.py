@@ -12,14 +12,49 @@ from onnx_qmoe.targets.formats import Block, Format, Precision
 Layout = Literal["raw", "sm80", "n-packed"]
 
 
+class LayerSize(NamedTuple):
+    experts: int
+    weights: int  # of all experts, with padding
+    is_swiglu: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class DirectKernel:
+    """The SwiGLU layers that a format's own kernel takes. Any other is dequantized whole, on every call."""
+
+    blocks: tuple[Block, ...]
+    most_experts: int
+    scratch_bytes: int  # for the 16-bit copy; a larger one is an error
+
+    def obstacle(self, precision: Precision, size: LayerSize) -> str | None:
+        if size.experts > self.most_experts:
+            return f"over {self.most_experts} experts"
+        if not size.is_swiglu:
+            return "any activation but SwiGLU"
+        if precision.zero_points:
+            return "zero points"
+        if precision.block not in self.blocks:
+            return f"blocks of {precision.block}"
+        return None
+
+
+class Detour(NamedTuple):
+    """A provider dequantizes a layer on every call."""
+
+    description: str
+    fails: bool
+
+
 class NodeFacts(NamedTuple):
-    """What shows whether a provider computes a QMoE node wrongly without saying so."""
+    """What shows, without a run, whether a provider rejects a QMoE node or computes it wrongly."""
 
     attributes: Mapping[str, Any]
     precision: Precision
     layout: Layout
     dtype: str
     columns: tuple[int, ...]  # K of fc1 and of fc2
+    tensor_types: Mapping[str, str]  # by role, such as fc1_bias
+    size: LayerSize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +66,7 @@ class Support:
     default_block: int | None = None  # where the format's own is not among the blocks
     slow: str | None = None
     slow_with_zero_points: str | None = None
+    direct: DirectKernel | None = None  # where that takes only some layers
 
 
 class Limits(NamedTuple):
@@ -51,6 +87,7 @@ class Provider:
     types: tuple[str, ...]  # of QMoE's activations; the first serves a model whose own type is not among them
     multiple: int  # of H and I
     silent_faults: Callable[[NodeFacts], Iterator[str]]
+    rejections: Callable[[NodeFacts], Iterator[str]] = lambda _: iter(())  # of formats that we may be unable to run
     experts: range = range(1, 1 << 31)
     largest_k: int = 1 << 31
     extra_activations: frozenset[str] = frozenset()  # beyond SwiGLU and the plain relu, gelu, silu and identity
@@ -70,6 +107,16 @@ class Provider:
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
     installation: str = ""  # the remedy if it does not start
+
+    def detour(self, precision: Precision, size: LayerSize) -> Detour | None:
+        direct = self.formats.get(precision.format.name, Support(())).direct
+        obstacle = direct and direct.obstacle(precision, size)
+        if not direct or not obstacle:
+            return None
+        description = f"with {obstacle}, {self.label} dequantizes a whole {precision.format.name} layer on every call"
+        if 2 * size.weights > direct.scratch_bytes:
+            return Detour(f"{description}, and fails if that takes over {direct.scratch_bytes / 2**30:g} GiB", True)
+        return Detour(f"{description}, which is slow", False)
 
 
 def _shared(lists: Iterable[tuple[Any, ...]]) -> list[Any]:
@@ -124,6 +171,13 @@ class Target:
         if self.accuracy_level and precision.format.name == "int4" and precision.block:
             return {"accuracy_level": self.accuracy_level}
         return {}
+
+    def detours(self, precision: Precision, size: LayerSize) -> list[Detour]:
+        return list(filter(None, (provider.detour(precision, size) for provider in self.providers)))
+
+    def interleaves(self, precision: Precision, has_fc1_bias: bool) -> bool:
+        """Gate first keeps a source's own fp8 blocks whole, but the operator takes no fc1 bias with it."""
+        return precision.format.grid != "fp8" or precision.block is None or has_fc1_bias
 
     def warnings(self, precision: Precision) -> list[str]:
         supports = self._supports(precision.format)

@@ -30,6 +30,10 @@ class Activation:
     beta: float = 0.0
     limit: float = math.inf
 
+    @property
+    def is_swiglu(self) -> bool:
+        return self.gated and self.function == "silu"
+
     def __str__(self) -> str:
         if not self.gated:
             return self.function

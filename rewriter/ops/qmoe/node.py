@@ -25,7 +25,7 @@ from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.rules.moe.forms.fused import activation_of, routing_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
 from onnx_qmoe.targets.formats import FORMATS, Format, Precision
-from onnx_qmoe.targets.target import NodeFacts, Provider
+from onnx_qmoe.targets.target import LayerSize, NodeFacts, Provider
 
 ROUTER_WEIGHTS = 14  # the node's input
 _DECODED_AT_ONCE = 16  # experts; one for each thread
@@ -94,10 +94,20 @@ class QmoeNode(QuantizedNode):
             yield "its router_weights input is ignored by one provider, and another drops small weights from it"
         attributes = {name: each.value for name, each in self.node.attributes.items()}
         columns = tuple(projection.shape[1] for projection in self.projections)
+        types = {
+            f"fc{number}_{role}": tensor.dtype.numpy().name
+            for number, projection in enumerate(self.projections, 1)
+            for role, tensor in projection.tensors.items()
+        }
+        weights = self.experts * sum(math.prod(projection.shape) for projection in self.projections)
+        size = LayerSize(self.experts, weights, self.activation.is_swiglu)
+        facts = NodeFacts(attributes, self.precision, self.layout, self.dtype.numpy().name, columns, types, size)
         for provider in providers:
-            yield from provider.silent_faults(
-                NodeFacts(attributes, self.precision, self.layout, self.dtype.numpy().name, columns)
-            )
+            yield from provider.silent_faults(facts)
+            yield from (f"{provider.label} rejects it: {reason}" for reason in provider.rejections(facts))
+            detour = provider.detour(self.precision, size)
+            if detour and detour.fails:
+                yield detour.description
 
     def tolerance(self, provider: Provider) -> float:
         accuracy_level = provider.fixed_accuracy_level or attribute(self.node, "accuracy_level")

@@ -20,7 +20,7 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.moe.layer import Activation, Linear, MoeLayer
 from onnx_qmoe.targets import HOST, TARGETS
 from onnx_qmoe.targets.formats import Precision
-from onnx_qmoe.targets.target import Target
+from onnx_qmoe.targets.target import Detour, LayerSize, Target
 
 _RUN_EVERY_EXPERT = ("masked-loop", "dense")
 
@@ -72,15 +72,18 @@ class MoeSite(Site):
         _check_type(layer.dtype, target)
         activation = activations.for_target(layer.activation, target, chosen)
         dtype = _node_type(layer.dtype, target, precision, wide)
-        # Gate first keeps a source's own 128 x 128 blocks whole.
-        interleave = chosen.grid != "fp8" or precision.block is None
+        first, second = self.linears(activation.gated)
+        interleave = target.interleaves(precision, any(each.operand_bias for parts in first for each in parts))
         layout, zeros = target.layout(chosen) or "raw", precision.zero_points
         scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, dtype.numpy(), layout, interleave)
         hidden, inner = target.padded_hidden(layer.hidden, precision), target.padded(layer.intermediate, precision)
-        first, second = self.linears(activation.gated)
         fc1 = Projection("fc1_", first, ((1 + activation.gated) * inner, hidden), scheme)
         fc2 = Projection("fc2_", second, (hidden, inner), scheme)
-        return QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
+        replacement = QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
+        for detour in replacement.detours():
+            if detour.fails:
+                raise Mismatch(detour.description, f"use --format int4, or --target {HOST.name}")
+        return replacement
 
 
 def _check_counts(experts: int, k: int, target: Target) -> None:
@@ -125,6 +128,10 @@ class QmoeReplacement(Replacement):
     @property
     def function(self) -> Hashable:
         return self.activation
+
+    def detours(self) -> list[Detour]:
+        weights = self.experts * sum(math.prod(projection.shape) for projection in self.projections)
+        return self.target.detours(self.precision, LayerSize(self.experts, weights, self.activation.is_swiglu))
 
     def activate(self, product: Array) -> Array:
         return activations.activate_fused(self.activation, self.projections[0].scheme, product)

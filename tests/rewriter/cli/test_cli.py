@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import onnx
 import pytest
@@ -108,6 +109,15 @@ def test_a_gpu_without_cupy_is_explained(monkeypatch):
     assert device.gpu is None and "cupy-cuda12x" in device.note
     with pytest.raises(onnx_qmoe.UsageError, match="cuda12 extra"):
         machine.choose_device("cuda")
+
+
+def test_a_gpu_that_cuda_13_cannot_compile_for_gets_the_cuda12_extra(monkeypatch):
+    cupy = mock.Mock(**{"cuda.nvrtc.getVersion.return_value": (13, 0)})
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: cupy)
+    monkeypatch.setattr(machine, "find_driver", lambda: Driver(13, ("V100",), frozenset({0})))
+    device = machine.choose_device("auto")
+    assert device.gpu is None and "cannot compile for a V100" in device.note and "cuda12 extra" in device.note
 
 
 def test_a_cuda_12_driver_validates_a_stand_in_and_says_so(source, out, monkeypatch):

@@ -134,3 +134,15 @@ def test_data_shared_with_a_dense_model_is_refused_before_the_work(folder):
     with pytest.raises(onnx_qmoe.InputError, match="takes its name"):
         onnx_qmoe.rewrite(folder, progress=lambda state: phases.append(state.phase))
     assert "quantizing" not in phases
+
+
+@pytest.mark.parametrize(
+    ("names", "served"),
+    [(["CUDA"], True), (["CUDAExecutionProvider"], True), (["CPU", "cuda"], True), (["CPUExecutionProvider"], False)],
+)
+def test_a_provider_may_be_spelt_as_onnxruntime_genai_takes_it(names, served, tmp_path):
+    write_model(Spec(), tmp_path / "in" / "model.onnx")
+    options = {"provider_options": [{name: {}} for name in names]}
+    (tmp_path / "in" / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    notes = onnx_qmoe.rewrite(tmp_path / "in", target="cuda", no_validate=True).notes
+    assert ["selects the cpu provider" in note for note in notes if "genai" in note] == ([] if served else [True])
