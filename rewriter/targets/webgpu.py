@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 
+from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import Limits, NodeFacts, Provider, Support, Target
 
 _PLUGIN = "onnxruntime_ep_webgpu"
@@ -10,34 +11,32 @@ _WORKGROUP = 64  # threads, each of which mixes an equal share of a row
 
 # Without int8 dot products, block 32 gets a tiled prefill kernel that reads the int8 weights of every expert but the
 # first as zeros. Whether it has them depends on K and on the GPU, so no padding makes that block safe.
-_FORMATS = {
-    "int4": Support((16, 32, 64, 128, 256, None)),
-    "int8": Support((16, 64, 128, 256, None), default_block=64),
-}
+_MISREAD = Precision(FORMATS["int8"], 32)
 
 
 def _silent_faults(node: NodeFacts) -> Iterator[str]:
-    """And what it would refuse, since the CPU that stands in for it runs those nodes."""
-    precision, attributes = node.precision, node.attributes
     if node.layout != "raw":
         yield "WebGPU misreads weights that are packed for CUDA; `onnx-qmoe repack --target webgpu` converts them"
-    if precision.format.name == "int8" and precision.block == 32:
+    if node.precision == _MISREAD:
         yield "WebGPU's prefill misreads int8 in blocks of 32, on some GPUs at every size; use blocks of 64"
-    elif not TARGET.runs(precision):
-        yield f"WebGPU cannot run {precision}"
-    if node.dtype not in PROVIDER.types:
-        yield f"WebGPU has no {node.dtype} QMoE"
-    if attributes.get("activation_type") != "swiglu":
-        yield "WebGPU has no activation but SwiGLU"
-    elif attributes.get("swiglu_fusion") != 1:
+    if node.size.is_swiglu and node.attributes.get("swiglu_fusion") != 1:
         yield "WebGPU reads gate and up rows as interleaved, whatever swiglu_fusion says"
-    if not attributes.get("normalize_routing_weights"):
+    if not node.attributes.get("normalize_routing_weights"):
         yield "normalize_routing_weights=0 is ignored on WebGPU, which renormalises anyway"
-    hidden, inner = node.columns
-    if hidden % _WORKGROUP:
+    if (hidden := node.columns[0]) % _WORKGROUP:
         yield f"WebGPU's prefill drops the end of each row unless H is a multiple of {_WORKGROUP}, and it is {hidden}"
-    if hidden == precision.block and inner > hidden:
-        yield "WebGPU refuses an H of one block"
+
+
+def _rejections(node: NodeFacts) -> Iterator[str]:
+    if not TARGET.runs(node.precision) and node.precision != _MISREAD:
+        yield f"it has no {node.precision}"
+    if node.dtype not in PROVIDER.types:
+        yield f"it has no {node.dtype}"
+    if not node.size.is_swiglu:
+        yield "it has no activation but SwiGLU"
+    hidden, inner = node.columns
+    if hidden == node.precision.block and inner > hidden:
+        yield "it takes an H of one block for a scale a channel"
 
 
 def _why_absent() -> str | None:
@@ -51,10 +50,14 @@ PROVIDER = Provider(
     label="WebGPU",
     runtime_name="WebGpuExecutionProvider",
     accelerator="gpu",
-    formats=_FORMATS,
+    formats={
+        "int4": Support((16, 32, 64, 128, 256, None)),
+        "int8": Support((16, 64, 128, 256, None), default_block=64),
+    },
     types=("float16", "float32"),
     multiple=_WORKGROUP,
     silent_faults=_silent_faults,
+    rejections=_rejections,
     experts=range(1, 1025),  # the router is one workgroup, with a thread for each expert
     largest_k=1024,
     plain_activations=False,

@@ -191,9 +191,9 @@ def test_without_the_plugin_the_stand_in_is_named(without_plugin, out):
     ("changes", "options", "fault"),
     [
         ({}, {"target": "cuda"}, "packed for CUDA"),
-        ({}, {"target": "cuda", "format": "int2"}, "cannot run int2"),
+        ({}, {"target": "cuda", "format": "int2"}, "has no int2"),
         ({}, {"target": "portable", "format": "int8"}, "int8 in blocks of 32"),
-        ({}, {"target": "portable", "zero_points": True}, "cannot run int4 block 32 with zero points"),
+        ({}, {"target": "portable", "zero_points": True}, "has no int4 block 32 with zero points"),
         ({}, {"target": "portable", "block_size": 64}, "H of one block"),
         ({"hidden": 96}, {"target": "cpu"}, "multiple of 64"),
         ({"activation": "relu"}, {"target": "cpu"}, "no activation but SwiGLU"),
