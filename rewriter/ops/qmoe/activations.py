@@ -72,7 +72,7 @@ def attributes(activation: Activation, interleaved: bool) -> dict[str, Any]:
     fusion = {"swiglu_fusion": 1 if interleaved else 2}
     if activation.function != "silu":
         return {"activation_type": "geglu"} | fusion
-    limit = {"swiglu_limit": float(activation.limit)} if activation.limit < math.inf else {}
+    limit = {"swiglu_limit": float(activation.limit)}  # even if infinite: not every provider takes a missing one so
     numbers = {"activation_alpha": float(activation.alpha), "activation_beta": float(activation.beta)}
     return {"activation_type": "swiglu"} | fusion | numbers | limit
 

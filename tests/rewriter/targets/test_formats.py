@@ -5,7 +5,7 @@ import typing
 
 import onnx
 import pytest
-from helpers import errors_by_token, find_nodes, inputs_for
+from helpers import attributes_of, errors_by_token, find_nodes, inputs_for
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -104,3 +104,9 @@ def test_too_many_experts_for_cuda():
 def test_the_typed_names_are_the_tables():
     for names, table in ((FormatName, FORMATS), (TargetName, TARGETS), (ProviderName, PROVIDERS)):
         assert typing.get_args(names) == tuple(table)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_limit_is_written_as_an_infinite_one(target, out):
+    onnx_qmoe.rewrite(make_model(), out, target=target, no_validate=True)
+    assert attributes_of(find_nodes(onnx.load(out), "QMoE")[0])["swiglu_limit"] == float("inf")
