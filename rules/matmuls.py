@@ -78,7 +78,7 @@ def _routers(nodes: Sequence[ir.Node], findings: Iterable[Finding]) -> set[ir.No
     pending += [operands(node)[1] for node in nodes if node.op_type in ("MoE", "QMoE")]
     for finding in findings:
         if isinstance(finding, MoeLayer):
-            pending += filter(None, (finding.routing.choice, finding.routing.weights))
+            pending += finding.routing.values
     seen: set[ir.Node] = set()
     while pending:
         source = pending.pop().producer()

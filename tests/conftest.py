@@ -3,7 +3,7 @@ import importlib.util
 
 import pytest
 from build_cases import build
-from helpers import EXPORTS
+from helpers import EXPORTS, WILD, WILD_CASES
 from hypothesis import settings
 
 from onnx_qmoe import command
@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
 def export(tmp_path_factory):
     """The model.onnx of a real export, built once. Tests must not change it."""
     root = tmp_path_factory.mktemp("exports")
-    return functools.cache(lambda name: build(EXPORTS / name, root / name))
+    return functools.cache(lambda name: build((WILD if name in WILD_CASES else EXPORTS) / name, root / name))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ import onnx_qmoe
 
 EXPORTS = Path(__file__).parents[1] / "fixtures" / "exports"
 CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(EXPORTS.glob("*/case.json"))}
+WILD = EXPORTS.with_name("wild")
+WILD_CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(WILD.glob("*/case.json"))}
 COMMAND = [sys.executable, "-m", "onnx_qmoe"]
 
 

@@ -46,11 +46,9 @@ def _made_dead(were_live: Iterable[ir.Node], live: set[ir.Node]) -> set[ir.Node]
 
 def _remove_if_unused(values: Iterable[ir.Value]) -> None:
     for value in values:
-        if value.is_initializer() and not value.uses() and not value.is_graph_output():
+        if value.is_initializer() and not (value.uses() or value.is_graph_output() or value.is_graph_input()):
             owner = value.graph
             assert owner is not None and value.name is not None
-            if value.is_graph_input():
-                owner.inputs.remove(value)
             del owner.initializers[value.name]
 
 

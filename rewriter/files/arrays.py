@@ -12,7 +12,7 @@ from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.cupy_kernels.layout import unpack_bits
 from onnx_qmoe.files.tensors import FileTensor, memory_of, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Mlp
-from onnx_qmoe.rules.graph.views import View, Weight, listed
+from onnx_qmoe.rules.graph.views import Unpacked, View, Weight, listed
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
 
 _SLAB_BYTES = 8 << 20
@@ -50,6 +50,8 @@ def over(view: View, elements: np.ndarray, first: int) -> np.ndarray:
 def _elements(tensor: ir.TensorProtocol, stretch: range) -> np.ndarray:
     bits, dtype = tensor.dtype.bitwidth, tensor.dtype.numpy()
     start, stop = stretch.start * bits // 8, -(-stretch.stop * bits // 8)
+    if isinstance(tensor, Unpacked):
+        tensor = tensor.packed
     data = read_bytes(tensor, start, stop - start) if isinstance(tensor, FileTensor) else memory_of(tensor)[start:stop]
     if bits < 8:
         skipped = stretch.start - start * 8 // bits

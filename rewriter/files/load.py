@@ -37,6 +37,7 @@ class Loaded:
     path: Path | None
     files: set[Path]  # every file that the model is made of, with links resolved
     nbytes: int
+    notes: list[str] = dataclasses.field(default_factory=list)  # on what loading changed
 
     @property
     def folder(self) -> Path | None:
@@ -60,9 +61,10 @@ def load(source: ModelLike) -> Loaded:
         model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else parse(Path(source)), label)
     checker = _TensorChecker(path, label, has_folder=not isinstance(source, onnx.ModelProto))
     replace_tensors(model, checker.check)
-    tidy(model, label)
+    notes = tidy(model, label)
     files = {*checker.sizes, *([path.resolve()] if path else [])}
-    return Loaded(source, model, path, files, sum(file.stat().st_size for file in files) if path else checker.total)
+    nbytes = sum(file.stat().st_size for file in files) if path else checker.total
+    return Loaded(source, model, path, files, nbytes, notes)
 
 
 def serialize(model: ir.Model) -> onnx.ModelProto:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.handles import opened_at
 from onnx_qmoe.rules.graph.nodes import nodes_of, subgraphs_of
+from onnx_qmoe.rules.graph.views import Unpacked
 
 
 class FileTensor(ir.ExternalTensor):
@@ -57,10 +58,14 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 def memory_of(tensor: ir.TensorProtocol) -> np.ndarray:
     """The bytes of a tensor that is not in a file, without a copy where it is an array."""
+    if isinstance(tensor, Unpacked):
+        return memory_of(tensor.packed)
     return bytes_of(tensor.numpy()) if tensor.dtype.bitwidth >= 8 else np.frombuffer(tensor.tobytes(), np.uint8)
 
 
 def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarray | None = None) -> np.ndarray:
+    if isinstance(tensor, Unpacked):
+        return read_bytes(tensor.packed, start, count, out)
     out = np.empty(count, np.uint8) if out is None else out[:count]
     if not isinstance(tensor, FileTensor):
         out[:] = memory_of(tensor)[start : start + count]

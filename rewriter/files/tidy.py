@@ -6,13 +6,15 @@ import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.rules.graph.nodes import graphs_of
+from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.moe.functions import inline_layer_functions
 from onnx_qmoe.text import first_line
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
-def tidy(model: ir.Model, label: str) -> None:
+def tidy(model: ir.Model, label: str) -> list[str]:
+    """Returns notes on what the user will find changed."""
     try:
         inline_layer_functions(model)
     except (ir.passes.PassError, ir.passes.InvariantError, ValueError, RecursionError) as error:
@@ -24,11 +26,24 @@ def tidy(model: ir.Model, label: str) -> None:
             model.graph.sort()
         except ValueError:
             raise InputError(f"{label} has a cycle in its graph, so it cannot run; export the model again") from None
-    if model.ir_version < _FIRST_IR_WITH_PLAIN_INITIALIZERS:
-        # These list every initializer as an input, which a later version would take for a default value.
-        model.ir_version = _FIRST_IR_WITH_PLAIN_INITIALIZERS
-        for value in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(value)
+    return _fix_listed_initializers(model)
+
+
+def _fix_listed_initializers(model: ir.Model) -> list[str]:
+    """Old exports list every initializer as an input, and do not mean that a caller should feed them."""
+    listed = [value for value in model.graph.inputs if value.is_initializer()]
+    is_old = model.ir_version < _FIRST_IR_WITH_PLAIN_INITIALIZERS
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    every_one = len(listed) == len(model.graph.initializers) and any(len(dims(value) or ()) > 1 for value in listed)
+    if not listed or not (is_old or every_one):
+        return []
+    kept = [value for value in model.graph.inputs if not value.is_initializer()]
+    model.graph.inputs.clear()
+    model.graph.inputs.extend(kept)
+    return [
+        f"the model lists every initializer as an input too, as old exports do; those {len(listed)} inputs are "
+        "constants now, and can no longer be fed"
+    ]
 
 
 def _check_names(label: str, *names: object) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.rules.moe.layer import Activation, Routing
+from onnx_qmoe.rules.moe.layer import Activation
 
 
 def _erf(values: np.ndarray) -> np.ndarray:
@@ -89,19 +89,3 @@ def top_k_softmax(logits: np.ndarray, k: int, normalized: bool) -> np.ndarray:
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, :k]
         np.put_along_axis(kept, chosen, np.take_along_axis(scores, chosen, 1), 1)
         return kept / (kept if normalized else scores).sum(axis=1, keepdims=True)
-
-
-def mixing_matrix(
-    routing: Routing, choice: np.ndarray, weights: np.ndarray | None, experts: int, wraps: bool = False
-) -> np.ndarray:
-    """The [T, E] weight of each expert for each token. Ids outside [0, E) reach no expert, unless they wrap."""
-    if routing.kind == "logits":
-        return top_k_softmax(choice.reshape(-1, experts).astype(np.float32), routing.k, routing.normalized)
-    factor = np.float32(1) if weights is None else weights.astype(np.float32)
-    if routing.kind == "mask":
-        return (choice.reshape(-1, experts) != 0) * (factor if weights is None else factor.reshape(-1, experts))
-    ids = choice.reshape(-1, routing.k, 1)
-    hits = (np.where(ids < 0, ids + experts, ids) if wraps else ids) == np.arange(experts)
-    if weights is not None:
-        factor = factor.reshape((-1, 1, experts) if routing.by_expert else ids.shape)
-    return (hits * factor).sum(axis=1, dtype=np.float32)

@@ -124,7 +124,7 @@ class Replacement(Chain, abc.ABC):
     def weights_key(self) -> Hashable:
         """Equal for replacements that can share their tensors, as the branches of an If do."""
         linears = [linear for each in self.projections for parts in each.linears for linear in parts]
-        keys = [(each.operand.key, each.operand_bias and each.operand_bias.key, str(each.rows)) for each in linears]
+        keys = [each.key for each in linears]
         return *[(each.shape, each.scheme) for each in self.projections], *keys
 
 

@@ -101,6 +101,7 @@ class Plan:
             for pattern, _ in self.settings.layer_formats
             if not any(layer.matches(pattern) for layer in self.survey.layers)
         ]
+        notes += self.loaded.notes
         report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.survey.notes]))
 
     def refusal(self) -> str | None:

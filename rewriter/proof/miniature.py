@@ -16,9 +16,9 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from onnx_qmoe.numerics.reference import Affine, Mlp
+from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.rules.graph.constants import constant, stored
-from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, op_of, operand
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, contents_read, op_of, operand
 from onnx_qmoe.rules.graph.products import GEMMS, Operand, Product
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
@@ -28,6 +28,7 @@ from onnx_qmoe.rules.moe.region import Region, is_literal
 
 # Unequal, so that a matrix taken the wrong way round does not fit.
 _SMALL_ROWS, _SMALL_COLUMNS = 12, 8
+_NEWEST_OPSET = 24  # later ones only add types to the operators of a region, and the runtime may not load them
 
 
 def widened(dtype: ir.DataType | None) -> ir.DataType:
@@ -67,9 +68,11 @@ class DrawnWeights:
 
     def apply(self, linear: Linear, x: np.ndarray) -> np.ndarray:
         rows, columns = linear.operand.shape
-        bias = linear.operand_bias and self.bias(linear.operand_bias)[linear.rows]
-        lift = Affine(self.lift(rows)[linear.rows], bias)  # type: ignore[arg-type]
-        return lift(x @ self.project(columns).T @ self.small(linear.operand).T)
+        project = self.project(columns)[:, linear.columns or slice(None)]
+        product = x @ project.T @ self.small(linear.operand).T @ self.lift(rows)[linear.rows].T * linear.gain
+        if linear.operand_bias is None:
+            return product
+        return product + self.bias(linear.operand_bias)[linear.rows] * linear.bias_gain
 
     def mlp(self, layer: MoeLayer, expert: Expert) -> Mlp:
         gate, up, down = (
@@ -95,10 +98,12 @@ class Miniature:
         ]
         for node in region.nodes:
             self._translate(node)
-        results = [self._add("Identity", [self._name(value)]) for value in (layer.y, *layer.addends)]
-        outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in results]
+        wanted = dict.fromkeys((layer.y, *layer.addends, *layer.routing.values))
+        self.outputs = [value for value in wanted if value not in region.inputs]
+        results = [self._add("Identity", [self._name(value)]) for value in self.outputs]
+        outputs = list(map(helper.make_empty_tensor_value_info, results))
         graph = helper.make_graph(self._nodes, "miniature", inputs, outputs, list(self._initializers.values()))
-        imports = [helper.make_opsetid("", opsets[""]), helper.make_opsetid("com.microsoft", 1)]
+        imports = [helper.make_opsetid("", min(opsets[""], _NEWEST_OPSET)), helper.make_opsetid("com.microsoft", 1)]
         self.model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
 
     def _constant(self, array: np.ndarray, key: Any = None) -> str:
@@ -133,16 +138,11 @@ class Miniature:
         if node in self._region.products:
             self._names[node.outputs[0]] = self._product(self._region.products[node])
         elif node.op_type in MEASURES and node.inputs[0] in self._region.measured:
-            shape = f"shape{self._region.measured.index(operand(node, 0))}"
-            bounds = [np.array([attribute(node, "start", 0)]), np.array([attribute(node, "end", 1 << 30)])]
-            sliced = self._add("Slice", [shape, *map(self._constant, bounds)])
-            self._names[node.outputs[0]] = (
-                self._add("ReduceProd", [shape], keepdims=0) if node.op_type == "Size" else sliced
-            )
+            self._names[node.outputs[0]] = self._measure(node)
+        elif op_of(node) in ("SwiGLU", "GeGLU"):
+            self._names[node.outputs[0]] = self._gated(node)
         else:
-            inputs = [
-                self._input(node, index) for index in range(1 if node.op_type == "CastLike" else len(node.inputs))
-            ]
+            inputs = [self._input(node, index) for index in range(len(contents_read(node)))]
             self._clone(node, inputs, [self._name(value) for value in node.outputs])
 
     def _input(self, node: ir.Node, index: int) -> str:
@@ -158,6 +158,22 @@ class Miniature:
             self._clone(step, [name, *others], [name := next(self._fresh)])
         return name
 
+    def _measure(self, node: ir.Node) -> str:
+        shape = f"shape{self._region.measured.index(operand(node, 0))}"
+        if node.op_type == "Size":
+            return self._add("ReduceProd", [shape], keepdims=0)
+        bounds = [np.array([attribute(node, "start", 0)]), np.array([attribute(node, "end", 1 << 30)])]
+        return self._add("Slice", [shape, *map(self._constant, bounds)])
+
+    def _gated(self, node: ir.Node) -> str:
+        """As the operator's schema defines it, since the runtime may be older than the operator."""
+        gate, up = self._input(node, 0), self._input(node, 1)
+        if node.op_type == "GeGLU":
+            gate = self._add("Gelu", [gate], approximate=attribute(node, "approximate", "none"))
+        else:
+            gate = self._add("QuickGelu", [gate], domain="com.microsoft", alpha=attribute(node, "alpha", 1.0))
+        return self._add("Mul", [gate, up])
+
     def _product(self, product: Product) -> str:
         node, (rows, columns) = product.node, product.matrices[0].shape
         small = np.stack([self.weights.small(matrix) for matrix in product.matrices])
@@ -168,11 +184,19 @@ class Miniature:
         inputs.insert(1 - product.data_index, self._operand(product.weights, small))
         if op_of(node) in GEMMS:
             name = self._add("Gemm", inputs, **{flag: attribute(node, flag, 0) for flag in ("transA", "transB")})
+        elif node.op_type == "MatMulNBits":
+            name = self._add("MatMul", inputs)
+        elif node.op_type == "GroupedMatMul":
+            inputs[1] = self._add("Gather", [inputs[1], self._name(product.selector)])
+            name = self._add("Einsum", inputs, equation=f"mk,ms{axes[1:]}->msn")
         else:
             self._clone(node, inputs, [name := next(self._fresh)])
         name = self._resize(product, name, self.weights.lift(rows), before=False)
         if product.bias is not None:
-            name = self._add("Add", [name, self._input(node, 2)])
+            bias = self._input(node, product.bias_slot or 0)
+            if node.op_type == "GroupedMatMul":
+                bias = self._add("Gather", [bias, self._name(product.selector)])
+            name = self._add("Add", [name, bias])
         return self._add(attribute(node, "activation"), [name]) if node.op_type == "FusedGemm" else name
 
     def _resize(self, product: Product, name: str, matrix: np.ndarray, before: bool) -> str:

@@ -10,16 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.numerics.measures import token_errors
-from onnx_qmoe.numerics.reference import add_share, mixing_matrix
+from onnx_qmoe.numerics.mixing import mixing_matrix, routes_sequences
+from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof
-from onnx_qmoe.proof import probes
+from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, usual_tokens
 from onnx_qmoe.proof.miniature import Miniature, literal_of
-from onnx_qmoe.proof.probes import Frame, Probe, Shape
+from onnx_qmoe.proof.probes import Probe, Probes
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import Memos, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Region
+from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
 from onnx_qmoe.runtime.client import Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.targets import HOST
 
@@ -69,7 +71,8 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
         for index, value in enumerate(node.outputs):
             labels[value] = position, index
     routing = layer.routing
-    return (*outlines, routing.kind, routing.k, routing.distinct, routing.stray_ids, routing.by_expert)
+    formula = routing.kind, routing.k, routing.distinct, routing.stray_ids, routing.skipped_before, routing.scales_input
+    return (*outlines, formula, *region.inputs.values(), *map(label, (*routing.values, *layer.addends)))
 
 
 def _plain(setting: ir.Attr) -> Hashable:
@@ -84,100 +87,117 @@ class _Trial:
         self.errors: list[float] = []
         self.skipped: list[str] = []
         self.shapes: list[tuple[Frame, Shape]] = []
-        self.wraps = False
+        self.wraps = self.by_sequence = False
 
     def run(self) -> Proof:
-        layer, region = self.layer, self.region
         try:
             self.runtime.open(self.miniature.model, HOST.providers[0], optimize=False)
-        except RuntimeFailure as failure:
-            raise Mismatch(f"its nodes do not load in ONNX Runtime: {failure}", "export the model again") from None
-        usual = probes.usual_tokens(layer, region)
-        guess, frame = self.first_frame(usual)
-        tokens = math.prod(frame.batch)
-        remaining = list(probes.covering(layer, tokens, self.random))
-        self.run_probes(remaining, frame, required=True)
-        self.run_probes(probes.extremes(layer, tokens, self.random), frame)
-        if guess is not None:  # the sizes are open, so other token counts must work too
-            self.at_size(1, guess, "a single token")
-            if many := probes.tokens_past_limits(region, usual):
-                self.at_size(many, guess, f"{many} tokens")
-        return Proof(max(self.errors), tuple(dict.fromkeys(self.skipped)), self.output_shape(guess is None), self.wraps)
+        except RuntimeFailure:
+            reason = "ONNX Runtime does not load its nodes, as happens when their types or attributes do not fit"
+            raise Mismatch(reason, "check that the original model loads, and export it again") from None
+        tokens, frame = self.first_frame()
+        probes = self.probes(frame)
+        self.run_probes(probes, probes.every_pair(), frame, required=True)
+        self.run_probes(probes, probes.extremes(), frame)
+        if tokens.fixed is None:  # the sizes are open, so others must work too
+            self.at_size(frame, Tokens(1), "a single token")
+            for axis in range(len(frame.batch) if len(frame.batch) > 1 else 0):
+                self.at_size(frame, Tokens(tokens.total + 1, alone=axis), f"tokens along axis {axis} alone")
+        skipped, shape = tuple(dict.fromkeys(self.skipped)), self.output_shape(tokens.fixed is not None)
+        return Proof(max(self.errors), skipped, shape, self.wraps, self.by_sequence)
 
-    def first_frame(self, usual: int) -> tuple[int | None, Frame]:
-        """The first guess at the shapes on which the region runs and agrees, and its number if sizes are open."""
+    def probes(self, frame: Frame) -> Probes:
+        return Probes(self.layer, self.region, frame, self.random)
+
+    def first_frame(self) -> tuple[Tokens, Frame]:
+        """The first guess at the shapes on which the region runs and agrees."""
         layer, region = self.layer, self.region
         known = region.dims[layer.x]
-        open_sizes = enumerate(probes.frames(layer, region, usual)) if not known or None in known[:-1] else ()
-        fixed = (
-            (None, frame)
-            for batch in probes.fixed_batches(layer, region, self.model)
-            for frame in probes.frames(layer, region, math.prod(batch), batch)
-        )
-        problem, raised = None, "no input shape fits them"
-        for guess, frame in itertools.chain(open_sizes, fixed):
-            try:
-                self.check(next(probes.covering(layer, math.prod(frame.batch), self.random)), frame)
-            except RuntimeFailure as failure:
-                raised = str(failure)
-            except Mismatch as mismatch:
-                problem = problem or mismatch
-            else:
-                return guess, frame
-        raise problem or Mismatch(f"its nodes fail on every routing tried: {raised}", "export the model again")
+        sizes = fixed_batches(layer, region, self.model)
+        if not known or None in known[:-1]:
+            sizes.insert(0, Tokens(usual_tokens(layer, region)))
+        problem = None
+        for tokens in sizes:
+            for frame in frames(region, tokens):
+                probes = self.probes(frame)
+                try:
+                    self.check(probes, next(probes.every_pair()), frame)
+                except RuntimeFailure:
+                    continue
+                except Mismatch as mismatch:
+                    problem = problem or mismatch
+                else:
+                    return tokens, frame
+        raise problem or _fails_by_itself("every routing that was tried")
 
-    def at_size(self, tokens: int, guess: int, name: str) -> None:
-        for frame in itertools.islice(probes.frames(self.layer, self.region, tokens), guess, guess + 1):
-            candidates = probes.extremes(self.layer, tokens, self.random)
-            kept = (probe for probe in candidates if probe.name.startswith(("random", "all tokens")))
-            self.run_probes((probe._replace(name=name) for probe in kept), frame)
+    def at_size(self, usual: Frame, tokens: Tokens, name: str) -> None:
+        frame = resized(self.region, usual, tokens)
+        if frame is not None:
+            probes = self.probes(frame)
+            chosen = probes.lopsided() if tokens.alone is None else itertools.islice(probes.every_pair(), 1)
+            self.run_probes(probes, (probe._replace(name=name) for probe in chosen), frame)
 
-    def run_probes(self, chosen: Iterable[Probe], frame: Frame, required: bool = False) -> None:
+    def run_probes(self, probes: Probes, chosen: Iterable[Probe], frame: Frame, required: bool = False) -> None:
         for probe in chosen:
             try:
-                self.check(probe, frame)
-            except RuntimeFailure as failure:
-                if required or isinstance(failure, RuntimeCrash):
-                    raise Mismatch(f"its nodes fail on the probe '{probe.name}': {failure}", LEAVE_IN_FLOAT) from None
+                self.check(probes, probe, frame)
+            except RuntimeCrash:
+                raise Mismatch(
+                    f"ONNX Runtime crashes in its nodes on the probe '{probe.name}'", LEAVE_IN_FLOAT
+                ) from None
+            except RuntimeFailure:
+                if required:
+                    raise _fails_by_itself(f"the probe '{probe.name}'") from None
                 self.skipped.append(probe.name)
 
-    def check(self, probe: Probe, frame: Frame) -> None:
-        arrays = probes.feeds_for(self.layer, self.region, probe, frame, self.random)
+    def check(self, probes: Probes, probe: Probe, frame: Frame) -> None:
+        layer, arrays = self.layer, probes.feeds(probe)
         feeds = {f"input{index}": array for index, array in enumerate(arrays)}
         feeds |= {f"shape{index}": np.array(shape, np.int64) for index, shape in enumerate(frame.measured)}
-        y, *addends = self.runtime.run(feeds).values()
-        by_value = dict(zip(self.region.inputs, arrays, strict=True))
+        seen = dict(zip(self.region.inputs, arrays, strict=True))
+        seen |= zip(self.miniature.outputs, self.runtime.run(feeds).values(), strict=True)
         readings = (False, True) if (probe.ids < 0).any() else (self.wraps,)
-        errors = {wraps: self.error(y, addends, by_value, wraps) for wraps in readings}
+        errors = {wraps: self.error(seen, wraps) for wraps in readings}
         self.wraps = min(errors, key=errors.__getitem__)
-        if (error := errors[self.wraps]) > TOLERANCE:
+        error = errors[self.wraps]
+        if error > TOLERANCE:
             amount = f"by {error:.1%}" if error < 100 else "entirely"
             reason = f"on the probe '{probe.name}' its nodes differ {amount} from a weighted sum of the chosen experts"
             raise Mismatch(reason, f"check the export against its checkpoint, or {LEAVE_IN_FLOAT}")
         self.errors.append(error)
-        self.shapes.append((frame, y.shape))
+        self.shapes.append((frame, seen[layer.y].shape))
+        self.by_sequence |= routes_sequences(layer.routing, seen, math.prod(frame.batch), len(layer.experts))
 
-    def error(self, y: np.ndarray, addends: list[np.ndarray], given: dict[ir.Value, np.ndarray], wraps: bool) -> float:
-        layer, routing = self.layer, self.layer.routing
-        x = given[layer.x].reshape(-1, layer.hidden)
+    def error(self, seen: dict[ir.Value, np.ndarray], wraps: bool) -> float:
+        layer, routing, y = self.layer, self.layer.routing, seen[self.layer.y]
+        x = seen[layer.x].reshape(-1, layer.hidden)
         if y.size != x.size or y.shape[-1:] != (layer.hidden,):
             return math.inf
-        weights = None if routing.weights is None else given[routing.weights]
-        mixing = mixing_matrix(routing, given[routing.choice], weights, len(layer.experts), wraps)
+        try:
+            mixing = mixing_matrix(routing, seen, len(x), len(layer.experts), wraps)
+            addend = np.broadcast_to(sum(seen[value] for value in layer.addends), y.shape)
+        except ValueError:  # weights or addends that do not line up with the tokens
+            return math.inf
+        if np.count_nonzero(mixing, axis=1).max() > routing.k:
+            return math.inf
         expected = np.zeros_like(x)
         for index in np.flatnonzero(mixing.any(axis=0)):
             mlp = self.miniature.weights.mlp(layer, layer.experts[index])
             add_share(expected, mlp.__call__, x, mixing[:, index], routing.scales_input)
-        try:
-            return float(token_errors(y, sum(addends, expected.reshape(y.shape))).max())
-        except ValueError:  # an addend that does not line up with y
-            return math.inf
+        return float(token_errors(y, expected.reshape(y.shape) + addend).max())
 
     def output_shape(self, fixed: bool) -> Shape | int:
         for index in range(len(self.region.dims)):
             if all((*frame.inputs, *frame.measured)[index] == shape for frame, shape in self.shapes):
                 return index
         frame, shape = self.shapes[0]
-        if fixed or math.prod(frame.batch) in shape[:-1]:
-            return shape if fixed else (*(1 if size == 1 else -1 for size in shape[:-1]), shape[-1])
+        if fixed:
+            return shape
+        if math.prod(frame.batch) in shape[:-1]:
+            return (*(1 if size == 1 else -1 for size in shape[:-1]), shape[-1])
         raise Mismatch(f"its result has the shape {list(shape)}, which follows from none of its inputs", LEAVE_IN_FLOAT)
+
+
+def _fails_by_itself(where: str) -> Mismatch:
+    reason = f"the original's own nodes fail on {where}, as they do when a trace has fixed sizes from its example"
+    return Mismatch(reason, EXPORT_AGAIN)

@@ -16,6 +16,7 @@ from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op
 from onnx_qmoe.rules.matmuls import find_matmuls
 from onnx_qmoe.rules.moe.finder import find
 from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
+from onnx_qmoe.rules.moe.traces import listing
 from onnx_qmoe.text import first_line, plural, size
 
 OLDEST_OPSET = 13
@@ -47,6 +48,7 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_ma
         for found in findings
         if isinstance(found, RoutedAttention)
     ]
+    notes += _notes_on(layers)
     kept = matmuls
     for pattern in exclude:
         named = [matmul for matmul in matmuls if is_named(pattern, *matmul.aliases)]
@@ -55,6 +57,15 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_ma
             notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")
     others = [MatMulSite(index, matmul) for index, matmul in enumerate(kept)]
     return Survey(layers, [*others], notes, "" if layers else _why_empty(model), memos)
+
+
+def _notes_on(layers: Sequence[Candidate]) -> list[str]:
+    """Each once, with the layers that it holds for."""
+    indices: dict[str, list[int]] = {}
+    for layer in layers:
+        for note in layer.site.match.notes if layer.site else ():
+            indices.setdefault(note, []).append(layer.index)
+    return [f"layer {listing(each)}: {note}" for note, each in indices.items()]
 
 
 def _check_opset(model: ir.Model) -> None:
@@ -68,6 +79,4 @@ def _why_empty(model: ir.Model) -> str:
     if count := ops.count("com.microsoft.QMoE"):
         nodes = plural(count, "QMoE node")
         return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"
-    if "com.microsoft.MatMulNBits" in ops and "TopK" in ops:
-        return "no float experts found, and the model has MatMulNBits nodes; start from the float export"
     return "no MoE layer found: this looks like a dense model"

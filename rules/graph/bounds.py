@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, filling, stored
+from onnx_qmoe.rules.graph.constants import constant, filling, fixed_tensor
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     GATHERS,
@@ -16,11 +16,12 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
     op_of,
+    op_set,
     operand,
     operands,
     optional_operand,
 )
-from onnx_qmoe.rules.graph.shapes import dims, dtype_of
+from onnx_qmoe.rules.graph.shapes import dtype_of, size_along
 
 Interval = tuple[float, float]
 
@@ -32,13 +33,21 @@ _FIXED = {
     **dict.fromkeys(("Exp", "Softplus", "Sqrt", "Relu", "Abs", "ReduceL1", "ReduceL2", "Shape", "Size"), _POSITIVE),
 }
 _SUBSETS = RESHAPES | GATHERS | CASTS | {"Slice", "Split", "Transpose", "Expand", "Tile", "ReduceMax", "ReduceMin"}
-_KEEP_SIGN = ("Mul", "Div", "Reciprocal", "ReduceSum", "ReduceMean", "ScatterElements")
-_UNIONS = {"Concat": slice(None), "Where": slice(1, None), "OneHot": slice(2, None), "ScatterElements": slice(0, 3, 2)}
+_KEEP_SIGN = op_set("Mul Div Reciprocal ReduceSum ReduceMean CumSum ScatterElements ScatterND Einsum MatMul")
+_UNIONS = {
+    "Concat": slice(None),
+    "Where": slice(1, None),
+    "OneHot": slice(2, None),
+    "ScatterElements": slice(0, 3, 2),
+    "ScatterND": slice(0, 3, 2),
+}
 
 
-def bounds(value: ir.Value) -> Interval:
-    """The least and the greatest number that the value can hold."""
-    return _Analysis().of(value, _DEEPEST)
+def bounds(*values: ir.Value) -> Interval:
+    """The least and the greatest number that any of the values can hold."""
+    analysis = _Analysis()
+    lows, highs = zip(*(analysis.of(value, _DEEPEST) for value in values), strict=True)
+    return float(np.min(lows)), float(np.max(highs))
 
 
 class _Analysis:
@@ -63,7 +72,9 @@ class _Analysis:
             return self.of(inputs[0], depth)
         if op == "Clip":
             return self._clipped(node, depth)
-        if op.startswith("Reduce"):
+        if op == "Range" and self.of(inputs[0], depth)[0] >= 0 and self.of(inputs[2], depth)[0] > 0:
+            return _POSITIVE
+        if op.startswith("Reduce") or op == "CumSum":
             inputs = inputs[:1]
         sides = [self.of(side, depth) for side in inputs[_UNIONS.get(op, slice(None))]]
         return _combine(op, attribute(node, "reduction", "none"), sides)
@@ -78,16 +89,13 @@ class _Analysis:
 
 
 def _index_bounds(node: ir.Node) -> Interval:
-    shape, axis = dims(operand(node, 0)) or (), axis_of(node)
-    if not -len(shape) <= axis < len(shape):
-        return 0.0, math.nan  # as many as the router has
-    return 0.0, (shape[axis] or math.nan) - 1
+    return 0.0, (size_along(operand(node, 0), axis_of(node)) or math.nan) - 1  # NaN: as many as the router has
 
 
 def _stored_bounds(value: ir.Value) -> Interval | None:
     if dtype_of(value) == ir.DataType.BOOL:
         return 0.0, 1.0
-    tensor = stored(value)
+    tensor = fixed_tensor(value)
     contents = constant(value) if tensor is None else tensor.numpy()
     if contents is not None and contents.size:
         return float(np.min(contents)), float(np.max(contents))
@@ -119,6 +127,8 @@ def _combine(op: str, reduction: str, sides: list[Interval]) -> Interval:
         return 0.0, highs[1] - 1
     if op == "Pow" and (lows[0] >= 0 or sides[1] == (2, 2)):
         return _POSITIVE
+    if op == "Mul" and all(low >= 0 for low in lows) and all(high <= 1 for high in highs):
+        return 0.0, 1.0
     if op in _KEEP_SIGN and all(low >= 0 for low in lows):
         return _POSITIVE
     return _ANY

@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import attribute, memoized, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.nodes import (
+    CASTS,
+    RESHAPES,
+    attribute,
+    maker,
+    memoized,
+    op_of,
+    operand,
+    operands,
+    optional_operand,
+)
 
 LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
 _DEEPEST_FOLD = 16
@@ -23,12 +34,30 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
     return _tensor_of_constant(node)
 
 
+def is_overridable(value: ir.Value) -> bool:
+    """An initializer that is also a graph input is only a default: the caller may feed anything in its place."""
+    return value.const_value is not None and value.is_graph_input()
+
+
+def overridden(value: ir.Value, node: ir.Node | None = None) -> Mismatch:
+    reason = f"'{value.name}' is a graph input as well as an initializer, so a caller can override it"
+    return Mismatch(reason, f"take it out of the graph's inputs, or {LEAVE_IN_FLOAT}", node)
+
+
 @memoized
 def _tensor_of_constant(node: ir.Node) -> ir.TensorProtocol | None:
     """Kept, since views tell tensors apart by their identity."""
     if node.domain or len(node.attributes) != 1 or "sparse_value" in node.attributes:
         return None
     return ir.convenience.get_const_tensor(node.outputs[0])
+
+
+def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The stored tensor, if it is the same on every run and holds numbers."""
+    tensor = stored(value)
+    if tensor is None or value.is_graph_input() or tensor.dtype == ir.DataType.STRING:
+        return None
+    return tensor
 
 
 def _axes(node: ir.Node, axes: np.ndarray | None) -> tuple[int, ...] | None:
@@ -74,11 +103,9 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
-    tensor = stored(value)
+    tensor = fixed_tensor(value)
     if tensor is not None:
-        if tensor.size > LARGEST_CONSTANT or tensor.dtype == ir.DataType.STRING:
-            return None
-        return tensor.numpy()
+        return tensor.numpy() if tensor.size <= LARGEST_CONSTANT else None
     node = value.producer()
     if node is None or not depth:
         return None
@@ -150,22 +177,34 @@ def _only_number(contents: np.ndarray) -> float | None:
 def filling(value: ir.Value | None) -> float | None:
     """The one number that a tensor of any shape is filled with."""
     while value is not None:
-        tensor = stored(value)
-        if tensor is not None and tensor.dtype != ir.DataType.STRING:
+        tensor, node = fixed_tensor(value), value.producer()
+        if tensor is not None:
             return _only_number(tensor.numpy())
-        number = scalar(value)
-        if number is not None:
-            return number
-        node = value.producer()
-        if node is not None and op_of(node) == "ConstantOfShape":
+        if node is None:
+            return None
+        op = op_of(node)
+        if op == "ConstantOfShape":
             fill = attribute(node, "value")
             return 0.0 if fill is None else _only_number(fill.numpy())
-        if node is None or op_of(node) not in _KEEP_FILLING:
-            break
+        number = scalar(value)
+        if number is None and op == "Mul" and maker(node.inputs[0], "ConstantOfShape", "Expand"):
+            return _product(filling(node.inputs[0]), scalar(node.inputs[1]))
+        if number is not None or op not in _KEEP_FILLING:
+            return number
         value = operand(node, 0)
     return None
 
 
-_KEEP_FILLING = frozenset(
-    {"Expand", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Identity", "Transpose", "Gather", "GatherND"}
-)
+def _product(left: float | None, right: float | None) -> float | None:
+    if left is None or right is None:
+        return None
+    return left * right
+
+
+_KEEP_FILLING = RESHAPES | CASTS | {"Expand", "Tile", "Transpose", "Gather", "GatherND", "Slice"}
+
+
+def is_identity(value: ir.Value) -> bool:
+    """Whether the value is an identity matrix, whose rows are one-hot."""
+    matrix = constant(value)
+    return matrix is not None and matrix.ndim == 2 and np.array_equal(matrix, np.eye(len(matrix)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 LEAVE_IN_FLOAT = "leave the layer in float with --exclude"
+KEEP_INSIDE = "remove that node from the model, or leave the layer in float with --exclude"
 
 
 class Mismatch(Exception):

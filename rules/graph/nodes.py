@@ -25,7 +25,11 @@ GATHERS = frozenset({"Gather", "GatherND", "GatherElements", "Compress"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 CUTS = frozenset({"Split", "Slice", "SplitToSequence", "SequenceAt"})
 CASTS = frozenset({"Cast", "CastLike"})
+COMPARISONS = op_set("Equal Less Greater LessOrEqual GreaterOrEqual")
 MEASURES = frozenset({"Shape", "Size"})
+_DATA_FIRST = (RESHAPES | GATHERS | CUTS) | op_set(
+    "CastLike Expand Tile Pad TopK CumSum OneHot ReduceSum ReduceMax ReduceMin ReduceMean ReduceProd"
+)
 _GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 _memos: contextvars.ContextVar[Memos | None] = contextvars.ContextVar("memos", default=None)
@@ -102,6 +106,17 @@ def contents_read(node: ir.Node) -> Sequence[ir.Value | None]:
     return node.inputs
 
 
+def data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs whose numbers reach the output, as opposed to those that give shapes, axes and indices."""
+    if node.op_type in _DATA_FIRST:
+        return node.inputs[:1]
+    if node.op_type in SCATTERS:
+        return node.inputs[::2]
+    if node.op_type == "ConstantOfShape":
+        return ()
+    return node.inputs
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.data.get(name)
     if found is None or found.value is None:
@@ -114,6 +129,12 @@ def axis_of(node: ir.Node) -> int:
     if node.op_type in ("TopK", "Softmax", "LogSoftmax", "Hardmax", "OneHot"):
         return attribute(node, "axis", -1)
     return attribute(node, "axis", 0)
+
+
+def subscripts_of(einsum: ir.Node) -> tuple[list[str], str]:
+    """The letters of each input and of the result; an ellipsis is one full stop."""
+    inputs, _, result = attribute(einsum, "equation").replace(" ", "").replace("...", ".").partition("->")
+    return inputs.split(","), result
 
 
 def readers(value: ir.Value) -> list[ir.Node]:

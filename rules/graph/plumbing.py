@@ -9,18 +9,21 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.constants import constant, integers
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
+    GATHERS,
     MEASURES,
     RESHAPES,
+    SCATTERS,
     attribute,
+    axis_of,
+    data_inputs,
     maker,
     memoized,
     op_of,
     op_set,
     operand,
-    operands,
     optional_operand,
 )
-from onnx_qmoe.rules.graph.shapes import keeps_values
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, keeps_values
 
 _MOVES = RESHAPES | {"Transpose", "Expand", "Tile"}
 TO_THE_END = 2**31 - 1  # what exporters write, at least, for an open slice
@@ -78,7 +81,7 @@ def through_moves(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
 
 def picked_index(value: ir.Value) -> int | None:
     """If the value is one fixed row or column of its producer's first input, which one."""
-    node = maker(value, "Gather", "Slice", "Split")
+    node = maker(value, "Gather", "Slice", "Split", "SequenceAt")
     if node is None:
         return None
     if node.op_type == "Split":
@@ -91,25 +94,71 @@ def picked_index(value: ir.Value) -> int | None:
 
 
 def is_sort(node: ir.Node) -> bool:
-    """A TopK that orders expert ids. A router's TopK takes the largest."""
-    return op_of(node) == "TopK" and not attribute(node, "largest", 1)
+    """A TopK that orders expert ids or rows, not scores."""
+    if op_of(node) != "TopK":
+        return False
+    dtype = dtype_of(through_moves(operand(node, 0), []))
+    if dtype is None:
+        return not attribute(node, "largest", 1)
+    return not dtype.is_floating_point()
+
+
+def selection_of(origin: ir.Node) -> ir.Value:
+    """What a sort orders, or the mask of which a NonZero or a Compress keeps the true places."""
+    return operand(origin, int(origin.op_type == "Compress"))
+
+
+def row_origins(gather: ir.Node) -> tuple[ir.Node, ...] | None:
+    """The sorts, NonZeros and Compresses that choose what a gather takes; None if other data does."""
+    if gather.op_type == "Compress":
+        return (gather,)
+    return index_origins(operand(gather, 1))
 
 
 @memoized
 def index_origins(index: ir.Value) -> tuple[ir.Node, ...] | None:
-    """The sorts and NonZeros that a row index is computed from; None if other data goes into it."""
-    found: dict[ir.Node, None] = {}
+    """The sorts, NonZeros and Compresses that a row index is computed from; None if other data goes into it."""
+    found: list[ir.Node] = []
     pending, seen = [index], {index}
     while pending:
         value = pending.pop()
         node = value.producer()
-        if constant(value) is not None or maker(value, "Range", *MEASURES):
+        op = op_of(node)
+        if op == "Range" or op in MEASURES or constant(value) is not None:
             continue
-        if node is None or op_of(node) not in INDEX_OPS or (node.op_type == "TopK" and not is_sort(node)):
+        if node is None or op not in INDEX_OPS or (op == "TopK" and not is_sort(node)):
             return None
-        if node.op_type in ("TopK", "NonZero"):
-            found[node] = None
+        if op == "NonZero":
+            found.append(node)
+        elif op == "TopK":
+            found += [node, *(index_origins(operand(node, 0)) or ())]
+        elif op in GATHERS and row_origins(node):
+            found += [*(row_origins(node) or ()), *(index_origins(operand(node, 0)) or ())]
         else:
-            pending += [source for source in operands(node) if source not in seen]
+            sources = node.inputs if op in GATHERS | SCATTERS else data_inputs(node)
+            pending += [source for source in sources if source is not None and source not in seen]
             seen.update(pending)
-    return tuple(found)
+    return tuple(dict.fromkeys(found))
+
+
+def picked_from(node: ir.Node) -> tuple[ir.Value, int]:
+    """The tensor that a node picks one index from, and the axis."""
+    if node.op_type == "SequenceAt":
+        node = maker(node.inputs[0], "SplitToSequence") or node
+    if node.op_type != "Slice":
+        return operand(node, 0), axis_of(node)
+    starts, stops = integers(operand(node, 1)) or [], integers(operand(node, 2)) or []
+    axes = integers(optional_operand(node, 3)) or range(len(starts))
+    single = [axis for axis, start, stop in zip(axes, starts, stops, strict=False) if stop == start + 1]
+    return operand(node, 0), next(iter(single), 0)
+
+
+def cuts_along_rows(node: ir.Node) -> bool:
+    """Whether a cut or a pick takes entries of a list of rows, as opposed to one coordinate of them all."""
+    source, axis = picked_from(node)
+    axes = [axis]
+    if node.op_type == "Slice":
+        axes = integers(optional_operand(node, 3)) or [0]
+    if maker(source, "NonZero"):
+        return axes in ([1], [-1])
+    return axes == [0] or (axes == [-1] and len(dims(source) or ()) == 1)

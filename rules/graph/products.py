@@ -9,14 +9,26 @@ import math
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, describe, maker, memoized, op_of, operand, optional_operand
+from onnx_qmoe.rules.graph.nodes import (
+    attribute,
+    describe,
+    maker,
+    memoized,
+    op_of,
+    operand,
+    optional_operand,
+    subscripts_of,
+)
+from onnx_qmoe.rules.graph.packed import packed_weight
 from onnx_qmoe.rules.graph.plumbing import skip
-from onnx_qmoe.rules.graph.shapes import keeps_values
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, keeps_values
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import is_static, shape_of, slices_of, weight_of
 
 GEMMS = ("Gemm", "com.microsoft.FusedGemm")
-PRODUCTS = frozenset({"MatMul", "Einsum", "com.microsoft.FusedMatMul", *GEMMS})
+PRODUCTS = frozenset(
+    {"MatMul", "Einsum", "GroupedMatMul", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits", *GEMMS}
+)
 _PLAIN_PRODUCT = "export the experts as plain matrix products"
 
 
@@ -67,14 +79,37 @@ class Product:
         return operand(self.node, self.data_index)
 
     @property
+    def selector(self) -> ir.Value | None:
+        """The expert ids that choose its matrix for each row."""
+        return self.weights.selector
+
+    @property
+    def stored_inputs(self) -> dict[int, Operand]:
+        """The node's inputs that make up the matrices, by their place."""
+        return {1 - self.data_index: self.weights}
+
+    @property
+    def is_stack(self) -> bool:
+        return any(size != 1 for size in (dims(self.weights.anchor) or ())[:-2])
+
+    @property
+    def dtype(self) -> ir.DataType | None:
+        return dtype_of(self.weights.anchor)
+
+    @property
+    def bias_slot(self) -> int | None:
+        return _BIAS_SLOTS.get(self.node.op_type)
+
+    @property
     def bias(self) -> ir.Value | None:
-        return optional_operand(self.node, 2) if op_of(self.node) in GEMMS else None
+        slot = self.bias_slot
+        return None if slot is None else optional_operand(self.node, slot)
 
     @functools.cached_property
     def subscripts(self) -> tuple[str, str, str]:
         """An Einsum's letters for the data, the weights and the result."""
-        inputs, _, result = attribute(self.node, "equation").replace(" ", "").replace("...", ".").partition("->")
-        return inputs.split(",")[self.data_index], inputs.split(",")[1 - self.data_index], result
+        inputs, result = subscripts_of(self.node)
+        return inputs[self.data_index], inputs[1 - self.data_index], result
 
     @functools.cached_property
     def axes(self) -> str:
@@ -107,9 +142,12 @@ class Product:
         if self.weights.path:
             letters = letters[-2:]
         fresh = [letter for letter in letters if letter not in data]
-        axes = ["k" if letter not in result else "e" for letter in letters]
+        summed = [letter for letter in letters if letter not in result]
+        axes = ["e"] * len(letters)
         if fresh:  # of two new axes, the later one in the result holds the features
             axes[letters.index(max(fresh, key=result.find))] = "n"
+        if summed:  # and so does the later one in the data, of two that are summed
+            axes[letters.index(max(summed, key=data.find))] = "k"
         return "e" * (len(shape) - len(axes)) + "".join(axes)
 
     @functools.cached_property
@@ -126,6 +164,42 @@ class Product:
         return tuple(_as_rows_by_columns(piece, axes) for piece in pieces)
 
 
+_BIAS_SLOTS = {"Gemm": 2, "FusedGemm": 2, "GroupedMatMul": 3, "MatMulNBits": 5}
+
+
+class PackedProduct(Product):
+    """MatMulNBits(x, codes, scales, zero points) -> x @ W.T"""
+
+    @property
+    def stored_inputs(self) -> dict[int, Operand]:
+        parts = {index: optional_operand(self.node, index) for index in (2, 3, 4)}
+        return {1: self.weights} | {index: Operand(part) for index, part in parts.items() if part is not None}
+
+    @property
+    def is_stack(self) -> bool:
+        return False
+
+    @property
+    def dtype(self) -> ir.DataType | None:
+        return dtype_of(operand(self.node, 2))
+
+    @functools.cached_property
+    def axes(self) -> str:
+        return "kn"
+
+    @functools.cached_property
+    def matrices(self) -> tuple[Weight, ...]:
+        return (packed_weight(self.node),)
+
+
+class GroupedProduct(Product):
+    """GroupedMatMul(x, W, ids) -> x @ W[ids]"""
+
+    @property
+    def selector(self) -> ir.Value | None:
+        return operand(self.node, 2)
+
+
 def _as_rows_by_columns(weight: Weight, axes: str) -> Weight:
     if "1" in axes:
         weight = weight.reshaped(weight.shape[-2:])
@@ -135,7 +209,7 @@ def _as_rows_by_columns(weight: Weight, axes: str) -> Weight:
 
 
 def _keeps_matrices(node: ir.Node) -> bool:
-    return op_of(node) in ("Transpose", "Identity", "Unsqueeze") or keeps_values(node)
+    return op_of(node) in ("Transpose", "Identity", "Unsqueeze", "Squeeze") or keeps_values(node)
 
 
 def _swaps_last_axes(node: ir.Node) -> bool:
@@ -147,8 +221,15 @@ def _swaps_last_axes(node: ir.Node) -> bool:
 
 @memoized
 def product_of(value: ir.Value) -> Product | None:
-    node = maker(value, *PRODUCTS)
-    if node is None or len(node.inputs) < 2 or (node.op_type == "Einsum" and len(node.inputs) > 2):
+    node = value.producer()
+    if node is None or op_of(node) not in PRODUCTS or len(node.inputs) < 2:
+        return None
+    if node.op_type == "MatMulNBits":
+        stored_apart = all(part is None or is_static(part) for part in node.inputs[1:5])
+        return PackedProduct(node, 0, Operand(operand(node, 1))) if stored_apart else None
+    if node.op_type == "GroupedMatMul":
+        return GroupedProduct(node, 0, Operand(operand(node, 1))) if is_static(operand(node, 1)) else None
+    if node.op_type == "Einsum" and len(node.inputs) > 2:
         return None
     left, right = operand_of(operand(node, 0)), operand_of(operand(node, 1))
     if right is not None and not is_static(operand(node, 0)):

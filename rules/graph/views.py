@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -27,6 +28,25 @@ def listed(axis: Axis) -> np.ndarray:
     if isinstance(axis, range):
         return np.arange(axis.start, axis.stop, axis.step)
     return axis
+
+
+class Unpacked(ir.LazyTensor):
+    """The bytes of another tensor, read as narrower numbers, low bits first."""
+
+    __slots__ = ("packed",)
+
+    def __init__(self, packed: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]) -> None:
+        def unpack() -> ir.TensorProtocol:
+            return ir.PackedTensor(packed.numpy().ravel(), dtype, shape=shape)
+
+        super().__init__(unpack, dtype, ir.Shape(shape), name=packed.name)
+        self.packed = packed
+
+
+@functools.lru_cache(maxsize=256)
+def _repeated(axis: range, size: int, block: int) -> Axis:
+    """Kept, since every expert's scales repeat alike."""
+    return _simplest(listed(axis)[np.arange(size) // block])
 
 
 def _merge(outer: Axis, inner: Axis) -> Axis:
@@ -70,7 +90,7 @@ class View:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for views of the same elements."""
-        return (id(self.tensor), self.offset, *(a if isinstance(a, range) else a.tobytes() for a in self.axes))
+        return (id(self.tensor), self.offset, *(a if isinstance(a, range) else hash(a.tobytes()) for a in self.axes))
 
     def transposed(self, order: Sequence[int]) -> View:
         if sorted(order) != list(range(len(self.axes))):
@@ -110,12 +130,17 @@ class View:
         view = self.reshaped((1,) * (len(shape) - len(self.axes)) + self.shape)
         if blocks is None:
             blocks = [size if own == 1 else 1 for own, size in zip(view.shape, shape, strict=True)]
-        for axis, (size, block) in enumerate(zip(shape, blocks, strict=True)):
-            if view.shape[axis] != -(-size // block):
+        axes = []
+        for axis, size, block in zip(view.axes, shape, blocks, strict=True):
+            if len(axis) != -(-size // block):
                 raise ValueError("its scales do not fit its shape")
-            if block > 1:
-                view = view.taken(axis, np.arange(size) // block)
-        return view
+            if block == 1:
+                axes.append(axis)
+            elif isinstance(axis, range):
+                axes.append(_repeated(axis, size, block))
+            else:
+                axes.append(axis[np.arange(size) // block])
+        return View(view.tensor, view.offset, tuple(axes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -156,3 +181,12 @@ class Weight:
 
     def reshaped(self, shape: Sequence[int]) -> Weight:
         return self._each(lambda view: view.reshaped(shape))
+
+    def times(self, number: float) -> Weight:
+        return Weight(self.values, self.zero, (*self.scales, filled(number, "float32", self.shape)))
+
+
+@functools.lru_cache(maxsize=256)
+def filled(number: float, dtype: str, shape: tuple[int, ...]) -> View:
+    """A view in which every element is this number."""
+    return View.of(ir.Tensor(np.full(1, number, dtype), name=f"the number {number:g}")).spread(shape)

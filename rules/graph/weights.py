@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import axes_of, constant, integers, stored
+from onnx_qmoe.rules.graph.constants import axes_of, constant, integers, is_overridable, overridden, stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
@@ -49,12 +49,16 @@ def weight_of(value: ir.Value) -> Weight:
     """A view of a static value. Raises Mismatch for a computation that is no view."""
     tensor = stored(value)
     if tensor is not None:
+        if is_overridable(value):
+            raise overridden(value)
         return Weight(View.of(tensor))
     node = value.producer()
     assert node is not None
     cut = maker(operand(node, 0), "SplitToSequence")
     if op_of(node) == "SequenceAt" and cut is not None:
         return _sequence_item(cut, integers(node.inputs[1]))
+    for source in filter(is_overridable, operands(node)):
+        raise overridden(source, node)
     if op_of(node) not in _STEPS:
         raise Mismatch(f"its weights are computed by {describe(node)}", _FOLD_FIRST, node)
     try:

@@ -26,6 +26,7 @@ class Feed(NamedTuple):
 
     value: ir.Value
     fused_into: ir.Node | None = None
+    rows: int | None = None  # the half of it that a gated operator takes
 
 
 class Match(NamedTuple):
@@ -151,6 +152,27 @@ def _unshifted(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float]:
     return through_no_ops(found[0], seen), found[1]
 
 
+def _gated_operator(node: ir.Node, seen: list[ir.Node]) -> Match | None:
+    """SwiGLU(gate, up) or GeGLU(gate, up), as their schemas define them"""
+    seen.append(node)
+    gate, up = through_no_ops(operand(node, 0), seen), optional_operand(node, 1)
+    if not node.domain:
+        factor = _Factor("silu", Feed(gate), attribute(node, "alpha", 1.0))
+        if node.op_type == "GeGLU":
+            factor = _Factor(_gelu_of(node), Feed(gate))
+        return _gated(factor, through_no_ops(operand(node, 1), seen), seen)
+    alpha, beta = attribute(node, "activation_alpha", 1.0), attribute(node, "activation_beta", 0.0)
+    limit = attribute(node, "limit", 0.0)
+    activation = Activation("silu", True, alpha, beta, limit if 0 < limit < _NO_BOUND else math.inf)
+    if up is None:
+        return Match(activation, Feed(gate, rows=0), Feed(gate, rows=1))
+    return Match(activation, Feed(gate), Feed(up))
+
+
+def _gelu_of(node: ir.Node) -> Function:
+    return "gelu_tanh" if attribute(node, "approximate") == "tanh" else "gelu"
+
+
 def _gated(factor: _Factor, up: ir.Value, seen: list[ir.Node]) -> Match | None:
     up, beta = _unshifted(up, seen)
     gate, gate_low, limit = _unclamped(factor.feed.value, seen)
@@ -164,6 +186,9 @@ def _gated(factor: _Factor, up: ir.Value, seen: list[ir.Node]) -> Match | None:
 
 def match_activation(value: ir.Value, seen: list[ir.Node]) -> Match | None:
     """The activation that gives this value. Every node that it accounts for is added to `seen`."""
+    operator = maker(through_no_ops(value, seen), "SwiGLU", "GeGLU", "com.microsoft.SwiGLU")
+    if operator is not None:
+        return _gated_operator(operator, seen)
     number, functions, plain = 1.0, [], []
     for part in _flatten(value, seen):
         constant_factor = scalar(part)

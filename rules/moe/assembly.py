@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, operand, operands
-from onnx_qmoe.rules.graph.products import Operand
+from onnx_qmoe.rules.graph.products import Product
 from onnx_qmoe.rules.graph.shapes import dtype_of
-from onnx_qmoe.rules.moe.combine import combine_of
-from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.accounting import CHOICE, REAL, Accounts
+from onnx_qmoe.rules.moe.combine import Combine, combine_of
 from onnx_qmoe.rules.moe.dispatch import dispatch_of
 from onnx_qmoe.rules.moe.forms import fused
-from onnx_qmoe.rules.moe.forms.claim import Claim
-from onnx_qmoe.rules.moe.layer import Activation, Expert, MoeLayer
-from onnx_qmoe.rules.moe.masks import weighting_of
-from onnx_qmoe.rules.moe.region import region_of
-from onnx_qmoe.rules.moe.routers import router_width, routing_of
-
-_EXPORT_EVERY_EXPERT = (
-    "a trace keeps only the experts that its example visits; export again with `mobius build`, with "
-    "transformers.exporters.OnnxExporter, or with an example long enough to reach every expert"
-)
+from onnx_qmoe.rules.moe.ids import slots_of
+from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.rules.moe.mixing import Branch, Mixing, mixing_by_places, mixing_of
+from onnx_qmoe.rules.moe.region import Input, Region, region_of
+from onnx_qmoe.rules.moe.roster import Member, Roster, check_alike, roster_of
+from onnx_qmoe.rules.moe.routers import check_router, router_nodes, with_shortcuts
+from onnx_qmoe.rules.moe.routing import Routing
+from onnx_qmoe.rules.moe.traces import listing
 
 
-class Member(NamedTuple):
-    core: Core
-    claim: Claim
-
-
-def anchors_of(cores: Iterable[Core]) -> list[ir.Value]:
-    return [product.weights.anchor for core in cores for product in core.products]
+def anchors_of(products: Iterable[Product]) -> list[ir.Value]:
+    return [part.anchor for product in products for part in product.stored_inputs.values()]
 
 
 def fused_layer(node: ir.Node) -> MoeLayer:
@@ -43,7 +35,7 @@ def fused_layer(node: ir.Node) -> MoeLayer:
     routing = fused.routing_of(node)
     if not 0 < routing.k <= len(experts):
         raise Mismatch(f"it takes {routing.k} of {len(experts)} experts", "correct its attribute k", node)
-    _check_alike(experts, node)
+    check_alike(experts, node)
     return MoeLayer(
         **identify(operands(node)[2:], node),
         form="fused-moe",
@@ -52,101 +44,122 @@ def fused_layer(node: ir.Node) -> MoeLayer:
         routing=routing,
         experts=tuple(experts),
         activation=activation,
-        dtype=_compute_type(operand(node, 2), node),
+        dtype=_compute_type(dtype_of(operand(node, 2)), node),
     )
 
 
 def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
     cores, claim = [member.core for member in members], members[0].claim
-    if claim.flaw:
-        raise Mismatch(*claim.flaw, cores[0].up.products[0].node)
-    activation = _common_activation(cores)
-    experts = _in_order(members)
-    _check_alike(experts, cores[0].down.products[0].node)
+    for member in members:
+        if member.claim.flaw:
+            raise member.claim.flaw
+    roster = roster_of(members)
+    combine = _combine(members)
+    branches = [
+        _branch(member, index, number, combine)
+        for index, (member, number) in enumerate(zip(members, roster.numbers, strict=True))
+    ]
+    read = mixing_of if members[0].dispatch.places is None else mixing_by_places
+    mixing = read(branches, claim, roster.classes, x)
+    routing = _routing(mixing.routing, roster)
     products = {product.node: product for core in cores for product in core.products}
-    dispatches = [dispatch_of(product.data) for core in cores for product in core.first_products]
-    combine = combine_of([core.output for core in cores])
-    last = combine.nodes[-1]
-
-    input_factors = list(dict.fromkeys(factor for dispatch in dispatches for factor in dispatch.factors))
-    weightings = [weighting_of(factor) for factor in (*input_factors, *combine.factors)]
-    weights = list(dict.fromkeys(value for weighting in weightings for value in weighting.weights))
-    if len(weights) > 1:
-        reason = f"its experts are weighted by '{weights[0].name}' and also by '{weights[1].name}'"
-        raise Mismatch(reason, "multiply the factors together in the router", weights[1].producer() or last)
-    scales_input = any(weighting_of(factor).weights for factor in input_factors)
-    routing = routing_of(claim.choice, claim.kind, next(iter(weights), None), len(experts), scales_input)
-
-    dispatched = {node for dispatch in dispatches for node in dispatch.nodes}
-    named = {*products, *combine.nodes, *dispatched}
-    named.update(*(each.core.nodes + each.claim.nodes for each in members), *(each.nodes for each in weightings))
-    fed: dict[tuple[ir.Node, int], Operand] = {(n, 1 - p.data_index): p.weights for n, p in products.items()}
-    for projection in (projection for core in cores for projection in core.projections):
-        fed.update({(bias.node, bias.slot): bias.operand for bias in projection.biases})
-    outer_terms = [term for term in combine.addends if term.producer() not in dispatched]
-    carriers = [x, *weights, *outer_terms]
-    if routing.kind == "mask":
-        carriers.append(routing.choice)
-    inputs = list(dict.fromkeys([x, routing.choice, *carriers]))
-    cuts = {node for core in cores if core.up.rows is not None for node in core.nodes if node.op_type == "Slice"}
+    last = combine.y.producer()
+    assert last is not None
     return MoeLayer(
-        **identify(anchors_of(cores), last),
+        **identify(anchors_of(products.values()), last),
         form=claim.form,
         x=x,
         y=combine.y,
         routing=routing,
-        experts=tuple(experts),
-        activation=activation,
-        dtype=_compute_type(cores[0].up.products[0].weights.anchor, last),
+        experts=tuple(roster.experts),
+        activation=roster.activation,
+        dtype=_compute_type(cores[0].up.products[0].dtype, last),
         addends=tuple(combine.addends),
-        region=region_of(combine.y, inputs, carriers, named, products, fed, cuts),
+        notes=(*mixing.notes, *_notes_on_skipping(roster)),
+        region=_accounted_region(x, members, products, combine, mixing, roster),
     )
 
 
-def _compute_type(weights: ir.Value, node: ir.Node) -> ir.DataType:
-    dtype = dtype_of(weights)
+def _combine(members: Sequence[Member]) -> Combine:
+    core, dispatch, claim = members[0]
+    if len(members) == 1 and core.sums_experts:
+        return Combine(core.output, [], [], [bias.operand.anchor for bias in core.down.biases])
+    for member in members:
+        if member.core.terms and member.core.down.biases:
+            node = member.core.down.biases[0].node
+            raise Mismatch(f"{describe(node)} adds a bias that the router's weights do not reach", LEAVE_IN_FLOAT, node)
+    in_slots = bool(dispatch.origins) and claim.kind == "ids" and slots_of(claim.choice) != 1
+    return combine_of([member.core.output for member in members], in_slots)
+
+
+def _branch(member: Member, index: int, number: int | None, combine: Combine) -> Branch:
+    core, dispatch = member.core, member.dispatch
+    applied = [each for each in combine.applied if each.cores >> index & 2]
+    return Branch(
+        number,
+        dispatch.selections,
+        dispatch.terms,
+        (*core.terms, *(each.term for each in applied)),
+        in_place=not dispatch.origins and all(each.in_place for each in applied),
+        biased=bool(dispatch.terms) and any(projection.biases for projection in core.projections),
+    )
+
+
+def _routing(routing: Routing, roster: Roster) -> Routing:
+    experts = len(roster.experts)
+    after = roster.classes - roster.first - experts
+    routing = dataclasses.replace(routing, skipped_before=roster.first, skipped_after=after)
+    if routing.kind == "mask":
+        routing = dataclasses.replace(routing, k=min(routing.k, experts))
+    check_router(routing, router_nodes(routing.values), experts)
+    return with_shortcuts(routing, experts)
+
+
+def _notes_on_skipping(roster: Roster) -> list[str]:
+    skipped = [number for number in range(roster.classes) if not 0 <= number - roster.first < len(roster.experts)]
+    if not skipped:
+        return []
+    return [f"of its router's {roster.classes} classes, no expert serves {listing(skipped)}, in the original either"]
+
+
+def _accounted_region(
+    x: ir.Value,
+    members: Sequence[Member],
+    products: Mapping[ir.Node, Product],
+    combine: Combine,
+    mixing: Mixing,
+    roster: Roster,
+) -> Region:
+    cores, hidden = [member.core for member in members], roster.experts[0].up.shape[1]
+    dispatches = [dispatch_of(product.data) for core in cores for product in core.first_products]
+    dispatched = {node for dispatch in dispatches for node in dispatch.nodes}
+    named = {*products, *combine.nodes, *dispatched, *mixing.named}.union(*(core.nodes for core in cores))
+    fed = {(node, slot): part for node, product in products.items() for slot, part in product.stored_inputs.items()}
+    for projection in (projection for core in cores for projection in core.projections):
+        fed |= {
+            (bias.node, bias.slot): bias.operand
+            for bias in projection.biases
+            if bias.operand.anchor not in combine.addends
+        }
+    inputs = {x: Input("x", (hidden,))} | mixing.inputs
+    for addend in combine.addends:
+        if addend.producer() not in dispatched:
+            inputs.setdefault(addend, Input("addend", (hidden,)))
+    region = region_of([combine.y, *mixing.routing.values], inputs, named, mixing.kept, products, fed)
+
+    given = {value: REAL for value in (*inputs, *mixing.routing.values, members[0].dispatch.places) if value}
+    given |= {value: CHOICE for value in given if not _holds_real_numbers(value)}
+    cuts = {node for core in cores for node in core.feature_cuts}
+    Accounts(named, mixing.kept, cuts, roster.classes).check(region.nodes, given)
+    return region
+
+
+def _holds_real_numbers(value: ir.Value) -> bool:
+    dtype = dtype_of(value)
+    return dtype is None or dtype.is_floating_point()
+
+
+def _compute_type(dtype: ir.DataType | None, node: ir.Node) -> ir.DataType:
     if dtype is None or dtype not in FLOAT_TYPES - {ir.DataType.DOUBLE}:
         raise Mismatch(f"its experts compute in {dtype}", "export in float32, float16 or bfloat16", node)
     return dtype
-
-
-def _common_activation(cores: Sequence[Core]) -> Activation:
-    usual = Counter(core.activation for core in cores).most_common(1)[0][0]
-    for core in cores:
-        node = core.hidden.producer() or core.down.products[0].node
-        if core.activation is None:
-            reason = f"what ends in {describe(node)} is not an activation that QMoE has"
-            raise Mismatch(reason, LEAVE_IN_FLOAT, node)
-        if usual is not None and core.activation != usual:
-            raise Mismatch(f"the activation at {describe(node)} differs from the other experts'", LEAVE_IN_FLOAT, node)
-    assert usual is not None
-    return usual
-
-
-def _in_order(members: Sequence[Member]) -> list[Expert]:
-    numbered = [
-        (index + (claim.expert or 0), expert) for core, claim in members for index, expert in enumerate(core.experts())
-    ]
-    by_number, claim = dict(numbered), members[0].claim
-    node = members[0].core.down.products[0].node
-    if len(by_number) < len(numbered):
-        twice = Counter(number for number, _ in numbered).most_common(1)[0][0]
-        raise Mismatch(f"several branches are routed as expert {twice}", LEAVE_IN_FLOAT, node)
-    count = router_width(claim.choice, claim.kind) or claim.depth or max(by_number) + 1
-    if sorted(by_number) != list(range(count)):
-        reason = f"the router chooses among {count} experts, but the graph holds {len(by_number)}"
-        missing = [str(number) for number in range(count) if number not in by_number]
-        if not missing:
-            raise Mismatch(reason, LEAVE_IN_FLOAT, node)
-        listed = ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
-        raise Mismatch(f"{reason} (missing: {listed})", _EXPORT_EVERY_EXPERT, node)
-    return [by_number[number] for number in range(count)]
-
-
-def _check_alike(experts: Sequence[Expert], node: ir.Node) -> None:
-    inner, outer = experts[0].up.shape
-    for number, expert in enumerate(experts):
-        shapes = [linear.shape for linear in expert.linears]
-        if shapes != [(inner, outer)] * (len(shapes) - 1) + [(outer, inner)] or not inner * outer:
-            reason = f"expert {number}'s matrices are {shapes}; QMoE needs [I, H] and [H, I], the same for every expert"
-            raise Mismatch(reason, LEAVE_IN_FLOAT, node)

@@ -8,39 +8,67 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import filling
-from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.constants import axes_of, filling
+from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
+    CUTS,
     GATHERS,
     SCATTERS,
     attribute,
     describe,
     maker,
+    memoized,
     op_of,
     operand,
     operands,
     positions,
     readers,
 )
-from onnx_qmoe.rules.graph.plumbing import index_origins, keeps_order, only_moves
-from onnx_qmoe.rules.graph.shapes import keeps_values
+from onnx_qmoe.rules.graph.plumbing import is_no_op, keeps_order, only_moves, picked_index, row_origins
+from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.shapes import dims, keeps_values, size_along
+from onnx_qmoe.rules.moe.routing import Term, Test
 
-KEEP_INSIDE = "remove that node from the model, or leave the layer in float with --exclude"
+_ADDEND = 1  # in a set of branches, as bits: a term that comes from no expert
 
 
 class Step(NamedTuple):
     """A node that is linear in the experts' outputs."""
 
     sums: bool = False
-    factors: Sequence[ir.Value] = ()
-    terms: Sequence[ir.Value] = ()  # other values that join the sum
+    terms: Sequence[Term] = ()  # what it multiplies them by
+    addends: Sequence[ir.Value] = ()  # other values that join the sum
+    moves: bool = False
+
+
+class Applied(NamedTuple):
+    """A term that multiplies the outputs of some cores."""
+
+    term: Term
+    cores: int  # bit i + 1 stands for output i
+    in_place: bool  # the outputs still have the shape that their cores gave them
 
 
 class Combine(NamedTuple):
     y: ir.Value
     nodes: list[ir.Node]
-    factors: list[ir.Value]
+    applied: list[Applied]
     addends: list[ir.Value]
+
+
+class FirstSteps(NamedTuple):
+    """What happens to one core's output before it joins a sum."""
+
+    terms: list[Term]
+    place: int | None  # in a Concat on the way
+    gathers: list[ir.Node]
+
+
+class FusedSum(Exception):
+    """The last addition is part of another operator."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
 
 
 def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
@@ -48,95 +76,169 @@ def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
     op, inputs = op_of(node), operands(node)
     others = [value for value in inputs if value not in stream]
     if op in ("Add", "Sum"):
-        return Step(sums=True, terms=others)
-    if op in ("Mul", "MatMul", "Einsum") and len(others) == len(inputs) - 1:
-        return Step(sums=op != "Mul", factors=others)
-    if (only_moves(node) or op in GATHERS or op in ("Slice", "Split", "ReduceSum")) and others == inputs[1:]:
-        return Step(sums=op == "ReduceSum")
+        return Step(sums=True, addends=others)
+    if op == "Mul" and len(others) == 1:
+        return Step(terms=[Term(others[0])])
+    if op in ("MatMul", "Einsum") and len(others) == len(inputs) - 1 and not product_of(node.outputs[0]):
+        return Step(sums=True, terms=[Term(value) for value in others], moves=True)
+    if (only_moves(node) or op in GATHERS or op in CUTS or op == "ReduceSum") and others == inputs[1:]:
+        return Step(sums=op == "ReduceSum", moves=not is_no_op(node))
     if op == "Concat":
-        return Step()
+        return Step(moves=True)
     if op in SCATTERS and inputs[1] not in stream and attribute(node, "reduction", "none") in ("none", "add"):
-        terms = [value for value in inputs[::2] if value not in stream]
-        return Step(sums=not terms or attribute(node, "reduction") == "add", terms=terms)
+        addends = [value for value in inputs[::2] if value not in stream]
+        return Step(sums=not addends or attribute(node, "reduction") == "add", addends=addends, moves=True)
     if op == "Where" and inputs[0] not in stream:
-        return Step(sums=len(others) == 1, factors=inputs[:1], terms=others[1:])
+        test: Test = "nonzero" if inputs[1] in stream else "zero"
+        return Step(sums=len(others) == 1, terms=[Term(inputs[0], test)], addends=others[1:])
     return None
 
 
 def _next_step(value: ir.Value) -> tuple[ir.Node, Step] | None:
     """Any other reader is for `combine_of` to object to, by name."""
     for node in readers(value):
-        step = step_of(node, {value})
+        step = step_of(node, (value,))
         if step is not None:
             return node, step
     return None
 
 
-def first_steps(output: ir.Value) -> tuple[list[ir.Value], int | None]:
-    """What multiplies one core's output before it joins a sum, and its place in a Concat on the way."""
-    factors: list[ir.Value] = []
-    value, place = output, None
-    while found := _next_step(value):
-        node, step = found
-        factors += step.factors
+@memoized
+def first_steps(output: ir.Value) -> FirstSteps:
+    found = FirstSteps([], None, [])
+    while following := _next_step(output):
+        node, step = following
+        found.terms.extend(step.terms)
         if node.op_type == "Concat" and len(node.inputs) > 1:
-            place = node.inputs.index(value)
+            found = found._replace(place=node.inputs.index(output))
+        if node.op_type in GATHERS:
+            found.gathers.append(node)
         if step.sums:
             break
-        value = node.outputs[0]
-    return factors, place
+        output = node.outputs[0]
+    return found
 
 
-def combine_of(outputs: Sequence[ir.Value]) -> Combine:
-    """Follow the outputs in the graph's order until they have become one sum."""
-    graph = outputs[0].graph
-    assert isinstance(graph, ir.Graph)
-    order = positions(graph)
-    stream: set[ir.Value] = set()
-    waiting: dict[ir.Value, set[ir.Node]] = {}
-    queue: list[tuple[int, ir.Node]] = []
-    found = Combine(outputs[0], [], [], [])
+class _Walk:
+    """Follows the outputs in the graph's order."""
 
-    def enter(value: ir.Value) -> None:
-        stream.add(value)
-        for node in readers(value):
-            waiting.setdefault(value, set()).add(node)
-            if node in order:
-                heapq.heappush(queue, (order[node], node))
+    def __init__(self, outputs: Sequence[ir.Value]) -> None:
+        graph = outputs[0].graph
+        assert isinstance(graph, ir.Graph)
+        self.order = positions(graph)
+        self.cores: dict[ir.Value, int] = {}  # which of them each value holds, as bits
+        self.moved: set[ir.Value] = set()
+        self.waiting: dict[ir.Value, list[ir.Node]] = {}
+        self.queue: list[tuple[int, ir.Node]] = []
+        self.found = Combine(outputs[0], [], [], [])
+        for index, output in enumerate(outputs):
+            self.enter(output, 2 << index)
 
-    for output in outputs:
-        enter(output)
-    while queue:
-        _, node = heapq.heappop(queue)
+    def enter(self, value: ir.Value, cores: int) -> None:
+        self.cores[value] = cores
+        users = [node for node in readers(value) if not _is_only_measured(node)]
+        if users:
+            self.waiting[value] = users
+        for node in users:
+            if node in self.order:
+                heapq.heappush(self.queue, (self.order[node], node))
+
+    def take(self, node: ir.Node, step: Step) -> int:
+        """Account for the node, and say which cores its result holds."""
+        found, held, moved = self.found, 0, step.moves
+        for value in operands(node):
+            held |= self.cores.get(value, 0)
+            moved = moved or value in self.moved
+            if node in self.waiting.get(value, ()):
+                self.waiting[value].remove(node)
+                if not self.waiting[value]:
+                    del self.waiting[value]
+        found.nodes.append(node)
+        if step.terms:
+            self._apply(node, step, held, not moved)
+        if moved:
+            self.moved.update(node.outputs)
+        for addend in step.addends:
+            if filling(addend) != 0:
+                held |= _ADDEND
+                self._add(addend)
+        return held
+
+    def _apply(self, node: ir.Node, step: Step, held: int, in_place: bool) -> None:
+        terms = step.terms
+        if node.op_type == "Where" and step.sums:  # it chooses between the sum so far and the sum with one more
+            chosen, other = (self.cores[operand(node, index)] for index in (1, 2))
+            held = chosen & ~other
+            if other & ~chosen > held:
+                held, terms = other & ~chosen, [Term(operand(node, 0), "zero")]
+        if held & _ADDEND and all(filling(addend) == 0 for addend in step.addends):
+            raise Mismatch(f"{describe(node)} weights another term along with the experts' outputs", KEEP_INSIDE, node)
+        self.found.applied.extend(Applied(term, held, in_place) for term in terms)
+
+    def _add(self, addend: ir.Value) -> None:
+        # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
+        gather = maker(addend, *GATHERS)
+        if gather is not None and row_origins(gather):
+            self.found.nodes.insert(-1, gather)
+        elif addend not in self.found.addends:
+            self.found.addends.append(addend)
+
+
+def _is_only_measured(node: ir.Node) -> bool:
+    """A trace cuts the running sum only to take the shape of the piece."""
+    return node.op_type == "Slice" and not readers(node.outputs[0]) and not node.outputs[0].is_graph_output()
+
+
+def combine_of(outputs: Sequence[ir.Value], in_slots: bool) -> Combine:
+    """Follow the outputs until they have become one sum. `in_slots`: a token may have a row for each of its experts."""
+    walk = _Walk(outputs)
+    ordered: Combine | None = None  # with one expert a token, putting the rows back in order is all there is to do
+    while walk.queue:
+        _, node = heapq.heappop(walk.queue)
+        found = walk.found
         if found.nodes and node is found.nodes[-1]:
             continue
-        step = step_of(node, stream)
+        step = step_of(node, walk.cores)
         if step is None:
-            raise _not_a_sum(node, waiting)
-        found.nodes.append(node)
-        found.factors.extend(step.factors)
-        for term in (term for term in step.terms if filling(term) != 0):
-            # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
-            gather = maker(term, *GATHERS)
-            if gather is not None and index_origins(operand(gather, 1)):
-                found.nodes.insert(-1, gather)
-            else:
-                found.addends.append(term)
-        for value in set(operands(node)) & waiting.keys():
-            waiting[value].discard(node)
-            if not waiting[value]:
-                del waiting[value]
-        if step.sums and not waiting:
-            return _with_last_touches(found._replace(y=node.outputs[0]))
+            if ordered is not None:
+                break
+            raise _not_a_sum(node, walk)
+        held, y = walk.take(node, step), node.outputs[0]
+        if not walk.waiting:
+            if step.sums and not (in_slots and not held & _ADDEND and _slots_are_summed_later(y)):
+                return _with_last_touches(found._replace(y=y))
+            if step.sums or node.op_type in GATHERS | SCATTERS or (ordered and keeps_order(node)):
+                ordered = Combine(y, list(found.nodes), list(found.applied), list(found.addends))
         for value in node.outputs:
-            enter(value)
-    raise Mismatch("its experts' outputs are never summed into one value", KEEP_INSIDE, outputs[0].producer())
+            walk.enter(value, held)
+    if ordered is None:
+        raise Mismatch("its experts' outputs are never summed into one value", KEEP_INSIDE, outputs[0].producer())
+    return ordered
 
 
-def _not_a_sum(node: ir.Node, waiting: dict[ir.Value, set[ir.Node]]) -> Mismatch:
-    oldest = next(iter(waiting))
+def _slots_are_summed_later(value: ir.Value) -> bool:
+    """Whether this is only a buffer with a row for each slot."""
+    while not value.is_graph_output():
+        users = [node for node in readers(value) if not _is_only_measured(node)]
+        if len(users) > 1:
+            return all(picked_index(node.outputs[0]) is not None for node in users)
+        step = step_of(users[0], (value,)) if users else None
+        if step is None or users[0].op_type in ("Add", "Sum", "Concat"):
+            return False
+        if users[0].op_type == "ReduceSum":
+            return all(size_along(value, axis) or not dims(value) for axis in axes_of(users[0]) or [0])
+        if step.sums or users[0].op_type in GATHERS | SCATTERS:
+            return True
+        value = users[0].outputs[0]
+    return False
+
+
+def _not_a_sum(node: ir.Node, walk: _Walk) -> Exception:
+    if node.op_type.startswith("Skip") and all(value in walk.cores for value in node.inputs[:2]):
+        return FusedSum(node)
+    oldest = next(iter(walk.waiting))
     if len(readers(oldest)) > 1:
-        return used_elsewhere(oldest, min(waiting[oldest], key=describe))
+        return used_elsewhere(oldest, min(walk.waiting[oldest], key=describe))
     return Mismatch(f"{describe(node)} changes the experts' outputs before they are summed", KEEP_INSIDE, node)
 
 

@@ -25,9 +25,12 @@ from onnx_qmoe.rules.graph.nodes import (
 )
 from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
 from onnx_qmoe.rules.graph.products import PRODUCTS, Operand, Product, operand_of, product_of
+from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.activations import Feed, match_activation
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
+from onnx_qmoe.rules.moe.routing import Term
+from onnx_qmoe.rules.moe.weighting import weighting_of
 
 _LARGEST_ACTIVATION = 48  # nodes
 
@@ -45,6 +48,8 @@ class Projection:
     products: tuple[Product, ...]
     bias: Bias | None = None
     rows: slice | int | None = None  # an integer picks a half
+    cuts: tuple[ir.Node, ...] = ()  # what picks those rows
+    cut_at_once: bool = False  # they are picked before anything reshapes the product
 
     @property
     def biases(self) -> list[Bias]:
@@ -52,26 +57,46 @@ class Projection:
         for product in self.products:
             own = product.bias and operand_of(product.bias)
             if own:
-                found.append(Bias(product.node, 2, own))
+                found.append(Bias(product.node, product.bias_slot or 0, own))
         if self.bias is not None:
             found.append(self.bias)
         return found
 
-    def linears(self) -> list[Linear]:
-        matrices = [matrix for product in self.products for matrix in product.matrices]
-        vectors = [vector for bias in self.biases for vector in bias.operand.vectors]
+    @property
+    def matrices(self) -> list[Weight]:
+        return [matrix for product in self.products for matrix in product.matrices]
+
+    def linears(self, biased: bool = True) -> list[Linear]:
+        matrices = self.matrices
+        vectors = [vector for bias in self.biases if biased for vector in bias.operand.vectors]
         node, height = self.products[0].node, matrices[0].shape[0]
         computed = any(product.bias is not None and not operand_of(product.bias) for product in self.products)
         if computed or (vectors and (len(vectors) != len(matrices) or vectors[0].shape != (height,))):
             raise Mismatch(
                 f"what is added to {describe(node)} is not one bias vector an expert", "merge it into one bias", node
             )
-        rows = self.rows
-        if rows is None:
-            rows = slice(None)
-        elif isinstance(rows, int):
-            rows = slice(rows * height // 2, (rows + 1) * height // 2)
+        rows = self.rows if isinstance(self.rows, slice) else slice(None)
+        if isinstance(self.rows, int):
+            rows = self._rows_among(range(height))
         return [Linear(matrix, vector, rows) for matrix, vector in itertools.zip_longest(matrices, vectors)]
+
+    def _rows_among(self, rows: range) -> slice:
+        """Gate's or up's share of some rows of the operand."""
+        if isinstance(self.rows, int):
+            rows = rows[self.rows * len(rows) // 2 : (self.rows + 1) * len(rows) // 2]
+        elif self.rows is not None:
+            rows = rows[self.rows]
+        return slice(rows.start, rows.stop, rows.step)
+
+    def row_blocks(self, count: int) -> list[Linear]:
+        """One wide projection as `count` experts' own."""
+        whole = self.linears()[0]
+        rows = range(whole.operand.shape[0])
+        if self.cut_at_once:  # gate and up are separated before the experts are
+            blocks = [slice(block.start, block.stop, block.step) for block in _blocks(rows[whole.rows], count)]
+        else:
+            blocks = [self._rows_among(block) for block in _blocks(rows, count)]
+        return [dataclasses.replace(whole, rows=block) for block in blocks]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,6 +108,7 @@ class Core:
     hidden: ir.Value  # the activation's result
     output: ir.Value
     nodes: tuple[ir.Node, ...]  # from the first products to the output
+    terms: tuple[Term, ...] = ()  # routing weights that multiply the activation's result
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -98,13 +124,47 @@ class Core:
     def first_products(self) -> list[Product]:
         return [product for product in self.products if product not in self.down.products]
 
-    def experts(self) -> list[Expert]:
-        ups, downs = self.up.linears(), self.down.linears()
-        gates = [None] * len(ups) if self.gate is None else self.gate.linears()
-        if not len(gates) == len(ups) == len(downs):
-            node = self.down.products[0].node
-            raise Mismatch("its experts share some of their matrices", "give each expert its own matrices", node)
-        return [Expert(gate, up, down) for gate, up, down in zip(gates, ups, downs, strict=True)]
+    @property
+    def feature_cuts(self) -> list[ir.Node]:
+        """The nodes that separate gate from up."""
+        return [node for projection in self.projections for node in projection.cuts]
+
+    @property
+    def sums_experts(self) -> bool:
+        """Whether its last product adds the experts up as well: one wide Linear, or an Einsum that drops their axis."""
+        product = self.down.products[0]
+        if not self.terms or product.selector is not None:
+            return False
+        if len(self.down.matrices) == 1:
+            return all(weighting_of(term).covers_every_expert for term in self.terms)
+        if product.node.op_type != "Einsum":
+            return False
+        _, letters, result = product.subscripts
+        return len(set(letters) - set(result)) > 1
+
+    def experts(self, classes: int | None = None) -> list[Expert]:
+        """`classes` says how many experts a wide Linear holds."""
+        downs = self.down.linears(biased=not self.sums_experts)
+        if len(downs) == 1 and classes and self.sums_experts:
+            blocks = _blocks(range(downs[0].shape[1]), classes)
+            downs = [dataclasses.replace(downs[0], columns=slice(block.start, block.stop)) for block in blocks]
+        firsts = []
+        for projection in self.projections[:-1]:
+            linears = projection.linears()
+            if len(linears) == 1 < len(downs) and linears[0].shape[0] == len(downs) * downs[0].shape[1]:
+                linears = projection.row_blocks(len(downs))
+            if len(linears) != len(downs):
+                node = self.down.products[0].node
+                raise Mismatch("its experts share some of their matrices", "give each expert its own matrices", node)
+            firsts.append(linears)
+        if self.gate is None:
+            return [Expert(None, up, down) for up, down in zip(*firsts, downs, strict=True)]
+        return [Expert(gate, up, down) for gate, up, down in zip(*firsts, downs, strict=True)]
+
+
+def _blocks(rows: range, count: int) -> list[range]:
+    size = len(rows) // count
+    return [rows[index * size : (index + 1) * size] for index in range(count)]
 
 
 def _half(value: ir.Value) -> tuple[slice | int, list[ir.Node]] | None:
@@ -151,12 +211,16 @@ def _joined_products(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[
 
 
 def _first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
-    value, rows = through_moves(feed.value, seen), None
-    half = _half(value)
+    value = feed.value
+    rows: slice | int | None = feed.rows
+    cuts: list[ir.Node] = []
+    half = _half(through_moves(value, seen)) if rows is None else None
     if half is not None:
-        rows, nodes = half
-        seen += nodes
-        value = through_moves(operand(nodes[-1], 0), seen)
+        rows, cuts = half
+        seen += cuts
+        value = operand(cuts[-1], 0)
+    cut_at_once = rows is not None and product_of(_before_bias(value)) is not None
+    value = through_moves(value, seen)
     if feed.fused_into is not None and feed.fused_into is not value.producer():
         bias = _bias_of(feed.fused_into)
         if rows is not None or bias is None:
@@ -169,7 +233,7 @@ def _first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
     products = _joined_products(value, feed, seen)
     if not products:
         return None
-    return Projection(products, bias, rows)
+    return Projection(products, bias, rows, tuple(cuts), cut_at_once)
 
 
 def _data_inputs(node: ir.Node) -> list[ir.Value]:
@@ -249,6 +313,28 @@ def _last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection,
     return Projection(products, bias), hidden, output
 
 
+def _before_bias(value: ir.Value) -> ir.Value:
+    bias = _bias_of(maker(value, "Add"))
+    return value if bias is None else operand(bias.node, 1 - bias.slot)
+
+
+def _weighted_front(hidden: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, Term] | None:
+    """Mul(activation, routing weight) -> the two"""
+    node = maker(hidden, "Mul")
+    if node is None:
+        return None
+    for data, weight in (operands(node), operands(node)[::-1]):
+        spread = weight.producer()
+        if spread is None or not (only_moves(spread) or weighting_of(Term(weight)).masks):
+            continue
+        moves = [node]
+        activated = through_moves(data, moves)
+        if _front(activated):
+            seen += moves
+            return activated, Term(weight)
+    return None
+
+
 def core_ending_in(product: Product) -> Core | None:
     """The core whose last projection starts with this product."""
     if product.node.op_type == "FusedGemm":
@@ -258,10 +344,14 @@ def core_ending_in(product: Product) -> Core | None:
     if last is None:
         return None
     down, hidden, output = last
+    terms: tuple[Term, ...] = ()
+    weighted = None if _front(hidden) else _weighted_front(hidden, seen)
+    if weighted is not None:
+        hidden, terms = weighted[0], (weighted[1],)
     front = _front(hidden)
     if front is not None:
         gate, up, activation, nodes = front
-        return Core(gate, up, down, activation, hidden, output, (*nodes, *seen))
+        return Core(gate, up, down, activation, hidden, output, (*nodes, *seen), terms)
     before, _ = upstream(hidden)
     if not before:
         return None

@@ -6,43 +6,93 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operand, operands
-from onnx_qmoe.rules.graph.plumbing import index_origins, keeps_order, only_moves
+from onnx_qmoe.rules.graph.constants import filling
+from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operands
+from onnx_qmoe.rules.graph.plumbing import is_no_op, keeps_order, only_moves, row_origins, selection_of, skip
+from onnx_qmoe.rules.graph.products import product_of
 from onnx_qmoe.rules.graph.shapes import dtype_of, width
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.masks import mask_of
+from onnx_qmoe.rules.moe.places import places_behind
+from onnx_qmoe.rules.moe.routing import Term
+from onnx_qmoe.rules.moe.weighting import weighting_of
 
 
 class Dispatch(NamedTuple):
     x: ir.Value
     nodes: tuple[ir.Node, ...]
-    origins: tuple[ir.Node, ...]  # the sorts and NonZeros that choose the rows
-    factors: tuple[ir.Value, ...]  # routing weights that scale the input
+    origins: tuple[ir.Node, ...]  # the sorts, NonZeros and Compresses that choose the rows
+    terms: tuple[Term, ...]  # masks and routing weights that multiply the input
+    places: ir.Value | None  # a one-hot [.., E, capacity] tensor that puts the tokens into the experts' buffers
+
+    @property
+    def selections(self) -> tuple[Term, ...]:
+        """The masks that choose the rows."""
+        return tuple(Term(selection_of(node), "nonzero") for node in self.origins if node.op_type != "TopK")
+
+
+class _Step(NamedTuple):
+    source: ir.Value
+    routes: bool = True  # False for a move, which is dispatch only if something before it repeats or picks rows
+    origins: tuple[ir.Node, ...] = ()
+    term: Term | None = None
+    places: ir.Value | None = None
 
 
 @memoized
 def dispatch_of(value: ir.Value) -> Dispatch:
     nodes: list[ir.Node] = []
-    origins: list[ir.Node] = []
-    factors: list[ir.Value] = []
+    steps: list[_Step] = []
     x, kept = value, 0
-    # Splits and transposes belong to the dispatch only if something before them repeats or picks rows.
-    while (node := value.producer()) is not None and node.inputs:
-        op, source, is_dispatch = op_of(node), operand(node, 0), True
-        if op in GATHERS and (found := index_origins(operand(node, 1))) is not None and not is_static(source):
-            origins += found
-        elif op == "Mul" and (weights := [side for side in operands(node) if mask_of(side)]):
-            factors.append(weights[0])
-            source = operand(node, int(weights[0] is source))
-        elif only_moves(node) or op in CUTS:
-            is_dispatch = op in ("Expand", "Tile") or (x is value and keeps_order(node) and _same_rows(source, value))
-        else:
+    while node := value.producer():
+        step = _step_back(node)
+        if step is None:
             break
         nodes.append(node)
-        value = source
-        if is_dispatch:
-            x, kept = value, len(nodes)
-    return Dispatch(x, tuple(nodes[:kept]), tuple(dict.fromkeys(origins)), tuple(factors))
+        steps.append(step)
+        if step.routes or (x is value and keeps_order(node) and _same_rows(step.source, value)):
+            x, kept = step.source, len(nodes)
+        value = step.source
+    origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
+    terms = tuple(step.term for step in steps if step.term is not None)
+    places = next((step.places for step in steps if step.places is not None), None)
+    return Dispatch(x, tuple(nodes[:kept]), origins, terms, places)
+
+
+def _step_back(node: ir.Node) -> _Step | None:
+    op, inputs = op_of(node), operands(node)
+    if op in GATHERS:
+        origins = row_origins(node)
+        if origins is None or is_static(inputs[0]):
+            return None
+        return _Step(inputs[0], origins=origins)
+    if op in CUTS or only_moves(node):
+        return _Step(inputs[0], routes=op in ("Expand", "Tile"))
+    if op == "Where" and filling(inputs[2]) == 0:
+        return _masked(inputs[1], Term(inputs[0], "nonzero"))
+    if op == "Where" and filling(inputs[1]) == 0:
+        return _masked(inputs[2], Term(inputs[0], "zero"))
+    if len(inputs) != 2:
+        return None
+    if op == "Mul":
+        return _masked(inputs[0], Term(inputs[1])) or _masked(inputs[1], Term(inputs[0]))
+    if op in ("Einsum", "MatMul") and not product_of(node.outputs[0]):
+        return _placed(inputs[0], inputs[1]) or _placed(inputs[1], inputs[0])
+    return None
+
+
+def _masked(source: ir.Value, term: Term) -> _Step | None:
+    if width(through_expands(term.value)) not in (None, 1) or not weighting_of(term).masks:
+        return None
+    return _Step(source, term=term)
+
+
+def through_expands(value: ir.Value) -> ir.Value:
+    return skip(lambda node: op_of(node) == "Expand" or is_no_op(node), value, [])
+
+
+def _placed(source: ir.Value, factor: ir.Value) -> _Step | None:
+    places = places_behind(factor)
+    return None if places is None else _Step(source, places=places)
 
 
 def _same_rows(source: ir.Value, value: ir.Value) -> bool:

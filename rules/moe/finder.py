@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import Memos, nodes_of, op_of, operands, readers, remembering
 from onnx_qmoe.rules.graph.plumbing import is_sort
 from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
 from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.assembly import Member, anchors_of, decomposed_layer, fused_layer
-from onnx_qmoe.rules.moe.combine import first_steps
+from onnx_qmoe.rules.moe.assembly import anchors_of, decomposed_layer, fused_layer
+from onnx_qmoe.rules.moe.causes import cause_of, unknown_cause
+from onnx_qmoe.rules.moe.combine import FusedSum, first_steps
 from onnx_qmoe.rules.moe.cores import Core, core_ending_in, upstream
 from onnx_qmoe.rules.moe.dispatch import Dispatch, dispatch_of
 from onnx_qmoe.rules.moe.forms import RULES
 from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
-from onnx_qmoe.rules.moe.layer import Finding, Refusal, RoutedAttention
+from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal, RoutedAttention
+from onnx_qmoe.rules.moe.lookalikes import Lookalike, lookalikes
+from onnx_qmoe.rules.moe.roster import Member
+from onnx_qmoe.rules.moe.routers import router_nodes
+from onnx_qmoe.rules.moe.unfusing import unfuse_sum
 
 _UNKNOWN_EXPERTS = Mismatch(
     "these weights are routed like experts, but do not form a product, an activation and a product",
@@ -29,16 +34,155 @@ _UNKNOWN_EXPERTS = Mismatch(
 )
 
 
+class _Failure(NamedTuple):
+    """Products that look like experts, and why they are no layer."""
+
+    mismatch: Mismatch
+    products: list[Product]
+
+
 def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
-    """Every finding, in the order in which the model runs. The nodes must be sorted."""
+    """Every finding, in the order in which the model runs. The nodes must be sorted.
+
+    The graph stays as it is, unless the last addition of a layer has to be taken out of a fused node.
+    """
     with remembering(memos):
-        nodes = nodes_of(model.graph)
-        ops = list(zip(map(op_of, nodes), nodes, strict=True))
-        findings = [_fused(node) for op, node in ops if op == "com.microsoft.MoE"]
-        products = [product_of(node.outputs[0]) for op, node in ops if op in PRODUCTS and node.outputs]
-        findings += _decomposed(list(filter(None, products)), any(op == "TopK" and is_sort(node) for op, node in ops))
-        order = {node: position for position, node in enumerate(nodes)}
+        search = _Search(model)
+        if not search.fused_sums:
+            return search.findings()
+        for node in search.fused_sums:
+            unfuse_sum(node)
+    if memos is not None:
+        memos.clear()
+    return find(model, memos)
+
+
+class _Search:
+    def __init__(self, model: ir.Model) -> None:
+        self._nodes = nodes_of(model.graph)
+        self._by_op: dict[str, list[ir.Node]] = defaultdict(list)
+        self._products: list[Product] = []
+        for node in self._nodes:
+            op = op_of(node)
+            self._by_op[op].append(node)
+            product = product_of(node.outputs[0]) if op in PRODUCTS else None
+            if product is not None:
+                self._products.append(product)
+        self._layers: list[MoeLayer] = []
+        self._failures: list[_Failure] = []
+        self._unclaimed: dict[ir.Value, dict[Core, list[Miss]]] = defaultdict(dict)
+        self._claimed: dict[ir.Value, list[Product]] = defaultdict(list)  # by their input
+        self.fused_sums: list[ir.Node] = []
+        for x, members in self._groups():
+            self._assemble(x, members)
+
+    def _groups(self) -> Iterator[tuple[ir.Value, list[Member]]]:
+        """The cores that share an input and a router."""
+        groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
+        cores = list(filter(None, map(core_ending_in, self._products)))
+        first = {product for core in cores if core.activation for product in core.first_products}
+        for core in cores:
+            if core.activation is None and core.down.products[0] in first:
+                continue
+            dispatch = dispatch_of(core.up.products[0].data)
+            claim = _claim(core, dispatch)
+            if isinstance(claim, Claim):
+                groups[dispatch.x, claim.choice, core.output.graph].append(Member(core, dispatch, claim))
+            elif core.activation or core.down.products[0].is_stack:
+                self._unclaimed[dispatch.x][core] = claim
+        for (x, _, _), members in groups.items():
+            if not members[0].claim.soft or _has_a_core_for_each_weight(members):
+                yield x, members
+            else:
+                miss = Miss("their weights are not one for each of them")
+                self._unclaimed[x] |= {member.core: [miss] for member in members if member.core.activation}
+
+    def _assemble(self, x: ir.Value, members: list[Member]) -> None:
+        products = [product for member in members for product in member.core.products]
+        self._claimed[x] += products
+        try:
+            self._layers.append(decomposed_layer(x, members))
+        except Mismatch as mismatch:
+            self._failures.append(_Failure(mismatch, products))
+        except FusedSum as fused:
+            self.fused_sums.append(fused.node)
+
+    def findings(self) -> list[Finding]:
+        taken = {product for products in self._claimed.values() for product in products}
+        for x, misses in self._unclaimed.items():
+            cores = _suspects(list(misses), beside_a_layer=x in self._claimed)
+            if cores:
+                products = [product for core in cores for product in core.products]
+                self._failures.append(_Failure(_unknown_routing(misses[cores[0]]), products))
+                taken.update(products)
+        findings: list[Finding] = [*self._layers, *map(_fused, self._by_op["com.microsoft.MoE"])]
+        left = [product for product in self._products if product not in taken]
+        attention = []
+        for group in _routed_products(left, any(map(is_sort, self._by_op["TopK"]))):
+            if any(upstream(product.data)[1] for product in group):
+                attention += group
+                findings.append(RoutedAttention(**identify(anchors_of(group), group[-1].node)))
+            else:
+                self._failures.append(_Failure(_UNKNOWN_EXPERTS, group))
+        findings += self._refusals({product.node for product in attention})
+        order = {node: position for position, node in enumerate(self._nodes)}
         return sorted(findings, key=lambda finding: order[finding.node])
+
+    def _refusals(self, attention: set[ir.Node]) -> Iterator[Refusal]:
+        """One for each router that no layer explains, and one for each other failure."""
+        explained = set(
+            router_nodes(value for layer in self._layers for value in (layer.routing.choice, *layer.routing.values))
+        )
+        choosers = [node for op in ("TopK", "ArgMax", "Softmax") for node in self._by_op[op] if node not in explained]
+        spoken_for = attention.union(*(layer.region.products for layer in self._layers if layer.region))
+        spoken_for.update(self._by_op["com.microsoft.MoE"], self._by_op["com.microsoft.QMoE"])
+        failures = self._failures
+        for found in lookalikes(self._nodes, [node for node in choosers if not is_sort(node)]):
+            if not spoken_for.isdisjoint(found.nodes):
+                continue
+            spoken_for.update(found.weights)
+            own = [each for each in failures if any(product.node in found.weights for product in each.products)]
+            failures = [each for each in failures if each not in own]
+            yield _refusal_of(found, own)
+        for mismatch, products in failures:
+            yield _refusal(mismatch, anchors_of(products), products[-1].node)
+
+
+def _claim(core: Core, dispatch: Dispatch) -> Claim | list[Miss]:
+    """What the first form that matches says, or why none does."""
+    misses = []
+    for rule in RULES:
+        try:
+            answer = rule(core, dispatch)
+        except Mismatch as mismatch:
+            answer = Miss(mismatch.reason, near=True)
+        if isinstance(answer, Claim):
+            return answer
+        misses.append(answer)
+    return misses
+
+
+def _has_a_core_for_each_weight(members: Sequence[Member]) -> bool:
+    """Whether soft weights are a router's, rather than the gates of one MLP."""
+    core, _, claim = members[0]
+    if claim.expert is None:
+        return core.down.products[0].is_stack or bool(core.terms) or len(core.down.products) > 1
+    return len(members) > 1 and (claim.classes or 0) - 1 <= len(members)
+
+
+def _unknown_routing(misses: Sequence[Miss]) -> Mismatch:
+    nearest = next((miss for miss in misses if miss.near), misses[-1])
+    return Mismatch(
+        f"these look like experts, but nothing shows that each token uses a fixed top k of them: {nearest.reason}",
+        f"QMoE cannot express expert-choice routing, or slots that mix tokens; {LEAVE_IN_FLOAT}",
+    )
+
+
+def _refusal_of(found: Lookalike, failures: Sequence[_Failure]) -> Refusal:
+    cause, last = cause_of(found), list(found.weights)[-1]
+    if cause is None and len(failures) == 1:
+        return _refusal(failures[0].mismatch, anchors_of(failures[0].products), last)
+    return _refusal(cause or unknown_cause(found), found.weights.values(), last)
 
 
 def _refusal(mismatch: Mismatch, anchors: Iterable[ir.Value], node: ir.Node) -> Refusal:
@@ -53,73 +197,16 @@ def _fused(node: ir.Node) -> Finding:
         return _refusal(mismatch, filter(is_static, operands(node)[2:]), node)
 
 
-def _claim(core: Core, dispatch: Dispatch) -> Claim | list[Miss]:
-    """What the first form that matches says, or why none does."""
-    misses = []
-    for rule in RULES:
-        answer = rule(core, dispatch)
-        if isinstance(answer, Claim):
-            return answer
-        misses.append(answer)
-    return misses
-
-
-def _unknown_routing(misses: Iterable[Miss]) -> Mismatch:
-    reasons = "; ".join(miss.reason for miss in misses)
-    return Mismatch(
-        f"these look like experts, but nothing shows that each token uses a fixed top k of them: {reasons}",
-        "QMoE cannot express expert-choice, threshold or soft routing; leave the layer in float with --exclude",
-    )
-
-
-def _decomposed(products: Sequence[Product], reorders_rows: bool) -> Iterator[Finding]:
-    groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
-    unclaimed: dict[ir.Value, list[Core]] = defaultdict(list)
-    misses: dict[Core, list[Miss]] = {}
-    cores = list(filter(None, map(core_ending_in, products)))
-    first = {product for core in cores if core.activation for product in core.first_products}
-    for core in cores:
-        if core.activation is None and core.down.products[0] in first:
-            continue
-        dispatch = dispatch_of(core.up.products[0].data)
-        claim = _claim(core, dispatch)
-        if isinstance(claim, Claim):
-            groups[dispatch.x, claim.choice, core.output.graph].append(Member(core, claim))
-        elif core.activation or _is_stack(core.down.products[0]):
-            unclaimed[dispatch.x].append(core)
-            misses[core] = claim
-
-    taken: set[Product] = set()
-    for (x, _, _), members in groups.items():
-        cores = [member.core for member in members]
-        taken.update(product for core in cores for product in core.products)
-        try:
-            yield decomposed_layer(x, members)
-        except Mismatch as mismatch:
-            yield _refusal(mismatch, anchors_of(cores), cores[-1].down.products[-1].node)
-    claimed_inputs = {x for x, _, _ in groups}
-    for x, candidates in unclaimed.items():
-        cores = _suspects(candidates, beside_a_layer=x in claimed_inputs)
-        if cores:
-            taken.update(product for core in cores for product in core.products)
-            yield _refusal(_unknown_routing(misses[cores[0]]), anchors_of(cores), cores[-1].down.products[-1].node)
-    yield from _routed_products([product for product in products if product not in taken], reorders_rows)
-
-
-def _is_stack(product: Product) -> bool:
-    shape = dims(product.weights.anchor) or ()
-    return len(shape) > 2 and any(size != 1 for size in shape[:-2])
-
-
 def _suspects(cores: list[Core], beside_a_layer: bool) -> list[Core]:
     """Of the unclaimed cores on one input, those that look like experts rather than plain or shared MLPs."""
-    stacks = [core for core in cores if _is_stack(core.down.products[0]) and _is_stack(core.up.products[0])]
+    stacks = [core for core in cores if core.down.products[0].is_stack and core.up.products[0].is_stack]
     if stacks:
         return stacks
     weighted = [
         core
         for core in cores
-        if dispatch_of(core.up.products[0].data).origins or not all(map(is_static, first_steps(core.output)[0]))
+        if dispatch_of(core.up.products[0].data).origins
+        or not all(map(is_static, (term.value for term in first_steps(core.output).terms)))
     ]
     if len(weighted) < 2 + beside_a_layer:  # beside a layer, two gated MLPs are its shared experts
         return []
@@ -138,23 +225,16 @@ def _joined_with_its_like(product: Product) -> ir.Node | None:
     return None
 
 
-def _routed_products(products: Sequence[Product], reorders_rows: bool) -> Iterator[Finding]:
+def _routed_products(products: Sequence[Product], reorders_rows: bool) -> Iterator[list[Product]]:
     """Leftover products whose rows or matrices are chosen at run time, grouped by what chooses them."""
     groups: dict[object, list[Product]] = defaultdict(list)
     for product in products:
         dispatch = dispatch_of(product.data)
-        if product.weights.selector is not None and _is_stack(product):
-            groups[product.weights.selector].append(product)
+        if product.selector is not None and product.is_stack:
+            groups[product.selector].append(product)
         elif dispatch.origins:
             origin = dispatch.origins[0]
             groups[dispatch.x if origin.op_type == "NonZero" else origin].append(product)
         elif reorders_rows and (joined := _joined_with_its_like(product)):
             groups[joined].append(product)
-    for group in groups.values():
-        anchors, node = [product.weights.anchor for product in group], group[-1].node
-        if len(group) == 1 and not _is_stack(group[0]):
-            continue
-        if any(upstream(product.data)[1] for product in group):
-            yield RoutedAttention(**identify(anchors, node))
-        else:
-            yield _refusal(_UNKNOWN_EXPERTS, anchors, node)
+    return (group for group in groups.values() if len(group) > 1 or group[0].is_stack)

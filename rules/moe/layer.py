@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Hashable
 from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.region import Region
+from onnx_qmoe.rules.moe.routing import Routing
 
 Function: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "identity"]
-ChoiceKind: TypeAlias = Literal["ids", "mask", "logits"]
 
 _GATED_NAMES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
@@ -44,24 +45,41 @@ class Activation:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Linear:
-    """One projection of one expert: some rows of an operand that the graph multiplies by."""
+    """One projection of one expert: some part of an operand that the graph multiplies by."""
 
     operand: Weight  # [N, K]
     operand_bias: Weight | None = None  # [N]
     rows: slice = dataclasses.field(default_factory=lambda: slice(None))
+    columns: slice | None = None  # where one wide operand holds every expert side by side
+    gain: float = 1.0  # on the matrix
+    bias_gain: float = 1.0
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, columns = self.operand.shape
+        if self.columns is not None:
+            columns = len(range(columns)[self.columns])
         return len(range(rows)[self.rows]), columns
 
     @property
     def matrix(self) -> Weight:
-        return self.operand.taken(0, self.rows)
+        matrix = self.operand.taken(0, self.rows)
+        if self.columns is not None:
+            matrix = matrix.taken(1, self.columns)
+        return matrix if self.gain == 1 else matrix.times(self.gain)
 
     @property
     def bias(self) -> Weight | None:
-        return self.operand_bias and self.operand_bias.taken(0, self.rows)
+        if self.operand_bias is None:
+            return None
+        bias = self.operand_bias.taken(0, self.rows)
+        return bias if self.bias_gain == 1 else bias.times(self.bias_gain)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the same numbers."""
+        bias = self.operand_bias and self.operand_bias.key
+        return self.operand.key, bias, str(self.rows), str(self.columns), self.gain
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -74,28 +92,9 @@ class Expert:
     def linears(self) -> tuple[Linear, ...]:
         return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
 
-
-@dataclasses.dataclass(frozen=True)
-class Routing:
-    """Which experts each token uses, and with what weight.
-
-    `choice` holds expert ids [.., k]; or a mask [.., E] with at most k non-zeros a row; or logits
-    [.., E], of which the top k are taken and weighted by their softmax.
-    """
-
-    kind: ChoiceKind
-    choice: ir.Value
-    k: int
-    weights: ir.Value | None = None  # never negative; None means 1
-    by_expert: bool = False  # weights are [.., E], not [.., k]
-    scales_input: bool = False  # the weight multiplies the expert's input instead of its output
-    distinct: bool = True  # no token lists an expert twice
-    stray_ids: tuple[int, ...] = ()  # of -1 and E, those that an id might be
-    normalized: bool = False  # each token's weights sum to `gain`
-    gain: float = 1.0
-    shares: ir.Value | None = None  # the weights before they were normalised or scaled
-    scores: ir.Value | None = None  # some [.., E] tensor, for its shape
-    logits: ir.Value | None = None  # if the weights are proportional to the softmax of the top k of these
+    @property
+    def key(self) -> Hashable:
+        return tuple(linear.key for linear in self.linears)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,6 +119,7 @@ class MoeLayer(Finding):
     activation: Activation
     dtype: ir.DataType  # what the experts compute in
     addends: tuple[ir.Value, ...] = ()  # terms in the same sum, such as a shared expert
+    notes: tuple[str, ...] = ()  # what the user should know about how it was read
     region: Region | None = None  # what is left to prove; None if the rule accounted for everything
 
     @property

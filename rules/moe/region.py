@@ -1,44 +1,47 @@
-"""The nodes that a rewrite replaces, and the check that the rules have accounted for them.
-
-Values that carry x or the mixing weights may pass only through nodes that a rule has named: products,
-the activation, and moves and sums that are linear. All other nodes must compute indices or shapes.
-So what is left for the proof to test is wiring, which random inputs do test.
-"""
+"""The nodes that a rewrite replaces, with the values that enter them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, filling, stored
-from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.constants import constant, fixed_tensor, is_overridable, overridden
+from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import MEASURES, contents_read, describe, op_of, operand
 from onnx_qmoe.rules.graph.plumbing import INDEX_OPS
 from onnx_qmoe.rules.graph.products import Operand, Product
 from onnx_qmoe.rules.graph.shapes import Dims, dims, dtype_of
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.combine import KEEP_INSIDE, used_elsewhere
+from onnx_qmoe.rules.moe.combine import used_elsewhere
 
 _LONGEST_DETOUR = 12  # nodes between the region and a Shape of one of its values
+
+
+class Input(NamedTuple):
+    """What a value that enters a region holds, which says what a probe may put there."""
+
+    role: Literal["x", "addend", "ids", "scores", "weights", "sparse weights", "inverted mask"]
+    tail: tuple[int, ...]  # its axes after the tokens'
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
     nodes: tuple[ir.Node, ...]  # in an order that depends on the wiring alone
-    inputs: tuple[ir.Value, ...]  # x first
+    inputs: Mapping[ir.Value, Input]  # x first
     measured: tuple[ir.Value, ...]  # outside values of which only the shape is used
+    kept: Collection[ir.Node]  # those of the nodes that compute the weights, and stay in the graph
     products: Mapping[ir.Node, Product]
     operands: Mapping[tuple[ir.Node, int], Operand]  # the weights and biases, by the input that they feed
-    feature_cuts: Collection[ir.Node]  # the nodes that separate gate from up
     dims: Mapping[ir.Value, Dims | None]  # of the inputs and the measured values
     dtypes: Mapping[ir.Value, ir.DataType | None]
 
 
 def is_literal(value: ir.Value) -> bool:
     """Whether the miniature holds the value as a constant."""
-    return stored(value) is not None or (constant(value) is not None and op_of(value.producer()) != "CastLike")
+    return fixed_tensor(value) is not None or (constant(value) is not None and op_of(value.producer()) != "CastLike")
 
 
 class _Walk:
@@ -78,8 +81,7 @@ class _Walk:
             if node in self.nodes:
                 continue
             if node is None or not (node in named or op_of(node) in INDEX_OPS):
-                what = describe(node) if node else f"the input '{value.name}'"
-                raise Mismatch(f"{what} takes part in it, besides the router and the experts", KEEP_INSIDE, node)
+                raise _stranger(value, node)
             if expanded:
                 self.nodes[node] = None
                 continue
@@ -91,53 +93,50 @@ class _Walk:
 
 
 def region_of(
-    y: ir.Value,
-    inputs: list[ir.Value],
-    carriers: list[ir.Value],
+    ends: Sequence[ir.Value],
+    inputs: Mapping[ir.Value, Input],
     named: set[ir.Node],
+    kept: set[ir.Node],
     products: Mapping[ir.Node, Product],
     fed: Mapping[tuple[ir.Node, int], Operand],
-    feature_cuts: Collection[ir.Node],
 ) -> Region:
-    """`carriers` are the inputs that hold real numbers; `named` are the nodes that the rules account for."""
-    walk = _Walk(inputs, fed)
-    walk.collect(y, named)
-    carrying = set(carriers)
-    inner: set[ir.Value] = set()
+    """From y, which is the first of the `ends`, back to the inputs. The rules account for the `named`."""
+    walk, known = _Walk(inputs, fed), named | kept
+    for end in ends:
+        if end not in inputs and not is_literal(end):
+            walk.collect(end, known)
+    inner: dict[ir.Value | None, None] = {}
     for node in walk.nodes:
-        contents = contents_read(node)
-        if node in products or not inner.isdisjoint(contents):
-            inner.update(node.outputs)
-        if node.op_type not in MEASURES and not carrying.isdisjoint(contents):
-            if node not in named and not _tests_for_zero(node):
-                raise Mismatch(f"{describe(node)} is not part of any expert's computation", KEEP_INSIDE, node)
-            if dtype_of(node.outputs[0]) != ir.DataType.BOOL and node.op_type != "NonZero":
-                carrying.update(node.outputs)
-    _check_nothing_leaks([value for node in walk.nodes for value in node.outputs if value in inner], y, walk.nodes)
-    outside = [*walk.inputs, *walk.measured]
+        if node in products or not inner.keys().isdisjoint(contents_read(node)):
+            inner.update(dict.fromkeys(node.outputs))
+    _check_nothing_leaks(filter(None, inner), ends[0], walk.nodes)
+    outside = [*inputs, *walk.measured]
     return Region(
         tuple(walk.nodes),
-        tuple(walk.inputs),
+        inputs,
         tuple(walk.measured),
+        kept,
         products,
         fed,
-        feature_cuts,
         {value: dims(value) for value in outside},
         {value: dtype_of(value) for value in outside},
     )
 
 
-def _tests_for_zero(node: ir.Node) -> bool:
-    return node.op_type == "NonZero" or (node.op_type == "Greater" and filling(node.inputs[1]) == 0)
+def _stranger(value: ir.Value, node: ir.Node | None) -> Mismatch:
+    if is_overridable(value):
+        return overridden(value)
+    what = describe(node) if node else f"the input '{value.name}'"
+    return Mismatch(f"{what} takes part in it, besides the router and the experts", KEEP_INSIDE, node)
 
 
-def _check_nothing_leaks(inner: list[ir.Value], y: ir.Value, nodes: Collection[ir.Node]) -> None:
+def _check_nothing_leaks(inner: Iterable[ir.Value], y: ir.Value, nodes: Collection[ir.Node]) -> None:
     for value in inner:
         if value is y:
             continue
         if value.is_graph_output():
             raise used_elsewhere(value, None)
-        for user in value.consumers():
+        for user, _ in value.uses():
             if user not in nodes and _matters(user):
                 raise used_elsewhere(value, user)
 

@@ -4,19 +4,42 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import bounds
-from onnx_qmoe.rules.graph.constants import axes_of, filling, integer, scalar
+from onnx_qmoe.rules.graph.constants import axes_of, constant, is_overridable, overridden, scalar
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, axis_of, maker, op_of, operand, operands
+from onnx_qmoe.rules.graph.nodes import (
+    MEASURES,
+    attribute,
+    axis_of,
+    contents_read,
+    data_inputs,
+    describe,
+    maker,
+    op_of,
+    op_set,
+    operand,
+    operands,
+)
 from onnx_qmoe.rules.graph.patterns import Piece
-from onnx_qmoe.rules.graph.plumbing import keeps_order, skip, through_no_ops
-from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, width
-from onnx_qmoe.rules.moe.layer import ChoiceKind, Routing
-from onnx_qmoe.rules.moe.sparsity import most_nonzeros
+from onnx_qmoe.rules.graph.plumbing import (
+    INDEX_OPS,
+    is_sort,
+    keeps_order,
+    only_moves,
+    picked_index,
+    skip,
+    through_no_ops,
+)
+from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, size_along, width
+from onnx_qmoe.rules.moe.ids import are_distinct, id_bounds, over_last_axis
+from onnx_qmoe.rules.moe.region import is_literal
+from onnx_qmoe.rules.moe.routing import Routing
 
 
 class _Normalized(Piece):
@@ -35,50 +58,8 @@ class _Normalized(Piece):
 
 
 _NORMALIZED = _Normalized()
-
-
-def _over_last_axis(value: ir.Value, *ops: str) -> ir.Node | None:
-    node = maker(through_no_ops(value, []), *ops)
-    if node is None or not is_last_axis(axis_of(node), operand(node, 0)):
-        return None
-    return node
-
-
-def _before_reshapes(value: ir.Value) -> ir.Value:
-    return skip(keeps_order, value, [])
-
-
-def _slots(ids: ir.Value) -> int | None:
-    """How many experts each token lists."""
-    node = _over_last_axis(ids, "TopK", "ArgMax")
-    if node is None:
-        return width(ids)
-    if node.op_type == "ArgMax":
-        return 1
-    return integer(operand(node, 1))
-
-
-def _struck_out(scores: ir.Value) -> set[ir.Value]:
-    """The ids whose scores were set to minus infinity."""
-    struck = set()
-    scatter = maker(scores, "ScatterElements")
-    while scatter is not None and (filling(scatter.inputs[2]) or 0) <= -1e4:
-        struck.add(_before_reshapes(operand(scatter, 1)))
-        scatter = maker(operand(scatter, 0), "ScatterElements")
-    return struck
-
-
-def _are_distinct(ids: ir.Value) -> bool:
-    """Ids from one TopK, or from a sparse mixer: each further pick is made with the earlier ones struck out."""
-    joined = maker(ids, "Concat")
-    if joined is None:
-        return _over_last_axis(ids, "TopK") is not None
-    picks = [_before_reshapes(part) for part in operands(joined)]
-    for index, pick in enumerate(picks):
-        node = _over_last_axis(pick, "ArgMax", "TopK")
-        if node is None or not _struck_out(operand(node, 0)).issuperset(picks[:index]):
-            return False
-    return True
+_ROUTER_OPS = INDEX_OPS | op_set("ArgMax Softmax Sigmoid Exp Log Sqrt Pow Reciprocal Einsum ReduceMean Hardmax Relu")
+_LONGEST_ROUTER = 100  # nodes in a row
 
 
 def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
@@ -93,14 +74,14 @@ def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
     normalized = _NORMALIZED.match(weights)
     if normalized:
         return through_no_ops(normalized["shares"], []), 1.0
-    if _over_last_axis(weights, "Softmax"):
+    if over_last_axis(weights, "Softmax"):
         return weights, 1.0
     return weights, None
 
 
 def _softmax_logits(top: ir.Node, shares: ir.Value) -> ir.Value | None:
     """The logits, if the shares are proportional to the softmax of their top k."""
-    after, before = _over_last_axis(shares, "Softmax"), _over_last_axis(operand(top, 0), "Softmax")
+    after, before = over_last_axis(shares, "Softmax"), over_last_axis(operand(top, 0), "Softmax")
     if after is not None and through_no_ops(operand(after, 0), []) is top.outputs[0]:
         return _unwidened(operand(top, 0))
     if before is not None and shares is top.outputs[0]:
@@ -117,53 +98,103 @@ def _unwidened(logits: ir.Value) -> ir.Value:
     return skip(_widens, logits, [])
 
 
-def router_width(choice: ir.Value, kind: ChoiceKind) -> int | None:
-    """How many experts the router chooses from."""
-    if kind == "mask":
-        return width(choice)
-    joined = maker(choice, "Concat")
-    if joined is not None:
-        choice = operand(joined, 0)
-    node = _over_last_axis(_before_reshapes(choice), "TopK", "ArgMax")
-    if node is None:
-        return None
-    return width(operand(node, 0))
+def router_nodes(values: Iterable[ir.Value]) -> list[ir.Node]:
+    """What computes these values, back to the nearest products with weights."""
+    found: dict[ir.Node, None] = {}
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in found:
+            continue
+        found[node] = None
+        if op_of(node) in _ROUTER_OPS - MEASURES and not product_of(value):
+            pending += operands(node)
+    return list(found)
 
 
-def routing_of(
-    choice: ir.Value, kind: ChoiceKind, weights: ir.Value | None, experts: int, scales_input: bool
-) -> Routing:
-    node = choice.producer()
-    k = most_nonzeros(choice) if kind == "mask" else _slots(choice)
-    if not k or k > experts:
-        reason = (
-            f"a token can list {k} of its {experts} experts" if k else "the number of experts a token uses is not fixed"
-        )
-        raise Mismatch(reason, "export with a constant top-k over the experts", node)
-    if weights is not None and not bounds(weights)[0] >= 0:
-        reason = f"its mixing weights '{weights.name}' can be negative, which QMoE cannot express"
-        raise Mismatch(reason, LEAVE_IN_FLOAT, weights.producer())
-    if scales_input and k > 1:
-        reason = f"the router's weights scale the experts' inputs, which one QMoE can express only for k=1, not k={k}"
-        raise Mismatch(reason, LEAVE_IN_FLOAT, node)
-    if kind == "mask":
-        return Routing("mask", choice, k, weights, by_expert=True, scales_input=scales_input)
-    low, high = bounds(choice)
-    routing = Routing(
-        "ids",
-        choice,
-        k,
-        weights,
-        by_expert=weights is not None and k != experts and width(weights) == experts,
-        scales_input=scales_input,
-        distinct=k == 1 or _are_distinct(choice),
-        stray_ids=(-1,) * (not low >= 0) + (experts,) * (high >= experts),
-    )
-    top = _over_last_axis(choice, "TopK")
-    if top is None or (dims(operand(top, 0)) or (None,))[-1] != experts:
+def computation_of(values: Sequence[ir.Value], x: ir.Value) -> tuple[set[ir.Node], list[ir.Value]]:
+    """The nodes that compute these values from a router's scores and from sizes, and what they start from."""
+    follows: dict[ir.Value, bool] = {}
+
+    def follows_a_choice(value: ir.Value, depth: int) -> bool:
+        node = value.producer()
+        if value not in follows:
+            if node is None or value is x or not depth or op_of(node) not in _ROUTER_OPS or product_of(value):
+                follows[value] = False
+            elif node.op_type in ("TopK", "ArgMax", *MEASURES) or only_moves(node) or picked_index(value) is not None:
+                follows[value] = True
+            else:
+                data = [source for source in data_inputs(node) if source is not None and not is_literal(source)]
+                follows[value] = not data or any(follows_a_choice(source, depth - 1) for source in data)
+        return follows[value]
+
+    nodes: set[ir.Node] = set()
+    sources: dict[ir.Value, None] = {}
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node in nodes or value is x or is_literal(value):
+            continue
+        if node is None or not follows_a_choice(value, _LONGEST_ROUTER):
+            sources[value] = None
+        else:
+            nodes.add(node)
+            if node.op_type not in MEASURES:
+                pending += filter(None, contents_read(node))
+    return nodes, list(sources)
+
+
+def check_router(routing: Routing, nodes: Sequence[ir.Node], experts: int) -> None:
+    """Raises Mismatch for weights that QMoE cannot take. `nodes` are the router's."""
+    for node in nodes:
+        for value in filter(is_overridable, operands(node)):
+            dtype = dtype_of(value)
+            if dtype is not None and dtype.is_integer() and len(dims(value) or ()) < 2:  # a k, a size or an axis
+                raise overridden(value, node)
+    if routing.kind == "ids" and routing.k > experts:
+        reason = f"a token can list {routing.k} of its {experts} experts"
+        raise Mismatch(reason, "export with a constant top-k over the experts", routing.choice.producer())
+    factors = [*routing.factors, *(factor for column in routing.columns for factor in column.factors)]
+    weights = [term.value for factor in factors for term in factor.terms if term.test is None]
+    if not routing.columns:  # the rules took `value > 0` for `value != 0`
+        weights = [term.value for factor in factors for term in factor.terms]
+    if weights and not bounds(*weights)[0] >= 0:
+        signed = next(value for value in weights if not bounds(value)[0] >= 0)
+        reason = f"its mixing weights '{signed.name}' can be negative, which QMoE cannot express"
+        raise Mismatch(reason, LEAVE_IN_FLOAT, signed.producer())
+    for node in nodes if routing.kind == "mask" and routing.k == experts else ():
+        if _chooses_tokens(node):
+            reason = f"its experts pick tokens in {describe(node)}, so nothing shows that each token uses a fixed top k"
+            raise Mismatch(reason, f"QMoE cannot express expert-choice routing; {LEAVE_IN_FLOAT}", node)
+
+
+def _chooses_tokens(node: ir.Node) -> bool:
+    scores = operand(node, 0) if op_of(node) == "TopK" and not is_sort(node) else None
+    return scores is not None and dims(scores) is not None and size_along(scores, axis_of(node)) is None
+
+
+def with_shortcuts(routing: Routing, experts: int) -> Routing:
+    """Adds what is known of the ids, and of weights that come straight from a top k."""
+    if routing.kind != "ids":
         return routing
-    routing = dataclasses.replace(routing, scores=operand(top, 0))
-    if weights is None or routing.by_expert or not attribute(top, "largest", 1):
+    ids, first = routing.choice, routing.skipped_before
+    low, high = id_bounds(ids)
+    strays = list(range(first))[:1]
+    if not low >= 0:
+        strays.append(-1)
+    if high >= first + experts or routing.skipped_after:
+        strays.append(first + experts)
+    routing = dataclasses.replace(routing, distinct=routing.k == 1 or are_distinct(ids), stray_ids=tuple(strays))
+    top = over_last_axis(ids, "TopK")
+    if top is None or width(operand(top, 0)) != experts or len(routing.factors) != 1:
+        return routing
+    (weights, test), factor = routing.factors[0].terms[0], routing.factors[0]
+    if test is not None or (factor.slots, factor.classes) != (routing.k, 1) or constant(weights) is not None:
+        return routing
+    routing = dataclasses.replace(routing, weights=weights, scores=operand(top, 0))
+    if not attribute(top, "largest", 1):
         return routing
     shares, total = _shares(weights)
     logits = _softmax_logits(top, shares)

@@ -1,92 +1,294 @@
-"""Proves that an [.., E] routing tensor has at most k non-zeros for each token."""
+"""Proves that a routing tensor is non-zero for at most k experts a token."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import axes_of, constant, filling
-from onnx_qmoe.rules.graph.nodes import CASTS, attribute, axis_of, maker, memoized, op_of, operand, operands
-from onnx_qmoe.rules.graph.plumbing import through_no_ops
-from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, width
+from onnx_qmoe.rules.graph.constants import axes_of, constant, filling, integer, integers, is_identity
+from onnx_qmoe.rules.graph.nodes import (
+    CASTS,
+    COMPARISONS,
+    RESHAPES,
+    attribute,
+    axis_of,
+    maker,
+    memoized,
+    op_of,
+    operand,
+    operands,
+    optional_operand,
+    subscripts_of,
+)
+from onnx_qmoe.rules.graph.plumbing import keeps_order, picked_from, picked_index, skip, through_no_ops
+from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, size_along, width
+from onnx_qmoe.rules.moe.ids import ids_behind, over_last_axis, slots_of
+from onnx_qmoe.rules.moe.zero_tests import negation_of, tested_for_zero
 
-_DEEPEST = 8
+_DEEPEST = 16
 _MINUS_INFINITY = -1e4  # what models write for it; its exponential is 0 in every type
 
 
+class Support(NamedTuple):
+    k: int
+    ids: ir.Value | None = None  # it is zero but for these experts
+    ties: bool = False  # it keeps whatever reaches the k-th score, which is more than k where scores are equal
+
+    def times(self, count: int | None) -> Support | None:
+        return None if count is None else self._replace(k=self.k * count)
+
+
 @memoized
-def most_nonzeros(value: ir.Value) -> int | None:
-    return _most_differing(value, False, _DEEPEST)
+def support_of(value: ir.Value) -> Support | None:
+    """Of a [.., E] tensor."""
+    return support_along(value, -1)
 
 
-def _is_background(value: ir.Value, from_infinity: bool) -> bool:
-    fill = filling(value)
-    if fill is not None and from_infinity:
-        return fill <= _MINUS_INFINITY
-    return fill == 0
-
-
-def _most_differing(value: ir.Value, from_infinity: bool, depth: int) -> int | None:
-    """How many entries of a row can differ from 0, or from minus infinity."""
+def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support | None:
+    """At how many places of this negative axis the value is anywhere non-zero, for one index of the axes before it."""
     node = value.producer()
     if node is None or not depth:
         return None
-    op, inputs = op_of(node), operands(node)
+    op, depth = op_of(node), depth - 1
+    tested = tested_for_zero(value)
+    if tested is not None:
+        return support_along(tested[0], axis, depth)
     if op in CASTS or op == "Identity":
-        return _most_differing(inputs[0], from_infinity, depth - 1)
-    if op == "ScatterElements" and _is_background(inputs[0], from_infinity):
-        along_experts = any(is_last_axis(axis_of(node), source) for source in inputs)
-        return width(inputs[1]) if along_experts else None
+        return support_along(operand(node, 0), axis, depth)
+    if op in ("Mul", "And", "Div"):
+        return _narrowest(_of_factor(side, value, axis, depth) for side in operands(node)[: 1 + (op != "Div")])
+    if op in ("Add", "Sum", "Or", "Max"):
+        return _of_sum(node, axis, depth)
     if op == "Where":
-        return _most_kept(node, from_infinity, depth - 1)
-    if from_infinity:
+        return _kept(node, axis, 0, depth) or _of_sum(node, axis, depth)
+    if op == "Einsum":
+        return _of_einsum(node, axis, depth)
+    if op in ("ReduceSum", "ReduceMax"):
+        return _of_reduction(node, axis, depth)
+    if op in RESHAPES or op in ("Transpose", "Expand") or picked_index(value) is not None:
+        return _of_move(node, value, axis, depth)
+    if axis != -1:
         return None
     if op in ("Sigmoid", "Exp") or (op == "Softmax" and is_last_axis(axis_of(node), value)):
-        return _most_differing(inputs[0], True, depth - 1)
-    if op == "Div":
-        return _most_in_factor(inputs[0], value, depth - 1)
-    if op in ("Mul", "And"):
-        return min(filter(None, (_most_in_factor(side, value, depth - 1) for side in inputs)), default=None)
-    if op in ("ReduceSum", "ReduceMax"):
-        return _most_over_slots(node, depth - 1)
-    if _is_one_hot(node):
-        return 1
-    return None
+        return _above_minus_infinity(operand(node, 0), depth)
+    if op == "ScatterElements":
+        return _scattered(node, 0)
+    if op == "Hardmax" and is_last_axis(axis_of(node), value):
+        return Support(1)
+    return _one_hot(node) or _reaching_the_kth(value)
 
 
-def _most_kept(where: ir.Node, from_infinity: bool, depth: int) -> int | None:
-    condition, result = operand(where, 0), where.outputs[0]
-    if _is_background(operand(where, 2), from_infinity):
-        return _most_in_factor(condition, result, depth)
-    negation = maker(condition, "Not")
-    if negation is not None and _is_background(operand(where, 1), from_infinity):
-        return _most_in_factor(operand(negation, 0), result, depth)
-    return None
+def _narrowest(supports: Iterable[Support | None]) -> Support | None:
+    return min(filter(None, supports), key=lambda support: (support.k, support.ties), default=None)
 
 
-def _most_over_slots(node: ir.Node, depth: int) -> int | None:
-    """For a sum or a maximum over the slots of a [.., k, E] tensor."""
-    summed = dims(operand(node, 0)) or ()
-    if len(summed) < 3 or attribute(node, "keepdims", 1) or axes_of(node) not in ([-2], [len(summed) - 2]):
-        return None
-    return (_most_differing(operand(node, 0), False, depth) or 0) * (summed[-2] or 0) or None
+def _is_background(value: ir.Value, background: float) -> bool:
+    fill = filling(value)
+    return fill is not None and (fill == background or fill <= background < 0)
 
 
-def _most_in_factor(factor: ir.Value, result: ir.Value, depth: int) -> int | None:
+def _of_factor(factor: ir.Value, result: ir.Value, axis: int, depth: int) -> Support | None:
     """A sparse factor keeps a result sparse only if it is not broadcast along the experts."""
-    most = _most_differing(factor, False, depth)
-    if most is None or (width(factor) == 1 and width(result) != 1):
+    support = support_along(factor, axis, depth)
+    if support is None or (size_along(factor, axis) == 1 and size_along(result, axis) != 1):
         return None
-    return most
+    return support
 
 
-def _is_one_hot(node: ir.Node) -> bool:
-    if op_of(node) == "OneHot":
+def _of_sum(node: ir.Node, axis: int, depth: int) -> Support | None:
+    supports = []
+    for term in operands(node)[::-1][: len(node.inputs) - (node.op_type == "Where")]:
+        if filling(term) == 0:
+            continue
+        support = _of_factor(term, node.outputs[0], axis, depth)
+        if support is None:
+            return None
+        supports.append(support)
+    if not supports:
+        return None
+    sources = {support.ids for support in supports}
+    ids = sources.pop() if len(sources) == 1 else None
+    return Support(sum(support.k for support in supports), ids, any(support.ties for support in supports))
+
+
+def _kept(where: ir.Node, axis: int, background: float, depth: int) -> Support | None:
+    """Where(mask, value, background), or the same with the mask negated"""
+    condition, result = operand(where, 0), where.outputs[0]
+    if _is_background(operand(where, 2), background):
+        return _of_factor(condition, result, axis, depth)
+    if not _is_background(operand(where, 1), background):
+        return None
+    opposite = negation_of(condition)
+    if opposite is not None:
+        return _of_factor(opposite[0], result, axis, depth)
+    return _reaching_the_kth(condition, negated=True) if axis == -1 else None
+
+
+def _above_minus_infinity(value: ir.Value, depth: int) -> Support | None:
+    node = through_no_ops(value, []).producer()
+    if node is None or not depth:
+        return None
+    if op_of(node) == "ScatterElements":
+        return _scattered(node, _MINUS_INFINITY)
+    if op_of(node) == "Where":
+        return _kept(node, -1, _MINUS_INFINITY, depth - 1)
+    if op_of(node) == "Add":
+        return _narrowest(_above_minus_infinity(side, depth - 1) for side in operands(node))
+    return None
+
+
+def _scattered(node: ir.Node, background: float) -> Support | None:
+    """ScatterElements(background, ids, values) along the experts"""
+    ids = operand(node, 1)
+    if not _is_background(operand(node, 0), background):
+        return None
+    if not any(is_last_axis(axis_of(node), source) for source in operands(node)):
+        return None
+    slots = slots_of(ids) if over_last_axis(ids, "TopK") else width(ids)
+    return Support(slots, ids_behind(ids)) if slots else None
+
+
+def _from_the_end(axes: list[int] | None, rank: int) -> list[int] | None:
+    if not axes or (not rank and max(axes) >= 0):
+        return None
+    return sorted(axis - rank if axis >= 0 else axis for axis in axes)
+
+
+def _of_reduction(node: ir.Node, axis: int, depth: int) -> Support | None:
+    """A sum over the slots adds their supports up. One over a later axis changes nothing."""
+    source = operand(node, 0)
+    summed = _from_the_end(axes_of(node), len(dims(source) or ()))
+    if summed is None or len(summed) > 1:
+        return None
+    if not attribute(node, "keepdims", 1) and summed[0] >= axis:
+        axis -= 1
+    support = support_along(source, axis, depth)
+    if support is None or summed[0] == axis:
+        return None
+    if summed[0] > axis:
+        return support
+    return support.times(size_along(source, summed[0]))
+
+
+def _of_move(node: ir.Node, value: ir.Value, axis: int, depth: int) -> Support | None:
+    source, op = operand(node, 0), op_of(node)
+    before, after = dims(source), dims(value)
+    if before is None or after is None or len(after) < -axis or after[axis] in (None, 1):
+        return None
+    if op == "Transpose":
+        order = attribute(node, "perm", range(len(before))[::-1])
+        if min(order[axis:]) < order[axis]:  # an axis from before the experts' would come after it
+            return None
+        return support_along(source, order[axis] - len(before), depth)
+    if op == "Expand":
+        return _of_factor(source, value, axis, depth)
+    trailing = after[axis:]
+    while trailing[-1] == 1:
+        trailing = trailing[:-1]
+    if before[-len(trailing) :] != trailing or (None in trailing and op not in ("Unsqueeze", "Gather")):
+        return None
+    if op not in RESHAPES and picked_from(node)[1] % len(before) >= len(before) - len(trailing):
+        return None
+    return support_along(source, -len(trailing), depth)
+
+
+def _of_einsum(node: ir.Node, axis: int, depth: int) -> Support | None:
+    inputs, result = subscripts_of(node)
+    if len(result) < -axis or "." in result[axis:]:
+        return None
+    found = []
+    for letters, source in zip(inputs, operands(node), strict=True):
+        place = letters.find(result[axis])
+        if place < 0 or set(letters[:place]) & set(result[axis:]):
+            continue
+        support = support_along(source, place - len(letters), depth)
+        for index, letter in enumerate(letters[:place]):
+            if support is not None and letter not in result:
+                support = support.times(size_along(source, index - len(letters)))
+        found.append(support)
+    return _narrowest(found)
+
+
+def _one_hot(node: ir.Node) -> Support | None:
+    op = op_of(node)
+    if op == "OneHot":
         values = constant(operand(node, 2))
-        return values is not None and values[0] == 0 and is_last_axis(axis_of(node), node.outputs[0])
-    if op_of(node) != "Equal":
-        return False
+        if values is not None and values[0] == 0 and is_last_axis(axis_of(node), node.outputs[0]):
+            return Support(1, ids_behind(operand(node, 0)))
+    if op == "Gather" and is_identity(operand(node, 0)) and axis_of(node) == 0:
+        return Support(1, ids_behind(operand(node, 1)))
+    if op != "Equal":
+        return None
     for ids, numbers in (operands(node), operands(node)[::-1]):
         listed = constant(through_no_ops(numbers, []))
-        if listed is not None and listed.ndim and 1 < listed.shape[-1] == len(set(listed.flat)) == listed.size:
-            return width(ids) == 1
-    return False
+        if listed is None or not listed.ndim or width(ids) != 1:
+            continue
+        if 1 < listed.shape[-1] == len(set(listed.flat)) == listed.size:
+            return Support(1, ids_behind(ids))
+    return None
+
+
+def _reaching_the_kth(value: ir.Value, negated: bool = False) -> Support | None:
+    """scores >= their k-th largest, or scores > the next -> k non-zeros"""
+    node = maker(through_no_ops(value, []), "Not", *COMPARISONS)
+    if node is None:
+        return None
+    if node.op_type == "Not":
+        return _reaching_the_kth(operand(node, 0), not negated)
+    op = _NEGATED.get(node.op_type) if negated else node.op_type
+    left, right = operands(node)
+    for scores, threshold, test in ((left, right, op), (right, left, _MIRRORED.get(op or ""))):
+        rank = _rank_among(threshold, scores)
+        if rank is None:
+            continue
+        if test == "GreaterOrEqual" or (test == "Equal" and rank == 1):
+            return Support(rank, ties=True)
+        if test == "Greater" and rank > 1:
+            return Support(rank - 1)
+    return None
+
+
+_NEGATED = {"Less": "GreaterOrEqual", "LessOrEqual": "Greater", "Greater": "LessOrEqual", "GreaterOrEqual": "Less"}
+_MIRRORED = {"Less": "Greater", "LessOrEqual": "GreaterOrEqual", "Equal": "Equal"}
+
+
+def _spreads_a_threshold(node: ir.Node) -> bool:
+    return keeps_order(node) or op_of(node) == "Expand"
+
+
+def _rank_among(threshold: ir.Value, scores: ir.Value) -> int | None:
+    """n, if the threshold is each token's n-th largest score."""
+    node, scores = skip(_spreads_a_threshold, threshold, []).producer(), through_no_ops(scores, [])
+    if node is None or not node.inputs:
+        return None
+    op, source = op_of(node), through_no_ops(operand(node, 0), [])
+    axes = [axis_of(node)] if op in ("Gather", "TopK") else _axes_cut_or_reduced(node)
+    if len(axes) != 1 or not is_last_axis(axes[0], source):
+        return None
+    if source is scores:
+        is_maximum = op == "TopK" and attribute(node, "largest", 1) and integer(operand(node, 1)) == 1
+        return 1 if is_maximum or op == "ReduceMax" else None
+    top = over_last_axis(source, "TopK")
+    if top is None or source.index() != 0 or through_no_ops(operand(top, 0), []) is not scores:
+        return None
+    count, classes = integer(operand(top, 1)) or width(source), width(scores)
+    largest = attribute(top, "largest", 1)
+    if count is None or classes is None:
+        return None
+    if op == "ReduceMin" and largest:
+        return count
+    picks = integers(optional_operand(node, 1)) or []
+    if op not in ("Gather", "Slice") or len(picks) != 1 or not attribute(top, "sorted", 1):
+        return None
+    place = picks[0] % count
+    return place + 1 if largest else classes - place
+
+
+def _axes_cut_or_reduced(node: ir.Node) -> list[int]:
+    if op_of(node) == "Slice" and width(node.outputs[0]) == 1:
+        return integers(optional_operand(node, 3)) or []
+    if op_of(node) in ("ReduceMin", "ReduceMax"):
+        return axes_of(node) or []
+    return []

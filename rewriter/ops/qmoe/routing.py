@@ -14,8 +14,10 @@ import onnx_ir as ir
 
 from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
+from onnx_qmoe.ops.qmoe.mixing import MixingWriter
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand
-from onnx_qmoe.rules.moe.layer import MoeLayer, Routing
+from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.rules.moe.routing import Routing
 from onnx_qmoe.targets.target import Target
 
 FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -24,7 +26,8 @@ FLOOR = -1e4  # fits float16, and its exponential is 0
 
 class NodePlan(NamedTuple):
     layer: MoeLayer
-    wraps: bool  # this and the next are the proof's
+    wraps: bool  # this and the next two are the proof's
+    by_sequence: bool
     output_shape: tuple[int, ...] | int
     target: Target
     dtype: ir.DataType
@@ -44,17 +47,20 @@ def route(build: Builder, plan: NodePlan) -> Glue:
     as_they_are = source is not None and _keeps_the_choice(build.dtype(source), plan)
     if routing.kind == "logits":
         return _from_logits(build, plan, as_they_are)
-    if routing.scores is None or routing.weights is None or not _has_slots(build, routing, routing.weights):
-        return _from_matrix(build, _mixing_matrix(build, routing, experts, plan.wraps), plan.dtype)
+    weights = None if plan.by_sequence else routing.weights
+    if routing.scores is None or weights is None or not _has_slots(build, routing, weights):
+        return _from_matrix(build, MixingWriter(build, plan.layer, plan.wraps, plan.by_sequence).matrix(), plan.dtype)
+    total = None if routing.normalized else build.sum(weights)
+    rank = len(build.dims(weights) or ())
     if source is not None and as_they_are:
         logits = build.reshape(source, [-1, experts])
     else:
         # QMoE normalises anyway. Only bfloat16 is too coarse for the larger logarithms of unnormalised weights.
         shares = routing.shares if routing.normalized and plan.dtype != BFLOAT16 else None
-        weights = shares if shares is not None and _has_slots(build, routing, shares) else routing.weights
+        if shares is not None and _has_slots(build, routing, shares):
+            weights = shares
         logits = _scatter(build, plan, routing.scores, routing.choice, weights)
-    total = None if routing.normalized else build.sum(routing.weights)
-    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(routing.weights) or ()))
+    return Glue(build.cast(logits, plan.dtype), total, rank)
 
 
 def _keeps_the_choice(dtype: ir.DataType | None, plan: NodePlan) -> bool:
@@ -68,7 +74,7 @@ def _keeps_the_choice(dtype: ir.DataType | None, plan: NodePlan) -> bool:
 def _has_slots(build: Builder, routing: Routing, weights: ir.Value) -> bool:
     """Whether the weights are laid out as the ids are."""
     ids, known = build.dims(routing.choice), build.dims(weights)
-    return not routing.by_expert and bool(ids and known and len(ids) == len(known) and known[-1] == routing.k)
+    return bool(ids and known and len(ids) == len(known) and known[-1] == routing.k)
 
 
 def _scatter(build: Builder, plan: NodePlan, scores: ir.Value, ids: ir.Value, weights: ir.Value) -> ir.Value:
@@ -119,25 +125,6 @@ def _from_logits(build: Builder, plan: NodePlan, as_they_are: bool) -> Glue:
         if not as_they_are:  # rounding them first would pick other experts for some tokens
             logits = _scatter(build, plan, logits, ids, build.op("Softmax", top, axis=-1))
     return Glue(build.cast(logits, plan.dtype), total)
-
-
-def _mixing_matrix(build: Builder, routing: Routing, experts: int, wraps: bool) -> ir.Value:
-    weights = None if routing.weights is None else build.cast(routing.weights, FLOAT)
-    if routing.kind == "mask":
-        if weights is not None and routing.weights is routing.choice:
-            return build.reshape(weights, [-1, experts])
-        chosen = build.reshape(build.cast(build.cast(routing.choice, ir.DataType.BOOL), FLOAT), [-1, experts])
-        return chosen if weights is None else build.op("Mul", chosen, build.reshape(weights, [-1, experts]))
-    ids = build.reshape(build.cast(routing.choice, ir.DataType.INT64), [-1, routing.k, 1])
-    if wraps:
-        negative = build.op("Less", ids, build.constant(0))
-        ids = build.op("Where", negative, build.op("Add", ids, build.constant(experts)), ids)
-    hits = build.cast(build.op("Equal", ids, build.constant(range(experts)), dtype=ir.DataType.BOOL), FLOAT)
-    if weights is not None:
-        hits = build.op(
-            "Mul", hits, build.reshape(weights, [-1, 1, experts] if routing.by_expert else [-1, routing.k, 1])
-        )
-    return build.sum(hits, axis=1, keepdims=False)
 
 
 def _from_matrix(build: Builder, mixing: ir.Value, dtype: ir.DataType) -> Glue:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.scheme import Array, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
-from onnx_qmoe.numerics.reference import Traffic, mixing_matrix
+from onnx_qmoe.numerics.mixing import mixing_matrix
+from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.qmoe import activations, emit
 from onnx_qmoe.ops.qmoe.routing import NodePlan
 from onnx_qmoe.ops.site import Projection, Replacement, Site
@@ -34,6 +35,7 @@ class Proof:
     # y's shape: these sizes, or that of entry n of the region's inputs and measured values; 0 is x.
     output_shape: tuple[int, ...] | int = 0
     wraps: bool = False  # whether a negative id counts from the last expert
+    by_sequence: bool = False  # whether one routing serves all the tokens of a sequence
 
 
 class MoeSite(Site):
@@ -50,15 +52,14 @@ class MoeSite(Site):
 
     @property
     def watched(self) -> Sequence[ir.Value]:
-        routing = self.match.routing
-        return list(filter(None, (self.y, self.x, routing.choice, routing.weights, *self.match.addends)))
+        return list(dict.fromkeys((self.y, self.x, *self.match.routing.values, *self.match.addends)))
 
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
-        layer, routing, y = self.match, self.match.routing, arrays[self.y]
-        weights = arrays[routing.weights] if routing.weights else None
-        mixing = mixing_matrix(routing, arrays[routing.choice], weights, len(layer.experts), self.proof.wraps)
+        layer, y = self.match, arrays[self.y]
+        x = arrays[self.x].reshape(-1, layer.hidden)
+        mixing = mixing_matrix(layer.routing, arrays, len(x), len(layer.experts), self.proof.wraps)
         addend = sum((arrays[value] for value in layer.addends), np.zeros_like(y))
-        return Traffic(arrays[self.x].reshape(-1, layer.hidden), mixing, y, addend.reshape(-1, layer.hidden))
+        return Traffic(x, mixing, y, addend.reshape(-1, layer.hidden))
 
     def linears(self, gated: bool) -> Sequence[Sequence[Sequence[Linear]]]:
         """What each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""
@@ -145,7 +146,9 @@ class QmoeReplacement(Replacement):
         attributes |= activations.attributes(self.activation, fc2.scheme.interleave)
         attributes |= self.target.speed_attributes(self.precision)
         attributes |= emit.format_attributes(self.precision.format, fc2.scheme)
-        plan = NodePlan(layer, proof.wraps, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes)
+        plan = NodePlan(
+            layer, proof.wraps, proof.by_sequence, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes
+        )
         return emit.emit(build, plan, tensors)
 
     def cost(self) -> Cost:

@@ -1,7 +1,7 @@
-"""sum over e of D[:, e] * expert_e(x) -> every expert runs on every token; D is zero outside the top k.
+"""sum over e of D[:, e] * expert_e(x) -> every expert runs on every token, and D weights them.
 
-The experts may be a loop, a stack of outputs, a batched MatMul or an Einsum, and D may scale their
-inputs instead of their outputs.
+The experts may be a loop, a stack of outputs, a batched MatMul, an Einsum or one wide Linear. D may scale their
+inputs or their hidden units instead of their outputs. If it is not zero outside a top k, k is E.
 """
 
 from __future__ import annotations
@@ -9,13 +9,15 @@ from __future__ import annotations
 from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask
-from onnx_qmoe.rules.moe.masks import weighting_of
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, claim_by_weights, routing_mask
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    factors, place = first_steps(core.output)
-    for factor in (*dispatch.factors, *factors):
-        for mask in weighting_of(factor).masks:
-            return claim_by_mask("dense", mask, place)
-    return Miss("no factor on them is zero outside a top k")
+    terms, place = [*dispatch.terms, *core.terms], None
+    if not core.sums_experts:
+        following = first_steps(core.output)
+        terms, place = terms + following.terms, following.place
+    mask = routing_mask(terms)
+    if mask is not None:
+        return claim_by_mask("dense", mask, place)
+    return claim_by_weights("dense", terms, place) or Miss("no [tokens, experts] tensor weights them")

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, operand, optional_operand
 from onnx_qmoe.rules.graph.weights import is_static, slices_of
-from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, Routing
+from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
+from onnx_qmoe.rules.moe.routing import Routing
 
 _PLAIN: dict[str, Any] = {"relu": "relu", "gelu": "gelu_tanh", "silu": "silu", "relu2": "relu2", "identity": "identity"}
 _GATED: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu_tanh"}

@@ -5,14 +5,12 @@ from __future__ import annotations
 from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask
-from onnx_qmoe.rules.moe.masks import weighting_of
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, routing_mask
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    factors, place = first_steps(core.output)
-    for factor in factors:
-        for mask in weighting_of(factor).masks:
-            if mask.kind == "ids":
-                return claim_by_mask("masked-loop", mask, place)
-    return Miss("their outputs are not masked by expert ids")
+    following = first_steps(core.output)
+    mask = None if core.terms else routing_mask(following.terms)
+    if mask is None or mask.kind != "ids":
+        return Miss("their outputs are not masked by expert ids")
+    return claim_by_mask("masked-loop", mask, following.place)

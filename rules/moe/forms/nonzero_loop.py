@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.graph.nodes import operand
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
-from onnx_qmoe.rules.moe.masks import mask_of
+from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, claim_by_weights, routing_mask
 
 
 def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    for node in dispatch.origins:
-        mask = node.op_type == "NonZero" and mask_of(operand(node, 0))
-        if mask and mask.expert is not None:
-            return Claim("nonzero-loop", mask.choice, mask.kind, mask.expert, mask.depth, mask.nodes)
-    return Miss("their rows are not the NonZero of one expert's mask")
+    selections = dispatch.selections
+    mask = routing_mask(selections)
+    if mask is None:
+        found = claim_by_weights("nonzero-loop", selections, None)
+    else:
+        found = claim_by_mask("nonzero-loop", mask, None)
+    if found is None or found.expert is None:
+        return Miss("their rows are not the NonZero of one expert's mask", near=bool(selections))
+    return found

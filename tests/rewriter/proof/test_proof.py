@@ -40,9 +40,13 @@ def test_one_odd_expert_among_128():
     model = make_model(Spec(experts=128, hidden=32, inner=32))
     find_nodes(model, "Sigmoid")[77].op_type = "Tanh"
     assert "is not an activation that QMoE has" in reason_for(model)
-    model = make_model(Spec(experts=128, hidden=32, inner=32))
-    insert_after(model, user_of(model, "layers.0.experts.77.down").output[0], "Mul", np.float32(1.001))
-    assert "weighted by" in reason_for(model)
+
+
+def test_a_factor_on_one_expert_is_kept(run, out):
+    model = make_model(spec := Spec(residual=False))
+    insert_after(model, user_of(model, "layers.0.experts.2.down").output[0], "Mul", np.float32(1.5))
+    rewrite_exactly(model, out)
+    assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
 
 
 def test_weights_that_can_be_negative():
@@ -62,13 +66,6 @@ def test_a_clamp_that_no_probe_would_reach():
     model = make_model(Spec("gathered-weights"))
     insert_after(model, find_nodes(model, "Squeeze")[-1].output[0], "Min", np.float32(1e4))
     assert "Min" in reason_for(model)
-
-
-def test_a_capacity_that_a_short_input_would_not_reach():
-    model = make_model(Spec("nonzero-loop"))
-    for node in find_nodes(model, "Transpose"):
-        insert_after(model, node.output[0], "Slice", [0], [300], [0])
-    assert "tokens' its nodes differ" in reason_for(model)
 
 
 def test_wrong_wiring_is_refused_with_the_difference():
@@ -118,14 +115,6 @@ def test_a_refused_layer_stops_the_rewrite_unless_partial_or_excluded(out):
 def test_a_quantized_model_is_told_from_a_dense_one(out):
     onnx_qmoe.rewrite(make_model(), out, no_validate=True)
     assert "already quantized" in onnx_qmoe.inspect(out).error
-
-
-def test_soft_routing_is_reported_with_its_size():
-    model = make_model(Spec("dense"))
-    sparse, soft = (find_nodes(model, op)[0].output[0] for op in ("ScatterElements", "Softmax"))
-    user_of(model, sparse).input[0] = soft
-    layer = onnx_qmoe.inspect(model).layers[0]
-    assert "look like experts" in layer.reason and layer.cost.bytes_before == 4 * 3 * 64 * 128 * 4
 
 
 def random_edit(model, chance):

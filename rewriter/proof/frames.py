@@ -1,0 +1,157 @@
+"""Guesses at the shapes of a region's inputs, where the file does not declare them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.constants import integers
+from onnx_qmoe.rules.graph.shapes import Dims
+from onnx_qmoe.rules.moe.layer import MoeLayer
+from onnx_qmoe.rules.moe.region import Region
+
+Shape = tuple[int, ...]
+
+_MOST_TOKENS = 1 << 14
+_MOST_GUESSES = 48
+_UNKNOWN_RANKS = ((None, None), (None,), (None, None, None))
+
+
+class Tokens(NamedTuple):
+    """How many tokens a probe has, and how they lie along the open axes."""
+
+    total: int
+    alone: int | None = None  # the one open axis that has them all; None: the axes differ, to tell them apart
+    fixed: Shape | None = None  # the batch shape that the export was made for
+
+    def over(self, known: Dims) -> Shape | None:
+        """Sizes for the open axes so that all of them multiply to the total."""
+        sizes = [1 if size is None else size for size in known]
+        open_axes = [axis for axis, size in enumerate(known) if size is None]
+        left = self.total // (math.prod(sizes) or 1)
+        if self.alone is not None:
+            open_axes = open_axes[: self.alone + 1][-1:]
+        for axis, factor in zip(open_axes[:-1], (2, 3), strict=False):
+            if left % factor == 0:
+                sizes[axis], left = factor, left // factor
+        if open_axes:
+            sizes[open_axes[-1]] = left
+        return tuple(sizes) if math.prod(sizes) == self.total else None
+
+
+class Frame(NamedTuple):
+    guess: tuple[int, ...]  # which batch shape, and then which shape for each value
+    batch: Shape  # x's leading axes
+    inputs: tuple[Shape, ...]
+    measured: tuple[Shape, ...]
+
+
+def frames(region: Region, tokens: Tokens) -> Iterator[Frame]:
+    """The likeliest first."""
+    for number, batch in enumerate(_batches(region, tokens)):
+        if batch is None:
+            continue
+        options = [_distinct(shapes) for shapes in _options(region, tokens, batch)]
+        for picks in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+            yield _frame(region, (number, *(place for place, _ in picks)), batch, [shape for _, shape in picks])
+
+
+def resized(region: Region, frame: Frame, tokens: Tokens) -> Frame | None:
+    """The same guess for other tokens, if the declared sizes allow them."""
+    batch = _batches(region, tokens)[frame.guess[0]]
+    if batch is None:
+        return None
+    options = zip(_options(region, tokens, batch), frame.guess[1:], strict=True)
+    shapes = [candidates[place] for candidates, place in options]
+    if None in shapes:
+        return None
+    return _frame(region, frame.guess, batch, [shape or () for shape in shapes])
+
+
+def _frame(region: Region, guess: tuple[int, ...], batch: Shape, shapes: list[Shape]) -> Frame:
+    count = len(region.inputs)
+    return Frame(guess, batch, tuple(shapes[:count]), tuple(shapes[count:]))
+
+
+def _distinct(shapes: list[Shape | None]) -> list[tuple[int, Shape]]:
+    return [(place, shape) for place, shape in enumerate(shapes) if shape is not None and shape not in shapes[:place]]
+
+
+def _fits(known: Dims | None, shape: Shape | None) -> bool:
+    if shape is None or known is None:
+        return shape is not None
+    return len(known) == len(shape) and all(size in (None, each) for size, each in zip(known, shape, strict=True))
+
+
+def _batches(region: Region, tokens: Tokens) -> list[Shape | None]:
+    known = next(iter(region.dims.values()))
+    if tokens.fixed and _fits(known and known[:-1], tokens.fixed):
+        return [tokens.fixed]
+    return list(map(tokens.over, [known[:-1]] if known else _UNKNOWN_RANKS))
+
+
+def _options(region: Region, tokens: Tokens, batch: Shape) -> list[list[Shape | None]]:
+    """For each input and measured value, its possible shapes. The lists are equally long for any tokens."""
+    (x, (_, (hidden,))), *others = region.inputs.items()
+    options: list[list[Shape | None]] = [[(*batch, hidden)]]
+    options += [_input_shapes(region.dims[value], tokens, batch, each.tail) for value, each in others]
+    options += [
+        _measured_shapes(region.dims[value], tokens, tokens.fixed or batch, hidden) for value in region.measured
+    ]
+    knowns = [None, *(known for value, known in region.dims.items() if value is not x)]
+    return [
+        [shape if _fits(known, shape) else None for shape in shapes]
+        for known, shapes in zip(knowns, options, strict=True)
+    ]
+
+
+def _input_shapes(known: Dims | None, tokens: Tokens, batch: Shape, tail: Shape) -> list[Shape | None]:
+    if known is not None and None not in known:
+        return [tuple(size or 0 for size in known)]
+    leads = [batch, (tokens.total,), *map(tokens.over, [known[: -len(tail)]] if known else _UNKNOWN_RANKS)]
+    if known:  # one routing for each sequence
+        leads += [batch[:1], (*batch[:1], 1), (*batch[:1], 1, 1)]
+    shapes: list[Shape | None] = []
+    for ending in (tail, (*tail, 1), *[()] * (tail == (1,))):
+        shapes += [None if lead is None else (*lead, *ending) for lead in leads]
+    shapes.insert(len(leads), (tokens.total * math.prod(tail),))
+    return shapes
+
+
+def _measured_shapes(known: Dims | None, tokens: Tokens, batch: Shape, hidden: int) -> list[Shape | None]:
+    """A value that is only measured has the batch axes, as input_ids or the residual stream has."""
+    if known is None:
+        return [(*lead, hidden) for lead in (tokens.over((None, None)) or batch, batch, (tokens.total,))]
+    if None not in known:
+        return [tuple(size or 0 for size in known)]
+    tail = (known[-1] or hidden,) if known[-1] or len(known) > 2 else ()
+    lead = known[: len(known) - len(tail)]
+    loose = iter(tokens.over((None,) * lead.count(None)) or ())
+    guesses = [batch, tokens.over(lead), tuple(size or next(loose, 1) for size in lead)]
+    return [*(guess and (*guess, *tail) for guess in guesses), (tokens.total, hidden)]
+
+
+def fixed_batches(layer: MoeLayer, region: Region, model: ir.Model) -> list[Tokens]:
+    """Batch shapes that an export with fixed sizes may have baked in."""
+    known = [region.dims[layer.x], *(tuple(value.shape or ()) for value in model.graph.inputs)]
+    found: list[Any] = [shape[:-1] for shape in known[:1] if shape] + [shape[:2] for shape in known[1:] if shape]
+    for node in region.nodes:
+        if node.op_type in ("Reshape", "Expand", "ConstantOfShape"):
+            sizes = integers(node.inputs[-1])
+            found += [tuple(sizes[:-1])] if sizes and sizes[-1] == layer.hidden else []
+    whole = [shape for shape in found if shape and all(isinstance(size, int) and size > 0 for size in shape)]
+    return [Tokens(math.prod(shape), fixed=shape) for shape in dict.fromkeys(whole) if math.prod(shape) <= _MOST_TOKENS]
+
+
+def usual_tokens(layer: MoeLayer, region: Region) -> int:
+    """Enough for every expert, and unlike any of the layer's other sizes."""
+    step = 6 * math.prod(filter(None, (region.dims[layer.x] or (None,))[:-1]))
+    taken = (layer.hidden, layer.intermediate, len(layer.experts), layer.routing.k)
+    least = max(5, -(-2 * len(layer.experts) // (layer.routing.k * step)))
+    return next(
+        count * step for count in itertools.count(least) if count % 2 and {count, count * step}.isdisjoint(taken)
+    )

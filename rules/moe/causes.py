@@ -1,0 +1,144 @@
+"""Why something that looks like an MoE layer is none that QMoE can run, where its outline tells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.constants import integers, is_overridable, overridden
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.nodes import (
+    GATHERS,
+    describe,
+    nodes_of,
+    op_of,
+    op_set,
+    operand,
+    operands,
+    readers,
+    subgraphs_of,
+)
+from onnx_qmoe.rules.graph.plumbing import through_moves
+from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
+from onnx_qmoe.rules.graph.shapes import dims
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.cores import core_ending_in
+from onnx_qmoe.rules.moe.dispatch import dispatch_of
+from onnx_qmoe.rules.moe.lookalikes import Lookalike
+from onnx_qmoe.rules.moe.traces import frozen_tokens
+
+_QUANTIZED_ACTIVATIONS = op_set(
+    "QuantizeLinear DynamicQuantizeLinear MatMulInteger QLinearMatMul QGemm DynamicQuantizeMatMul MatMulIntegerToFloat"
+)
+
+
+def cause_of(found: Lookalike) -> Mismatch | None:
+    return next(filter(None, (cause(found) for cause in _CAUSES)), None)
+
+
+def unknown_cause(found: Lookalike) -> Mismatch:
+    """What was seen, and where matching stopped."""
+    products = [product_of(node.outputs[0]) for node in found.weights]
+    cores = [core for core in map(core_ending_in, filter(None, products)) if core and core.activation]
+    seen = f"{describe(found.router)} routes among {found.classes} classes to {len(products)} products with weights"
+    if not cores:
+        node = list(found.weights)[-1]
+        stop = f"{describe(node)} does not end a product, an activation that QMoE has and a product"
+        return Mismatch(f"{seen}, but {stop}", LEAVE_IN_FLOAT, node)
+    x = dispatch_of(cores[0].up.products[0].data).x
+    candidates = [x.producer(), *readers(cores[0].output)]
+    node = next((each for each in candidates if each and each in found.nodes), cores[0].down.products[0].node)
+    return Mismatch(f"{seen}, but no rule knows how {describe(node)} routes their rows", LEAVE_IN_FLOAT, node)
+
+
+def _overridable_constant(found: Lookalike) -> Mismatch | None:
+    for node in found.nodes:
+        for value in filter(is_overridable, operands(node)):
+            return overridden(value, node)
+    return None
+
+
+def _control_flow(found: Lookalike) -> Mismatch | None:
+    for node in found.nodes:
+        if any(inner in found.weights for graph in subgraphs_of(node) for inner in nodes_of(graph)):
+            remedy = "export without torch.jit.script, from a plain Python loop over every expert that has no `if`"
+            return Mismatch(f"its experts are inside {describe(node)}, apart from their router", remedy, node)
+    return None
+
+
+def _convolutions(found: Lookalike) -> Mismatch | None:
+    kernels = {node: (dims(anchor) or ())[2:] for node, anchor in found.weights.items() if "Conv" in node.op_type}
+    for node, kernel in kernels.items():
+        if set(kernel) != {1}:
+            size = "x".join(map(str, kernel))
+            reason = f"its experts are {size} convolutions, which mix neighbouring positions; QMoE takes one at a time"
+            return Mismatch(reason, LEAVE_IN_FLOAT, node)
+    for node in kernels:
+        remedy = "write them as nn.Linear on the input with its channels moved last, and export again"
+        return Mismatch("its experts are 1x1 convolutions, with the channels first", remedy, node)
+    return None
+
+
+def _quantized_activations(found: Lookalike) -> Mismatch | None:
+    for node in found.nodes:
+        if node.op_type in _QUANTIZED_ACTIVATIONS and not is_static(operand(node, 0)):
+            reason = f"its experts' activations are quantized too, at {describe(node)}, and QMoE quantizes only weights"
+            return Mismatch(reason, "start from the float export, or from one with only its weights quantized", node)
+    return None
+
+
+def _unknown_products(found: Lookalike) -> Mismatch | None:
+    for node in found.weights:
+        if op_of(node) not in PRODUCTS:
+            return Mismatch(
+                f"its experts are {node.op_type} nodes, whose weights we cannot read",
+                "start from the float export",
+                node,
+            )
+    return None
+
+
+def _frozen_tokens(found: Lookalike) -> Mismatch | None:
+    for product in filter(None, (product_of(node.outputs[0]) for node in found.weights)):
+        for node in dispatch_of(product.data).nodes:
+            rows = integers(node.inputs[1]) if op_of(node) in GATHERS else None
+            if rows is not None and len(rows) > 1 and rows != sorted(rows * 2)[: len(rows)]:
+                return frozen_tokens(rows, node)
+    return None
+
+
+def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
+    for node in found.weights:
+        product = product_of(node.outputs[0])
+        first = product and product_of(through_moves(product.data, []))
+        if first and first.node in found.weights:
+            reason = (
+                f"{describe(first.node)} and {describe(node)} are a low-rank branch in an expert, as unmerged LoRA is"
+            )
+            return Mismatch(reason, "merge the adapters first, with PEFT's merge_and_unload(), and export again", node)
+    return None
+
+
+def _more_than_two_layers(found: Lookalike) -> Mismatch | None:
+    depths: dict[ir.Node | None, int] = {}
+    for node in found.nodes:
+        depths[node] = max((depths.get(value.producer(), 0) for value in operands(node)), default=0)
+        depths[node] += node in found.weights
+    deepest = max(found.weights, key=depths.__getitem__)
+    if depths[deepest] <= 2:
+        return None
+    reason = f"its experts have {depths[deepest]} layers of weights, up to {describe(deepest)}, and QMoE's have two"
+    return Mismatch(reason, LEAVE_IN_FLOAT, deepest)
+
+
+_CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
+    _overridable_constant,
+    _control_flow,
+    _convolutions,
+    _quantized_activations,
+    _unknown_products,
+    _frozen_tokens,
+    _low_rank_adapters,
+    _more_than_two_layers,
+)

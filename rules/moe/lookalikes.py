@@ -1,0 +1,150 @@
+"""Finds what looks like an MoE layer by its outline alone: a router whose result meets several like weights."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.constants import constant, filling
+from onnx_qmoe.rules.graph.nodes import MEASURES, axis_of, data_inputs, operand, operands, readers, subgraphs_of
+from onnx_qmoe.rules.graph.plumbing import index_origins
+from onnx_qmoe.rules.graph.products import operand_of
+from onnx_qmoe.rules.graph.shapes import dims, size_along
+from onnx_qmoe.rules.graph.weights import is_static
+
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "Einsum")  # and their fused and quantized kin
+_NEAR = 48  # nodes between a router's product and its choice, or its input and the experts'
+_MOST_CLASSES = 4096
+_MOST_JOINS = 8
+
+
+class Lookalike(NamedTuple):
+    router: ir.Node  # the TopK, ArgMax or Softmax
+    classes: int
+    nodes: list[ir.Node]  # from the router and the layer's input to where they have become one value, in order
+    weights: dict[ir.Node, ir.Value]  # the stored matrix or stack of each node that has one
+
+
+def weights_of(node: ir.Node) -> ir.Value | None:
+    if not any(word in node.op_type for word in _WEIGHTED):
+        return None
+    for value in operands(node):
+        stored_part = operand_of(value)
+        if stored_part is not None and len(dims(stored_part.anchor) or ()) > 1:
+            return stored_part.anchor
+    return None
+
+
+def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterator[Lookalike]:
+    """`choosers` are the TopK, ArgMax and Softmax nodes that no accepted layer explains."""
+    by_gate: dict[ir.Node, list[ir.Node]] = {}
+    for node in choosers:
+        gate = _gate_of(node)
+        if gate is not None and 1 < (_classes(node) or 0) <= _MOST_CLASSES:
+            by_gate.setdefault(gate, []).append(node)
+    if not by_gate:
+        return
+    search = _Search(nodes, by_gate)
+    for gate, routers in by_gate.items():
+        found = search.around(gate, routers)
+        if found is not None:
+            yield found
+
+
+def _classes(router: ir.Node) -> int | None:
+    return size_along(operand(router, 0), axis_of(router))
+
+
+def _ancestors(node: ir.Node) -> Iterator[ir.Node]:
+    """The nearest first."""
+    found = [node]
+    for each in found:
+        if len(found) < _NEAR and each.op_type not in MEASURES:
+            sources = [value.producer() for value in data_inputs(each) if value is not None and not is_static(value)]
+            found += [source for source in dict.fromkeys(sources) if source is not None and source not in found]
+        yield each
+
+
+def _gate_of(router: ir.Node) -> ir.Node | None:
+    """The product that gives the router's scores. An attention's has no weights."""
+    for node in _ancestors(router):
+        if any(word in node.op_type for word in _WEIGHTED):
+            return node if weights_of(node) else None
+    return None
+
+
+class _Search:
+    def __init__(self, nodes: Sequence[ir.Node], gates: Collection[ir.Node]) -> None:
+        self._gates = gates
+        self._order = {node: position for position, node in enumerate(nodes)}
+        self._owners = {graph: node for node in nodes if node.attributes.data for graph in subgraphs_of(node)}
+
+    def around(self, gate: ir.Node, routers: Sequence[ir.Node]) -> Lookalike | None:
+        before = set(_ancestors(gate))
+        inside: set[ir.Node] = set()
+        router = max(routers, key=lambda node: (_classes(node), node.op_type != "Softmax"))
+        for joined in itertools.islice(self._joins(gate, routers), _MOST_JOINS):
+            self._collect(joined, before, inside)
+            nodes = sorted(inside, key=self._order.__getitem__)
+            weights = {node: anchor for node in nodes for anchor in [weights_of(node)] if anchor is not None}
+            found = Lookalike(router, _classes(router) or 0, nodes, weights)
+            if _has_experts(found):
+                return found
+        return None
+
+    def _in_graph_of(self, gate: ir.Node, node: ir.Node) -> ir.Node | None:
+        """The node, or the If or Loop beside the gate that holds it."""
+        while node.graph is not gate.graph:
+            if node.graph not in self._owners:
+                return None
+            node = self._owners[node.graph]
+        return node
+
+    def _joins(self, gate: ir.Node, routers: Sequence[ir.Node]) -> Iterator[ir.Node]:
+        """The nodes at which all that follows from the routers is one value, once it has met something else."""
+        reached, queue = set(routers), sorted((self._order[node], node) for node in routers)
+        has_met = False
+        while queue:
+            _, node = heapq.heappop(queue)
+            if node in self._gates:
+                return
+            strangers = [value for value in operands(node) if value.producer() not in reached]
+            has_met = has_met or bool(subgraphs_of(node)) or (node not in routers and any(map(_is_data, strangers)))
+            if has_met and not queue:
+                yield node
+                has_met = False
+            for reader in (reader for value in node.outputs for reader in readers(value)):
+                following = self._in_graph_of(gate, reader)
+                if following is not None and following not in reached:
+                    reached.add(following)
+                    heapq.heappush(queue, (self._order[following], following))
+
+    def _collect(self, last: ir.Node, before: Collection[ir.Node], inside: set[ir.Node]) -> None:
+        pending = [last]
+        while pending:
+            node = pending.pop()
+            if node in inside or node in before or node.op_type in MEASURES:
+                continue
+            inside.add(node)
+            pending += filter(None, (value.producer() for value in operands(node)))
+            pending += [inner for graph in subgraphs_of(node) for inner in graph]
+
+
+def _is_data(value: ir.Value) -> bool:
+    return constant(value) is None and filling(value) is None and index_origins(value) != ()
+
+
+def _has_experts(found: Lookalike) -> bool:
+    """Whether the weights come in as many copies as the router has classes. A trace may have dropped some."""
+    shapes = [dims(anchor) or () for anchor in found.weights.values()]
+    if len(shapes) < 2:
+        return False
+    if sum(found.classes in shape[:-2] and len(shape) == 3 for shape in shapes) > 1:
+        return True
+    least = found.classes if found.router.op_type == "Softmax" else max(2, found.classes // 4)
+    return max(Counter(shapes).values()) >= least

@@ -1,0 +1,113 @@
+"""Puts a layer's experts in the router's order, and checks that QMoE can hold them all."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.moe.ids import classes_of
+from onnx_qmoe.rules.moe.layer import Activation, Expert
+from onnx_qmoe.rules.moe.traces import dropped_experts, dropped_hits
+
+
+class Member(NamedTuple):
+    core: Core
+    dispatch: Dispatch
+    claim: Claim
+
+
+class Roster(NamedTuple):
+    experts: list[Expert]
+    activation: Activation
+    first: int  # the class of the first expert
+    classes: int  # of the router: the experts, and any that it skips
+    numbers: list[int | None]  # each member's class; None if it holds every expert
+
+
+def roster_of(members: Sequence[Member]) -> Roster:
+    activation = _common_activation([member.core for member in members])
+    claim, node = members[0].claim, members[0].core.down.products[0].node
+    classes = (claim.kind == "ids" and classes_of(claim.choice)) or claim.classes
+    numbers = _numbers([member.claim for member in members], classes)
+    by_class: dict[int, Expert] = {}
+    for member, first in zip(members, numbers, strict=True):
+        for number, expert in enumerate(member.core.experts(classes), first or 0):
+            # A loop over slots visits each expert once for each slot.
+            if by_class.setdefault(number, expert) is not expert and by_class[number].key != expert.key:
+                raise Mismatch(f"several different branches are routed as expert {number}", LEAVE_IN_FLOAT, node)
+    classes = classes or max(by_class) + 1
+    _check_complete(sorted(by_class), classes, members[0], node)
+    experts = [by_class[number] for number in sorted(by_class)]
+    check_alike(experts, node)
+    if activation.function == "silu" and not activation.gated and activation.alpha != 1:
+        experts = [_for_plain_silu(expert, activation.alpha) for expert in experts]
+        activation = Activation("silu", False)
+    return Roster(experts, activation, min(by_class), classes, numbers)
+
+
+def _numbers(claims: Sequence[Claim], classes: int | None) -> list[int | None]:
+    numbers = [claim.expert for claim in claims]
+    if claims[0].ranked:
+        order = sorted(range(len(claims)), key=lambda index: numbers[index] or 0)
+        return [order.index(index) for index in range(len(claims))]
+    return [number + classes if number and classes and number < 0 else number for number in numbers]
+
+
+def _check_complete(held: list[int], classes: int, member: Member, node: ir.Node) -> None:
+    if held[0] < 0 or held[-1] >= classes:
+        raise Mismatch(
+            f"the router chooses among {classes} experts, but the graph holds {len(held)}", LEAVE_IN_FLOAT, node
+        )
+    missing = sorted(set(range(classes)) - set(held))
+    if missing and member.claim.hit_list is not None:
+        raise dropped_hits(classes, len(held), member.claim.hit_list)
+    if missing and not _are_skip_classes(held, missing, member):
+        raise dropped_experts(classes, missing, node)
+
+
+def _are_skip_classes(held: list[int], missing: list[int], member: Member) -> bool:
+    """Classes at either end that mean "no expert", as opposed to experts that a trace dropped.
+
+    The graph computes the same either way. A stack cannot have lost any, and an even number of experts with one
+    class more is by design; anything else is more likely a broken trace, which the user must hear of.
+    """
+    if held[-1] - held[0] >= len(held):
+        return False
+    return member.claim.expert is None or (len(missing) == 1 and len(held) % 2 == 0)
+
+
+def _for_plain_silu(expert: Expert, alpha: float) -> Expert:
+    """g * sigmoid(alpha * g), which is QuickGELU, is silu(alpha * g) / alpha."""
+    up = dataclasses.replace(expert.up, gain=alpha, bias_gain=alpha)
+    return Expert(None, up, dataclasses.replace(expert.down, gain=1 / alpha))
+
+
+def _common_activation(cores: Sequence[Core]) -> Activation:
+    usual = Counter(core.activation for core in cores).most_common(1)[0][0]
+    for core in cores:
+        node = core.hidden.producer() or core.down.products[0].node
+        if core.activation is None:
+            reason = f"what ends in {describe(node)} is not an activation that QMoE has"
+            raise Mismatch(reason, LEAVE_IN_FLOAT, node)
+        if usual is not None and core.activation != usual:
+            raise Mismatch(f"the activation at {describe(node)} differs from the other experts'", LEAVE_IN_FLOAT, node)
+    assert usual is not None
+    return usual
+
+
+def check_alike(experts: Sequence[Expert], node: ir.Node) -> None:
+    inner, outer = experts[0].up.shape
+    for number, expert in enumerate(experts):
+        shapes = [linear.shape for linear in expert.linears]
+        if shapes != [(inner, outer)] * (len(shapes) - 1) + [(outer, inner)] or not inner * outer:
+            reason = f"expert {number}'s matrices are {shapes}; QMoE needs [I, H] and [H, I], the same for every expert"
+            raise Mismatch(reason, LEAVE_IN_FLOAT, node)

@@ -1,0 +1,59 @@
+"""What a trace freezes: it records the routing of its example wherever Python looked at it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import describe
+
+EXPORT_AGAIN = (
+    "export again with torch.onnx.export(..., dynamo=True), from a loop over every expert that has no `if`, "
+    ".item() or .tolist() on the routing; for a transformers model, load it with "
+    'experts_implementation="batched_mm", or use `mobius build`'
+)
+_SHOWN = 8
+
+
+def listing(numbers: Sequence[int]) -> str:
+    shown = ", ".join(map(str, numbers[:_SHOWN]))
+    return f"{shown}, ..." if len(numbers) > _SHOWN else shown
+
+
+def frozen_rows(evidence: str, node: ir.Node) -> Mismatch:
+    reason = f"the trace fixed how many tokens each expert gets, so the graph is wrong for other inputs: {evidence}"
+    return Mismatch(reason, EXPORT_AGAIN, node)
+
+
+def frozen_tokens(rows: Sequence[int], node: ir.Node) -> Mismatch:
+    reason = (
+        "the trace fixed which tokens each expert gets, so the graph is wrong for other inputs: "
+        f"{describe(node)} always takes the rows {listing(rows)}"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, node)
+
+
+def frozen_hits(hit_list: ir.Node) -> Mismatch:
+    reason = (
+        "the trace fixed how many experts get a token, so the graph fails on inputs that reach another number, "
+        f"such as a single token: it unrolls the list from {describe(hit_list)}"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, hit_list)
+
+
+def dropped_experts(classes: int, missing: Sequence[int], node: ir.Node) -> Mismatch:
+    reason = (
+        f"the router chooses among {classes} experts, but the graph holds {classes - len(missing)} "
+        f"(missing: {listing(missing)}): a trace keeps only the experts that its example reached"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, node)
+
+
+def dropped_hits(classes: int, held: int, hit_list: ir.Node) -> Mismatch:
+    reason = (
+        f"the router chooses among {classes} experts, but the graph holds {held}: the trace fixed how many experts "
+        f"get a token when it unrolled the list from {describe(hit_list)}, and no longer says which these are"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, hit_list)

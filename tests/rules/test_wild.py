@@ -1,0 +1,78 @@
+"""Custom layers, broken traces and exports that another tool has processed: each meets its case.json."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import WILD_CASES, find_nodes, rewrite_exactly
+
+import onnx_qmoe
+
+REWRITTEN = [name for name, case in WILD_CASES.items() if case["expect"] == "rewrite"]
+REASONS = {
+    "conv1x1-dynamo": "1x1 convolutions",
+    "conv3x3-ts": "3x3 convolutions, which mix neighbouring positions",
+    "deepseekref-ts": r"trace fixed how many tokens each expert gets.*Reshape .* the shape \[64\]",
+    "guarded-script": "its experts are inside If",
+    "lora-ts": "unmerged LoRA",
+    "mixtral-ts-eager": "trace fixed how many experts get a token",
+    "nllb_moe-ts": "among 8 experts, but the graph holds 2",
+    "nomictolist-ts": "trace fixed which tokens each expert gets.*the rows 2, 12, 15",
+    "post-masked-dynamic": "activations are quantized too",
+    "scriptloop-script": "its experts are inside Loop",
+    "threelayer-ts": "3 layers of weights",
+    "wheremask-ts-opset12": "opset 12",
+}
+
+
+def feeds_for(path):
+    """The case's own inputs, or drawn ones of several token counts."""
+    if path.with_name("feeds.npz").exists():
+        return [dict(np.load(path.with_name("feeds.npz")))]
+    draw = np.random.default_rng(0).standard_normal
+    return [{"x": draw((*shape, 64), np.float32)} for shape in ((1, 1), (3, 1), (1, 70), (4, 130))]
+
+
+def assert_same_function(before, after, run, provider):
+    for feeds in feeds_for(before):
+        expected, got = (next(iter(run(*each).values())) for each in ((before, feeds), (after, feeds, provider)))
+        sizes = np.linalg.norm(expected - feeds.get("x", 0), axis=-1)
+        assert (np.linalg.norm(got - expected, axis=-1) <= 0.05 * np.maximum(sizes, 0.2 * sizes.max())).all()
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewrite_holds_at_other_token_counts(name, export, run, out):
+    case, report = WILD_CASES[name], rewrite_exactly(export(name), out, no_validate=False)
+    [layer] = report.layers
+    assert (layer.experts, layer.top_k) == (case["experts"], case.get("top_k", layer.top_k))
+    assert report.validation.verdict == "passed"
+    assert not find_nodes(onnx.load(out), "NonZero")
+    assert_same_function(export(name), out, run, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewrite_holds_on_cuda(name, export, run, out):
+    validation = rewrite_exactly(export(name), out, target="cuda", no_validate=False).validation
+    assert (validation.verdict, validation.qmoe_nodes_on_gpu) == ("passed", 1)
+    assert_same_function(export(name), out, run, "cuda")
+
+
+@pytest.mark.parametrize("name", [name for name in WILD_CASES if name not in REWRITTEN])
+def test_a_refusal_is_one_layer_with_its_true_reason(name, export, out):
+    with pytest.raises(onnx_qmoe.RefusedError, match=REASONS[name]) as raised:
+        onnx_qmoe.rewrite(export(name), out)
+    [layer] = raised.value.report.layers
+    assert layer.remedy and layer.cost.bytes_before
+
+
+def test_the_remedy_for_an_old_opset_works(export, run, out):
+    converted = onnx.version_converter.convert_version(onnx.load(export("wheremask-ts-opset12")), 13)
+    rewrite_exactly(converted, out)
+    assert_same_function(export("wheremask-ts-opset12"), out, run, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "note"), [("kthvalue-dynamo", "tie exactly"), ("softdense-ts", "every expert still runs")]
+)
+def test_what_differs_or_stays_slow_is_noted(name, note, export):
+    assert any(note in each for each in onnx_qmoe.inspect(export(name)).notes)
