@@ -66,7 +66,7 @@ class SiteChecker:
     def fail(self, check: str, message: str, expert: int | None = None) -> None:
         self.result.failures.append(self.pair.failure(check, message, expert))
 
-    def run(self, headroom: float) -> SiteResult:
+    def run(self, headroom: float, leeway: float) -> SiteResult:
         each_bytes = 16 * sum(math.prod(projection.shape) for projection in self.found.projections)
         with ThreadPoolExecutor(max(1, min(thread_count(), _BYTES_AT_ONCE // each_bytes))) as pool:
             experts = list(pool.map(functools.partial(self._expert, headroom), range(self.found.experts)))
@@ -79,7 +79,7 @@ class SiteChecker:
             for provider, outputs in self.probe.outputs.items() if self.probe else ():
                 self._judge_kernel(provider, outputs, np.concatenate([expected[0], expected[0][:1]]))
             if self.observed:
-                self._judge_wiring(expected[-1][:, : self.observed[0].original.addend.shape[1]], experts)
+                self._judge_wiring(expected[-1][:, : self.observed[0].original.addend.shape[1]], experts, leeway)
         return self.result
 
     def _expert(self, headroom: float, index: int) -> _ExpertResult:
@@ -170,7 +170,7 @@ class SiteChecker:
             )
         return judged
 
-    def _judge_wiring(self, expected: np.ndarray, experts: Sequence[_ExpertResult]) -> None:
+    def _judge_wiring(self, expected: np.ndarray, experts: Sequence[_ExpertResult], leeway: float) -> None:
         check, routes = self.result.check, self.found.logits is not None
         for each in self.observed:
             if each.guided_y.size != each.original.y.size or (
@@ -189,7 +189,7 @@ class SiteChecker:
         self.result.worst_token = float(lost.max() / (np.median(norms) or math.inf))
         errors = token_errors(got[judged], (expected + addend)[judged])
         check.wiring = float(np.median(errors))
-        limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype])
+        limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype], leeway)
         if np.mean(errors > limit) <= 0.25 and errors.max() <= 0.3:
             return
         smallest, largest = (

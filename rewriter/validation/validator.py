@@ -24,6 +24,7 @@ from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
 from onnx_qmoe.runtime.models import why_unusable
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
+from onnx_qmoe.validation.kept import check_kept
 from onnx_qmoe.validation.kernel import KernelProbe, run_alone
 from onnx_qmoe.validation.pairing import Namesakes, Pair, pair_layers, pair_others
 from onnx_qmoe.validation.providers import claimed_providers
@@ -53,7 +54,9 @@ class Validator:
         Phase(self.progress, "validating: matching the models")
         with remembering(survey.memos):
             layers = self._pair_layers(before.model, survey, after.model)
-            others, opaque = pair_others(after.model, Namesakes(after.model, before.model))
+            in_before = Namesakes(after.model, before.model)
+            others, opaque = pair_others(after.model, in_before)
+            leeway = check_kept(before.model, after.model, in_before, [*layers, *others], opaque, self.result)
         claimed = claimed_providers(after.model, layers, provider)
         self._choose_providers(claimed)
         pairs = [pair for pair in (*layers, *others) if self._node_holds(pair, claimed)]
@@ -68,14 +71,14 @@ class Validator:
         Phase(self.progress, "validating: running both models")
         whole = WholeModel(before, after, self.runtime, self.scratch, self.result, decode=bool(self._lacking))
         if len(pairs) == self.result.qmoe_nodes + len(others):
-            whole.run(pairs, opaque, feeds)
+            whole.run(pairs, opaque, feeds, leeway)
         self.runtime.close()
 
         phase, results = Phase(self.progress, "validating: weights", len(pairs), "sites"), {}
         calibrated = bool(recorded_options(after.model).get("calibration"))
         for pair in pairs:
             checker = SiteChecker(pair, probes.get(pair), whole.observed[pair], self._runs_on[0])
-            results[pair] = checker.run(HEADROOM_WITH_FEEDBACK if calibrated else HEADROOM)
+            results[pair] = checker.run(HEADROOM_WITH_FEEDBACK if calibrated else HEADROOM, leeway)
             phase.advance()
         return self._conclude(results, calibrated)
 

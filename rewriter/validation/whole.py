@@ -78,7 +78,9 @@ class WholeModel:
     def fail(self, message: str) -> None:
         self.result.failures.append(Failure("model", message))
 
-    def run(self, pairs: Sequence[Pair], opaque: Sequence[Opaque], given: Feeds | None) -> None:
+    def run(self, pairs: Sequence[Pair], opaque: Sequence[Opaque], given: Feeds | None, leeway: float) -> None:
+        """`leeway` is how far known differences outside the sites may move the outputs."""
+        self.leeway = leeway
         taps = Taps(self.before.model)
         replaced = [(pair.site.y, pair.output) for pair in pairs] + [(each.original, each.output) for each in opaque]
         known = {old: new for old, new in replaced if old and new and taps.reaches(old)}
@@ -221,7 +223,7 @@ class WholeModel:
             if error > _OPAQUE_LIMIT:
                 message = f"on the original's own input {describe(each.node)} is {min(error, 99):.0%} off"
                 self.result.failures.append(Failure("quantization", f"{message}, more than quantizing explains"))
-        limit = 3 * max(ROUNDING.get(pair.site.dtype, 0) for pair in pairs)
+        limit = max(self.leeway, 3 * max(ROUNDING.get(pair.site.dtype, 0) for pair in pairs))
         for name in (name for name in self.names if name in guided and name not in guide.outputs):
             expected = np.nan_to_num(as_tokens(step.outputs[name]), posinf=0, neginf=0)
             if guided[name].shape == step.outputs[name].shape and expected.size:
