@@ -75,6 +75,10 @@ class Options(TypedDict, total=False):
         PathLike | FeedMap | None, Option("Your own inputs for the validator.", metavar="FEEDS.npz", scope="run")
     ]
     no_validate: Annotated[bool, Option("Do not run the two models. Matches are still proved.", False, scope="run")]
+    max_shard_size: Annotated[
+        int | str | None,
+        Option("Split the data into files of at most this size, such as 2GB.", metavar="SIZE", scope="files"),
+    ]
     report: Annotated[PathLike | None, Option("Write a report.", metavar="FILE.json|FILE.html", scope="files")]
     force: Annotated[bool, Option("Replace an existing output or report.", False, scope="files")]
 

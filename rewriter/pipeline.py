@@ -15,6 +15,7 @@ from onnx_qmoe.files.metadata import record
 from onnx_qmoe.files.staging import require_room
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.folder import choose_models, sum_up
+from onnx_qmoe.planning.limits import shard_note
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.quantization.device import Device
@@ -39,7 +40,9 @@ class Pipeline:
         command.check(destination)
         plans = [command.plan(loaded, self.settings) for loaded in models]
         chosen = choose_models(source, plans, report)
-        side_files = self.side_files = source.side_files([plan.loaded for plan in chosen], models)
+        side_files = self.side_files = source.side_files(
+            [plan.loaded for plan in chosen], models, destination.is_sharded
+        )
         graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
         command.check(destination, [*graphs, *side_files.places(destination.path)])
         with command.publishing(destination) as stage:
@@ -57,6 +60,8 @@ class Pipeline:
         """Again with a wider type, for any layers that float16 cannot hold."""
         while too_narrow := self._attempt(plan, path, scratch, report) - set(plan.wide):
             plan = self._widened(plan, too_narrow | set(plan.wide), report)
+        if self.settings.max_shard_size:
+            report.notes.append(shard_note(path))
         if report.validation is not None:
             self.command.conclude(report.validation, report)
 
@@ -73,7 +78,9 @@ class Pipeline:
         splice = Splice(plan.loaded.model, plan.replacements, device)
         splice.apply(plan.survey.memos, calibrated.ready)
         record(splice.model, report.options, self.side_files.record)
-        report.bytes_after = write_model(splice.model, splice.jobs, path, device, progress)
+        report.bytes_after = write_model(
+            splice.model, splice.jobs, path, device, progress, self.settings.max_shard_size
+        )
         too_narrow = splice.beyond_float16()
         if too_narrow or not self.settings.validate:
             return too_narrow

@@ -183,6 +183,15 @@ def test_the_target_follows_the_accelerator_and_side_files_travel(recipe):
         )
 
 
+def test_the_webgpu_provider_gets_its_target_and_shards(recipe):
+    accelerators = [{"device": "gpu", "execution_providers": ["WebGpuExecutionProvider"]}]
+    recipe |= {"systems": {"web": {"type": "LocalSystem", "accelerators": accelerators}}, "target": "web"}
+    options = options_of(run_olive(recipe, format="int8", max_shard_size="300kB")["model.onnx"])
+    assert (options["target"], options["block_size"]) == ("webgpu", 64)
+    assert Path("olive-output/model.onnx_data_1").exists()
+    assert onnx_qmoe.validate("export/model.onnx", "olive-output/model.onnx").ok
+
+
 def test_data_configs_calibrate_and_validate(recipe):
     save(make_model(Spec()), Path("export/model.onnx"))
     dummy = {"input_names": ["x"], "input_shapes": [[24, 64]], "input_types": ["float32"], "max_samples": 12}

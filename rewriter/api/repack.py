@@ -21,9 +21,9 @@ from onnx_qmoe.ops.qmoe.site import QmoeReplacement
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Candidate
-from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
+from onnx_qmoe.planning.limits import limit_warnings, shard_note, why_unloadable
 from onnx_qmoe.planning.plan import describe_layers
-from onnx_qmoe.planning.settings import report_path
+from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.proof.survey import survey
 from onnx_qmoe.quantization.device import choose_device
@@ -46,6 +46,7 @@ def repack(
     *,
     target: TargetName,
     source_layout: LayoutName | None = None,
+    max_shard_size: int | str | None = None,
     inputs: PathLike | FeedMap | None = None,
     no_validate: bool = False,
     report: PathLike | None = None,
@@ -55,11 +56,12 @@ def repack(
     """Write a QMoE model, from any tool, in the layout for another target. No weight is quantized again."""
     if target not in TARGETS or source_layout not in (None, *LAYOUT_NAMES):
         raise UsageError(f"--target must be one of {', '.join(TARGETS)}; --source-layout {' or '.join(LAYOUT_NAMES)}")
+    shard_bytes = size_option("max_shard_size", max_shard_size)
     with Command("repack", model, report_path(report), progress, force=force) as command:
         source = Source(model)
         command.protect(inputs, source.folder)
         loaded, result = command.load(source.only_model()), command.report
-        command.check(destination := file_destination(loaded.source, output, force))
+        command.check(destination := file_destination(loaded.source, output, force, shard_bytes is not None))
         feeds = given_feeds(inputs, loaded)
         planned = _plan(loaded.model, TARGETS[target], source_layout)
         result.options, result.bytes_before = recorded_options(loaded.model) | {"target": target}, loaded.nbytes
@@ -69,14 +71,16 @@ def repack(
             for new, old in planned.items()
         ):
             result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
-        result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned))
+        result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
         with command.publishing(destination) as stage:
             device = choose_device("cpu")
             splice = Splice(loaded.model, list(planned), device)
             splice.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
             retarget_glue(splice.model, TARGETS[target])
             record(splice.model, result.options)
-            result.bytes_after = write_model(splice.model, splice.jobs, stage.result, device, progress)
+            result.bytes_after = write_model(splice.model, splice.jobs, stage.result, device, progress, shard_bytes)
+            if shard_bytes:
+                result.notes.append(shard_note(stage.result))
             if splice.beyond_float16():
                 raise RefusedError(f"its scales do not fit float16; {_FROM_FLOAT}")
             if not no_validate:

@@ -37,5 +37,6 @@ def rewrite(
         with Command("rewrite", model, settings.report, progress, runtime=runtime, force=settings.force) as command:
             source, device = Source(model), background.submit(choose_device, settings.device)
             command.protect(settings.inputs, settings.calibration, source.folder)
-            Pipeline(command, settings, device).run(source, source.destination(output, settings.force))
+            destination = source.destination(output, settings.force, settings.max_shard_size is not None)
+            Pipeline(command, settings, device).run(source, destination)
     return command.report

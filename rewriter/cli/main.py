@@ -126,7 +126,7 @@ def validate(before: str, after: str, **options: Any) -> None:
 @click.option("--output", "-o", metavar="OUT", required=True, help="The model to write.")
 @click.option("--target", type=click.Choice(list(TARGETS)), required=True, help="Where the result runs.")
 @click.option("--source-layout", type=click.Choice(LAYOUT_NAMES), help="MODEL's layout, if it does not say.")
-@_flags(["inputs", "no_validate", "report", "force"])
+@_flags(["max_shard_size", "inputs", "no_validate", "report", "force"])
 @_QUIET
 def repack(model: str, output: str, **options: Any) -> None:
     """Change the layout of a QMoE model's weights, keeping their codes."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx_qmoe.errors import OutputError
 from onnx_qmoe.files.earlier import is_our_report, stale_files
-from onnx_qmoe.files.staging import SUFFIX, data_path, identity, rehearse
+from onnx_qmoe.files.staging import SUFFIX, data_paths, identity, rehearse
 
 _LISTED_FILES = 5
 
@@ -18,6 +18,7 @@ class Destination(NamedTuple):
     path: Path
     is_folder: bool
     force: bool
+    is_sharded: bool = False
 
 
 def without_detours(path: Path) -> Path:
@@ -56,9 +57,9 @@ class OutputClaim:
     """Raises if the output may not or cannot be written."""
 
     def __init__(self, destination: Destination, inputs: Collection[Path]) -> None:
-        self._output, self._is_folder, self._force = output, is_folder, force = destination
+        self._output, self._is_folder, self._force = output, is_folder, force = destination[:3]
         self._inputs = inputs
-        paths = [output] if is_folder or not output.name else [output, data_path(output)]
+        paths = [output] if is_folder or not output.name else [output, *data_paths(output, destination.is_sharded)]
         for path in paths:
             check_not_an_input(path, inputs)
         for path in paths:

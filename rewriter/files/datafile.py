@@ -1,4 +1,4 @@
-"""The output's data file. Every offset follows from shapes, so threads fill it in any order."""
+"""The output's data files. Every offset follows from shapes, so threads fill them in any order."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.files.handles import opened_at
+from onnx_qmoe.files.staging import data_path
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
@@ -73,9 +74,13 @@ class DataFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.nbytes = 0
+        self.sizes = {path: 0}
         self.copies: list[Copy] = []
-        self._placed: dict[int, tuple[ir.TensorProtocol, int]] = {}
+        self._placed: dict[int, tuple[ir.TensorProtocol, Path, int]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
 
     def lay_out(self, model: ir.Model) -> None:
         replace_tensors(model, self.place)
@@ -86,20 +91,44 @@ class DataFile:
                 ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
             )
         if id(tensor) in self._placed:
-            return FileTensor(self.path, self._placed[id(tensor)][1], tensor)
-        target = FileTensor(self.path, -(-self.nbytes // ALIGNMENT) * ALIGNMENT, tensor)
-        self._placed[id(tensor)] = tensor, target.offset or 0  # holding the tensor keeps its id unique
-        self.nbytes = (target.offset or 0) + tensor.nbytes
+            _, file, offset = self._placed[id(tensor)]
+            return FileTensor(file, offset, tensor)
+        file = self._file_for(tensor.nbytes)
+        offset = self._next_offset(file)
+        target = FileTensor(file, offset, tensor)
+        self._placed[id(tensor)] = tensor, file, offset  # holding the tensor keeps its id unique
+        self.sizes[file] = offset + tensor.nbytes
         if isinstance(tensor, Pending):
             tensor.place = target
         else:
             self.copies += _pieces(tensor, target)
         return target
 
+    def _file_for(self, nbytes: int) -> Path:
+        return self.path
+
+    def _next_offset(self, file: Path) -> int:
+        return -(-self.sizes.get(file, 0) // ALIGNMENT) * ALIGNMENT
+
     def create(self) -> None:
-        with self.path.open("wb") as file:
-            file.truncate(self.nbytes)
-            _reserve(file.fileno(), self.nbytes)
+        for path, nbytes in self.sizes.items():
+            with path.open("wb") as file:
+                file.truncate(nbytes)
+                _reserve(file.fileno(), nbytes)
+
+
+class Shards(DataFile):
+    """The same with several files. A tensor cannot span two, so one above `most_bytes` gets a file to itself."""
+
+    def __init__(self, model_path: Path, most_bytes: int) -> None:
+        super().__init__(data_path(model_path, 0))
+        self._model_path, self._most_bytes = model_path, most_bytes
+
+    def _file_for(self, nbytes: int) -> Path:
+        for file, taken in self.sizes.items():
+            if not taken or self._next_offset(file) + nbytes <= self._most_bytes:
+                return file
+        return data_path(self._model_path, len(self.sizes))
 
 
 def _reserve(descriptor: int, nbytes: int) -> None:

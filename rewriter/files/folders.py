@@ -14,7 +14,7 @@ from onnx_qmoe.errors import InputError, OutputError, UsageError
 from onnx_qmoe.files.claims import Destination, without_detours
 from onnx_qmoe.files.earlier import folder_record
 from onnx_qmoe.files.load import Loaded, ModelLike, is_inside
-from onnx_qmoe.files.staging import data_path
+from onnx_qmoe.files.staging import data_paths
 from onnx_qmoe.options import PathLike
 from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 
@@ -85,12 +85,12 @@ def _name_clash(file: Path) -> InputError:
     )
 
 
-def file_destination(model: ModelLike, output: PathLike, force: bool) -> Destination:
+def file_destination(model: ModelLike, output: PathLike, force: bool, is_sharded: bool) -> Destination:
     """As with `cp`, an output that ends in a slash is the folder for a file of the model's own name."""
     path = Path(output)
     if os.fspath(output).endswith(("/", os.sep)):
         path /= Path(model).name if isinstance(model, (str, os.PathLike)) else "model.onnx"
-    return Destination(without_detours(path), False, force)
+    return Destination(without_detours(path), False, force, is_sharded)
 
 
 class Source:
@@ -108,13 +108,13 @@ class Source:
             )
         return self.models[0]
 
-    def destination(self, output: PathLike | None, force: bool) -> Destination:
+    def destination(self, output: PathLike | None, force: bool, is_sharded: bool) -> Destination:
         path = self._default_output() if output is None else without_detours(Path(output))
         if self.folder is None:
-            return file_destination(self.models[0], output or path, force)
+            return file_destination(self.models[0], output or path, force, is_sharded)
         if self.folder.resolve() in path.resolve().parents:
             raise OutputError(f"{path} is inside the input folder; choose an output beside it")
-        return Destination(path, True, force)
+        return Destination(path, True, force, is_sharded)
 
     def _default_output(self) -> Path:
         if (path := self._path) is None:
@@ -128,7 +128,7 @@ class Source:
         """Where one of the models goes in the output."""
         return output / loaded.path.relative_to(self.folder) if self.folder and loaded.path else output
 
-    def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded]) -> SideFiles:
+    def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded], is_sharded: bool) -> SideFiles:
         if self.folder is None:
             return SideFiles(Path())
         found, graphs = SideFiles(self.folder), [loaded.path for loaded in rewritten if loaded.path]
@@ -147,8 +147,9 @@ class Source:
             else:
                 found.files.append(file)
         for graph in graphs:
-            if data_path(graph) in found.files:
-                raise _name_clash(data_path(graph))
+            for data in data_paths(graph, is_sharded):
+                if data in found.files:
+                    raise _name_clash(data)
         found.notes = list(dict.fromkeys(found.notes))
         try:
             found.record = folder_record(self.folder, graphs, found.files)

@@ -23,10 +23,21 @@ _LOCK = "lock"
 _LONGEST_LABEL = 64  # bytes
 
 
-def data_path(model: Path) -> Path:
-    """The graph names this file in UTF-8, so other bytes are spelt out."""
+def data_path(model: Path, shard: int | None = None) -> Path:
+    """Shards have the names that Transformers.js asks for. The graph holds them in UTF-8: other bytes are spelt out."""
     name = re.sub("[\udc80-\udcff]", lambda found: f"%{os.fsencode(found[0]).hex()}", model.name)
-    return model.with_name(name + ".data")
+    if shard is None:
+        return model.with_name(f"{name}.data")
+    return model.with_name(f"{name}_data_{shard}" if shard else f"{name}_data")
+
+
+def data_paths(model: Path, is_sharded: bool) -> list[Path]:
+    """The names that its data may take. The number of shards is open, so of the later ones, those that exist."""
+    if not is_sharded:
+        return [data_path(model)]
+    first = data_path(model, 0)
+    later = model.parent.glob(f"{glob.escape(first.name)}_[1-9]*")
+    return [first, *sorted(path for path in later if path.name.removeprefix(f"{first.name}_").isdecimal())]
 
 
 def identity(path: Path) -> list[int] | None:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_qmoe.files.datafile import INLINE_BELOW
+from onnx_qmoe.files.staging import data_paths
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.rules.graph.nodes import attribute, describe, graphs_of, nodes_of, op_of
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import plural, size
+
+_MOST_SHARDS = 100
 
 
 def why_unloadable(target: Target, model: ir.Model) -> str | None:
@@ -43,20 +48,40 @@ def _tensor_sizes(model: ir.Model, replacements: Sequence[Replacement]) -> dict[
     return sizes
 
 
-def limit_warnings(target: Target, model: ir.Model, replacements: Sequence[Replacement]) -> Iterator[str]:
-    for provider in target.providers:
-        if provider.limits is None or not replacements:
-            continue
-        limits, sizes = provider.limits, _tensor_sizes(model, replacements)
-        if (experts := max(each.experts for each in replacements)) > limits.experts:
+def limit_warnings(
+    target: Target, model: ir.Model, replacements: Sequence[Replacement], max_shard_size: int | None
+) -> Iterator[str]:
+    limited = {provider.label: provider.limits for provider in target.providers if provider.limits}
+    if not replacements or not (limited or max_shard_size):
+        return
+    sizes, experts = _tensor_sizes(model, replacements), max(each.experts for each in replacements)
+    if max_shard_size and (large := _above(sizes, max_shard_size, "--max-shard-size")):
+        yield f"{large}; a tensor cannot be split, so each has a larger file to itself"
+    for label, limits in limited.items():
+        if experts > limits.experts:
             yield (
-                f"{experts} experts need a workgroup of as many threads, and {provider.label} promises only "
+                f"{experts} experts need a workgroup of as many threads, and {label} promises only "
                 f"{limits.experts}; a smaller GPU will refuse the model"
             )
-        if large := [name for name, nbytes in sizes.items() if nbytes > limits.tensor_bytes]:
-            largest = max(large, key=sizes.__getitem__)
-            yield (
-                f"{plural(len(large), 'tensor')} above the buffer limit of {limits.tensor_bytes >> 20} MiB that every "
-                f"{provider.label} device has, up to '{largest}' with {size(sizes[largest])}; a GPU whose "
-                "maxBufferSize is smaller will refuse the model"
-            )
+        limit = f"the buffer limit of {limits.tensor_bytes >> 20} MiB that {label} promises"
+        if large := _above(sizes, limits.tensor_bytes, limit):
+            yield f"{large}; a GPU whose maxBufferSize is below that will refuse the model"
+        if min(sum(sizes.values()), max_shard_size or math.inf) > limits.file_bytes:
+            yield f"browsers read no file above {limits.file_bytes >> 30} GiB; use --max-shard-size 2GB for them"
+
+
+def _above(sizes: Mapping[str, int], most_bytes: int, limit: str) -> str | None:
+    large = [name for name, nbytes in sizes.items() if nbytes > max(most_bytes, INLINE_BELOW)]
+    if not large:
+        return None
+    largest = max(large, key=sizes.__getitem__)
+    return f"{plural(len(large), 'tensor')} above {limit}, up to '{largest}' with {size(sizes[largest])}"
+
+
+def shard_note(model_path: Path) -> str:
+    """For a model that has been written in shards."""
+    count = len(data_paths(model_path, is_sharded=True))
+    note = f"the data of {model_path.name} is in {plural(count, 'shard')}"
+    if count > _MOST_SHARDS:
+        return f"{note}, and Transformers.js takes at most {_MOST_SHARDS}"
+    return f"{note}; Transformers.js needs use_external_data_format: {count}"

@@ -94,7 +94,9 @@ class Plan:
         describe_layers(report, self.survey.layers, self.layers)
         report.dense_matrices = len(self.survey.others)
         notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
-        notes += limit_warnings(self.settings.target, self.loaded.model, self.replacements)
+        notes += limit_warnings(
+            self.settings.target, self.loaded.model, self.replacements, self.settings.max_shard_size
+        )
         notes += [detour.description for layer in self.layers for detour in layer.detours()]
         notes += [
             f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"

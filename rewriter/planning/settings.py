@@ -37,6 +37,7 @@ class Settings:
     allow_partial: bool
     inputs: Any
     validate: bool
+    max_shard_size: int | None
     report: Path | None
     force: bool
 
@@ -77,6 +78,14 @@ def parse_block(text: object) -> Block:
 def require(target: Target, precision: Precision) -> None:
     if reason := objection(target, precision):
         raise UsageError(reason)
+
+
+def size_option(name: str, request: int | str | None) -> int | None:
+    if request is None:
+        return None
+    if not (nbytes := parse_size(str(request))):
+        raise UsageError(f"{flag(name)} takes a size such as 12GB or 800MiB, not '{request}'")
+    return nbytes
 
 
 def report_path(value: Any) -> Path | None:
@@ -143,6 +152,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         allow_partial=bool(value_of["allow_partial"]),
         inputs=value_of["inputs"],
         validate=not value_of["no_validate"],
+        max_shard_size=size_option("max_shard_size", value_of["max_shard_size"]),
         report=report_path(value_of["report"]),
         force=bool(value_of["force"]),
     )
@@ -166,10 +176,7 @@ def _method(request: str | None, calibrated: bool, precision: Precision) -> str:
 
 
 def _max_size(request: int | str | None, calibrated: bool) -> int | None:
-    if request is None:
-        return None
-    if not (nbytes := parse_size(str(request))):
-        raise UsageError(f"--max-size takes a size such as 12GB or 800MiB, not '{request}'")
-    if not calibrated:
+    nbytes = size_option("max_size", request)
+    if nbytes and not calibrated:
         raise UsageError("--max-size chooses formats by measured damage; add --calibration FILE or --calibration auto")
     return nbytes

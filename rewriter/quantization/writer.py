@@ -1,4 +1,4 @@
-"""Writes a spliced model: its data file through the stream, and then its graph."""
+"""Writes a spliced model: its data through the stream, and then its graph."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_qmoe.files.datafile import DataFile
+from onnx_qmoe.files.datafile import DataFile, Shards
 from onnx_qmoe.files.load import serialize
-from onnx_qmoe.files.staging import data_path, require_room
+from onnx_qmoe.files.staging import data_path, data_paths, require_room
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.jobs import Job
@@ -17,11 +17,20 @@ from onnx_qmoe.quantization.stream import stream
 
 
 def write_model(
-    model: ir.Model, jobs: Sequence[Job], path: Path, device: Device, progress: ProgressCallback | None
+    model: ir.Model,
+    jobs: Sequence[Job],
+    path: Path,
+    device: Device,
+    progress: ProgressCallback | None,
+    max_shard_size: int | None = None,
 ) -> int:
-    """Returns the bytes written."""
+    """`path` is in a folder of our own. Returns the bytes written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     data = DataFile(data_path(path.resolve()))
+    if max_shard_size is not None:
+        data = Shards(path.resolve(), max_shard_size)
+        for earlier in data_paths(path, is_sharded=True):  # an attempt with other types may have made more
+            earlier.unlink(missing_ok=True)
     data.lay_out(model)
     graph = serialize(model).SerializeToString(deterministic=True)
     require_room(path.parent, data.nbytes + len(graph))

@@ -74,6 +74,17 @@ def test_a_provider_that_the_target_cannot_serve_is_warned_of(folder):
     )
 
 
+@pytest.mark.parametrize("spelling", ["webgpu", "WebGPU", "WebGpuExecutionProvider"])
+def test_a_folder_for_webgpu_is_sent_to_that_target(spelling, folder):
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["model"]["decoder"]["session_options"]["provider_options"] = [{spelling: {}}]
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    for target in ("portable", "webgpu"):
+        notes = onnx_qmoe.rewrite(folder, target=target, no_validate=True, force=True).notes
+        warnings = [note for note in notes if "genai_config.json" in note]
+        assert ["use --target webgpu" in warning for warning in warnings] == [True] * (target == "portable")
+
+
 def test_one_refused_model_stops_the_folder_unless_partial(folder):
     save(make_model(Spec(router="signed")), folder / "odd.onnx")
     with pytest.raises(onnx_qmoe.RefusedError, match=r"odd\.onnx"):
