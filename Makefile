@@ -47,7 +47,7 @@ test-webgpu: export LD_LIBRARY_PATH = $(abspath $(MESA))/lib
 test-webgpu: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
 endif
 test-webgpu: .venv-webgpu/ready $(MESA)
-	$(WEBGPU) -m pytest --quiet -m "webgpu and not heavy"
+	$(WEBGPU) -m pytest --quiet -m webgpu
 
 lint: .venv/ready
 	$(RUN) -m ruff check .

@@ -17,6 +17,11 @@ from onnx_qmoe.targets import PROVIDERS
 REWRITTEN = [name for name, case in CASES.items() if case["expect"] == "rewrite"]
 # ONNX Runtime's CUDA provider has no blocked FP8 DequantizeLinear.
 ORIGINAL_NEEDS_THE_CPU = "qwen3moe-optimum_fp8-fp32"
+WEBGPU_LACKS = {
+    **{name: "bfloat16" for name in REWRITTEN if CASES[name]["dtype"] == "bf16"},
+    **dict.fromkeys(("gemma4-genai_cpu-fp32", "gptoss-genai_cpu-fp32"), "sliding_window_cache"),
+    **dict.fromkeys(("handwritten-dynamo-vision-fp32", "switch-torchscript-fp32"), "only gated activations"),
+}
 
 
 def first_output(runtime, path, name, provider, scratch):
@@ -80,6 +85,19 @@ def test_int8_on_cuda_matches_the_original(name, export, runtime, out, tmp_path)
     expected = first_output(runtime, export(name), name, "cpu" if name == ORIGINAL_NEEDS_THE_CPU else "cuda", tmp_path)
     on_cuda = functools.partial(first_output, runtime, name=name, provider="cuda", scratch=tmp_path)
     assert_computes_the_same(name, on_cuda, out, expected)
+
+
+@pytest.mark.webgpu
+@pytest.mark.parametrize("name", [name for name in REWRITTEN if name not in WEBGPU_LACKS])
+def test_int8_on_webgpu_matches_the_original(name, export, runtime, out, tmp_path):
+    rewrite_exactly(export(name), out, target="webgpu")
+    on_webgpu = functools.partial(first_output, runtime, name=name, provider="webgpu", scratch=tmp_path)
+    assert_computes_the_same(name, on_webgpu, out, first_output(runtime, export(name), name, "cpu", tmp_path))
+
+
+@pytest.mark.parametrize(("name", "lack"), WEBGPU_LACKS.items())
+def test_the_others_are_refused_for_what_webgpu_lacks(name, lack, export):
+    assert lack in onnx_qmoe.inspect(export(name), target="webgpu").error
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def retarget_glue(model: ir.Model, target: Target) -> None:
     """Writes the floor again, in glue that was written for a provider with ConstantOfShape."""
     if all(provider.has_constant_of_shape for provider in target.providers):
         return
-    build, were_live = Builder(model, unused_prefix(model, "floor")), live_nodes(model)
+    build, were_live = Builder(model, unused_prefix(model, "qmoe")), live_nodes(model)
     for node in [node for node in nodes_of(model.graph) if op_of(node) == "ConstantOfShape"]:
         floors, shape = attribute(node, "value"), operand(node, 0).producer()
         if shape is None or op_of(shape) != "Shape" or shape.attributes:

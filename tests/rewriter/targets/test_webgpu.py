@@ -1,6 +1,7 @@
 """The webgpu target. Tests marked `webgpu` run on the real provider; `make test-webgpu` sets it up."""
 
 import dataclasses
+import os
 
 import numpy as np
 import onnx
@@ -9,7 +10,10 @@ from helpers import errors_by_token, find_nodes, inputs_for, set_attributes
 from synthetic import Spec, make_model
 
 import onnx_qmoe
+from onnx_qmoe.files.load import load
 from onnx_qmoe.runtime.client import RuntimeFailure
+from onnx_qmoe.runtime.feeds import FeedMaker
+from onnx_qmoe.runtime.tokenizer import find_tokenizer
 from onnx_qmoe.targets import PROVIDERS, webgpu
 from onnx_qmoe.targets.formats import FORMATS, block_name
 
@@ -125,6 +129,24 @@ def test_a_portable_file_allows_graph_capture_once_repacked(runtime, out, tmp_pa
 def test_a_node_that_falls_to_the_cpu_is_seen(runtime, out):
     assert "QMoE" in runtime.open(write(SMALL, out, target="cpu", format="mxfp4"), webgpu.PROVIDER).fallen
     assert not onnx_qmoe.validate(make_model(SMALL), out, provider="webgpu").ok
+
+
+@pytest.mark.webgpu
+@pytest.mark.heavy
+@pytest.mark.skipif("ONNX_QMOE_GRANITE" not in os.environ, reason="needs an export of the trained Granite")
+def test_granite_gives_the_cpus_answer(runtime, tmp_path):
+    folder, answers = tmp_path / "granite", {}
+    onnx_qmoe.rewrite(os.environ["ONNX_QMOE_GRANITE"], folder, target="webgpu", max_shard_size="1GB", no_validate=True)
+    maker, tokenizer = FeedMaker(load(folder / "model.onnx").model, folder), find_tokenizer(folder)
+    for provider in ("cpu", "webgpu"):
+        assert runtime.open(folder / "model.onnx", PROVIDERS[provider]).taken.count("QMoE") == 24
+        feeds, tokens = maker.make(np.array([tokenizer.encode("The capital of France is").ids])), []
+        for _ in range(4):
+            outputs = runtime.run(feeds)
+            tokens.append(int(outputs["logits"][0, -1].argmax()))
+            feeds = maker.next_step(feeds, outputs, np.array(tokens[-1:]))
+        answers[provider] = tokenizer.decode(tokens)
+    assert answers["webgpu"] == answers["cpu"] and "Paris" in answers["cpu"]
 
 
 @pytest.mark.parametrize(
