@@ -7,7 +7,7 @@ import ctypes
 import sys
 from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, Variant, text_of
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
 
 VARIANTS = [
@@ -45,6 +45,8 @@ def main() -> None:
     for index, variant in enumerate(VARIANTS):
         if log := compile_source(nvrtc, variant.source(), ("sm_75", "sm_90")[index % 2]):
             sys.exit(f"{variant} does not compile:\n{log}")
+    if log := compile_source(nvrtc, text_of("decode.cu"), "sm_75"):
+        sys.exit(f"decode.cu does not compile:\n{log}")
     print(f"{library.name}: {len(VARIANTS)} kernel variants compile")
 
 

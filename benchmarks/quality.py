@@ -181,7 +181,8 @@ class Runner:
             started = time.perf_counter()
             outputs = dict(zip(names, session.run(None, feeds), strict=True))
             times.append(time.perf_counter() - started)
-            feeds = self.maker.next_step(feeds, outputs, self.ids[:1, 8 + step])
+            caches = {past: outputs[present] for present, past in self.maker.carry.items()}
+            feeds = self.maker.make(self.ids[:1, 8 + step, None], 8 + step, caches)
         return 1 / float(np.median(times[16:]))
 
 

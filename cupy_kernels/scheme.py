@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias
 
 import ml_dtypes
@@ -71,6 +72,11 @@ class Scheme:
         return self.grid in ("nvfp4", "fp8") or self.layout == "n-packed"
 
     @property
+    def can_be_cut(self) -> bool:
+        """Whether some rows of a matrix are a matrix of the same scheme, with the same parts."""
+        return self.interleave and not self.needs_whole_matrix
+
+    @property
     def nominal_reach(self) -> int:
         """How many integer steps a block's extent covers with no search."""
         return self.top_code if self.zero_points else self.middle_code
@@ -134,11 +140,30 @@ class Packed:
         return {name: array for name, array in vars(self).items() if array is not None}
 
 
-class Encoder(Protocol):
-    """One thread's quantizer. Encoders that run side by side overlap reading, transfers, kernels and writing."""
-
+class Staging(Protocol):
     def staging(self, size: int) -> np.ndarray:
         """Bytes to read the weights into; they stay valid until the next call."""
 
+
+class Encoder(Staging, Protocol):
+    """One thread's quantizer. Encoders that run side by side overlap reading, transfers, kernels and writing."""
+
     def quantize(self, matrices: Sequence[Parts], shape: Shape, scheme: Scheme) -> Packed:
         """Quantize views of the staging bytes, zero-padded to `shape`. The result is valid until the next call."""
+
+
+class Decoder(Staging, Protocol):
+    """One thread's reader of stored weights. It shares no arithmetic with the encoders, which it checks."""
+
+    def active(self) -> AbstractContextManager[None]:
+        """The block in which its arrays are made and used."""
+
+    def to_device(self, array: np.ndarray) -> Array: ...
+
+    def compare(
+        self, originals: Sequence[Parts], packed: Packed, shape: Shape, scheme: Scheme
+    ) -> tuple[Array, np.ndarray]:
+        """The decoded [count, N, K] weights, and three sums for each row, from views of the staging bytes.
+
+        The sums are the original's squares, the difference's squares, and the products of the two.
+        """

@@ -18,7 +18,7 @@ from onnx_qmoe.files.staging import Stage, staged
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
-from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.progress import Forecast, Phase, ProgressCallback
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.proof.survey import survey
 from onnx_qmoe.report.page import render_page
@@ -45,7 +45,7 @@ class Command:
         force: bool = False,
     ) -> None:
         self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
-        self.progress = progress
+        self.progress = Forecast(progress)
         self._inputs: set[Path] = set()
         self._report_file = report_file and without_detours(report_file)
         self._raises, self._force = raises, force

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
 import psutil
 
 _MOST_THREADS = 16
+_CGROUP = Path("/sys/fs/cgroup")
+# In its versions 2 and 1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 
 
 def thread_count() -> int:
@@ -16,9 +23,10 @@ def thread_count() -> int:
 
 
 def free_memory() -> int:
-    """What this process can still take, within its container's limit too."""
+    """What this process can still take, within its container's limit too. The page cache counts as free."""
     free = psutil.virtual_memory().available
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    except (OSError, ValueError):
-        return free
+    for limit, statistics, used in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or one with no limit
+            counts = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
+            free = min(free, int((_CGROUP / limit).read_text()) - int(counts[used]))
+    return free

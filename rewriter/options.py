@@ -74,6 +74,14 @@ class Options(TypedDict, total=False):
     inputs: Annotated[
         PathLike | FeedMap | None, Option("Your own inputs for the validator.", metavar="FEEDS.npz", scope="run")
     ]
+    max_memory: Annotated[
+        int | str | None,
+        Option(
+            "The most memory to use, such as 8GiB. Default: half of what is free, up to that.",
+            metavar="SIZE",
+            scope="run",
+        ),
+    ]
     no_validate: Annotated[bool, Option("Do not run the two models. Matches are still proved.", False, scope="run")]
     max_shard_size: Annotated[
         int | str | None,

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
 
-from onnx_qmoe.calibration.calibrator import calibrate
+from onnx_qmoe.calibration.calibrator import Calibrated, calibrate
 from onnx_qmoe.command import Command
 from onnx_qmoe.files.claims import Destination
 from onnx_qmoe.files.folders import SideFiles, Source
-from onnx_qmoe.files.load import load
+from onnx_qmoe.files.load import Loaded, load
 from onnx_qmoe.files.metadata import record
 from onnx_qmoe.files.staging import require_room
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.limits import shard_note
+from onnx_qmoe.planning.memory import Memory, Needs
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.runtime.feeds import given_feeds
-from onnx_qmoe.validation.validator import Validator
+from onnx_qmoe.validation.needs import uncut_bytes, validation_needs
+from onnx_qmoe.validation.providers import usable_providers
+from onnx_qmoe.validation.samples import Samples
+from onnx_qmoe.validation.validator import PHASES, Validator
 
 
 @dataclasses.dataclass
@@ -31,6 +36,7 @@ class Pipeline:
     settings: Settings
     device: Future[Device]
     side_files: SideFiles = dataclasses.field(init=False)
+    memory: Memory = dataclasses.field(init=False)
 
     def run(self, source: Source, destination: Destination) -> None:
         command, report = self.command, self.command.report
@@ -45,6 +51,7 @@ class Pipeline:
         )
         graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
         command.check(destination, [*graphs, *side_files.places(destination.path)])
+        self._share_memory(chosen, models)
         with command.publishing(destination) as stage:
             require_room(stage.scratch, side_files.nbytes + sum(plan.output_bytes() for plan in chosen))
             try:
@@ -55,6 +62,21 @@ class Pipeline:
                 sum_up(report, side_files.nbytes)
             side_files.copy_to(stage.result)
             report.notes += side_files.notes + source.provider_warnings(report.options["target"])
+
+    def _samples(self, plan: Plan) -> Samples:
+        return Samples(plan.loaded, plan.survey, given_feeds(self.settings.inputs, plan.loaded))
+
+    def _share_memory(self, plans: Collection[Plan], models: Collection[Loaded]) -> None:
+        """Refuses a limit that is too small for any step, before the first begins."""
+        self.memory = Memory(self.settings.max_memory, models, self.device.result().gpu is not None)
+        needs = [Needs(uncut_bytes(plan.replacements)) for plan in plans]
+        for plan in plans:
+            phases = [("quantizing", 1), *(PHASES if self.settings.validate else ())]
+            self.command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
+            if self.settings.validate and self.memory.limit is not None:
+                providers, _ = usable_providers(self.command.runtime, plan.settings.target.providers)
+                needs += validation_needs(self._samples(plan), plan.replacements, providers)
+        self.memory.room(*needs)
 
     def _model(self, plan: Plan, path: Path, scratch: Path, report: Report) -> None:
         """Again with a wider type, for any layers that float16 cannot hold."""
@@ -67,27 +89,31 @@ class Pipeline:
 
     def _attempt(self, plan: Plan, path: Path, scratch: Path, report: Report) -> set[int]:
         runtime, progress = self.command.runtime, self.command.progress
-        feeds = given_feeds(self.settings.inputs, plan.loaded)
-        device = self.device.result()
+        samples = self._samples(plan) if self.settings.validate else None
+        device = dataclasses.replace(self.device.result(), room=self.memory.room().host)
         device.describe_in(report)
 
         calibrated = calibrate(plan, device, runtime, scratch, progress)
         plan.describe_in(report)
         calibrated.describe_in(report)
 
+        if samples is None:
+            return self._write(plan, calibrated, path, device, report)
+        with Validator(samples, self.memory, device, runtime, scratch, progress) as validator:
+            validator.begin(plan.replacements)
+            if too_narrow := self._write(plan, calibrated, path, device, report):
+                return too_narrow
+            report.validation = validator.run(load(path))
+            return validator.beyond_float16
+
+    def _write(self, plan: Plan, calibrated: Calibrated, path: Path, device: Device, report: Report) -> set[int]:
         splice = Splice(plan.loaded.model, plan.replacements, device)
         splice.apply(plan.survey.memos, calibrated.ready)
         record(splice.model, report.options, self.side_files.record)
         report.bytes_after = write_model(
-            splice.model, splice.jobs, path, device, progress, self.settings.max_shard_size
+            splice.model, splice.jobs, path, device, self.command.progress, self.settings.max_shard_size
         )
-        too_narrow = splice.beyond_float16()
-        if too_narrow or not self.settings.validate:
-            return too_narrow
-
-        validator = Validator(runtime, scratch, progress)
-        report.validation = validator.run(plan.loaded, plan.survey, load(path), feeds)
-        return validator.beyond_float16
+        return splice.beyond_float16()
 
     def _widened(self, old: Plan, wide: set[int], report: Report) -> Plan:
         settings, values = old.settings, f"the values of layer {', '.join(map(str, sorted(wide)))} do not fit float16"
@@ -97,6 +123,6 @@ class Pipeline:
         else:
             report.notes.append(f"{values}, and need a wider type")
         report.validation = None
-        plan = self.command.plan(load(old.loaded.source), settings, wide)  # the validator has changed the old graph
+        plan = Plan(old.loaded, old.survey, settings, wide)
         plan.require_go_ahead(report)
         return plan

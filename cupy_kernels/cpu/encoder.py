@@ -36,9 +36,7 @@ def assemble(parts: Parts, shape: Shape, scheme: Scheme) -> np.ndarray:
     return matrix
 
 
-class NumpyEncoder:
-    """An `Encoder` on one CPU core."""
-
+class HostWorkspace:
     def __init__(self) -> None:
         self._staging = np.empty(0, np.uint8)
 
@@ -46,6 +44,10 @@ class NumpyEncoder:
         if len(self._staging) < size:
             self._staging = np.empty(size, np.uint8)
         return self._staging[:size]
+
+
+class NumpyEncoder(HostWorkspace):
+    """An `Encoder` on one CPU core."""
 
     def quantize(self, matrices: Sequence[Parts], shape: Shape, scheme: Scheme) -> Packed:
         out = {name: np.empty(*spec) for name, spec in scheme.arrays(len(matrices), shape).items()}
@@ -88,12 +90,16 @@ def _quantize_tiles(matrix: np.ndarray, scheme: Scheme, out: dict[str, np.ndarra
     return codes
 
 
-def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
-    """The relative error of plain rounding to the scheme."""
+def plainly_rounded(matrix: np.ndarray, scheme: Scheme) -> np.ndarray:
     plain = dataclasses.replace(scheme, search=False, layout="raw")
     multiple = math.lcm(GROUP, scheme.block or 1)
     shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
-    rounded = layout.decode(NumpyEncoder().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
+    return layout.decode(NumpyEncoder().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
+
+
+def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
+    """The relative error of plain rounding to the scheme."""
+    rounded = plainly_rounded(matrix, scheme)
     with np.errstate(all="ignore"):
         return float(
             np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1)

@@ -52,3 +52,13 @@ def start_context(index: int) -> None:
     cuda, handle = _library(), ctypes.c_int()
     if not cuda.cuDeviceGet(ctypes.byref(handle), index):
         cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), handle)
+
+
+def free_gpu_memory() -> int:
+    """On the first card, which is the one that ONNX Runtime takes; 0 if it has no room even for a context."""
+    cuda, context, free = _library(), ctypes.c_void_p(), ctypes.c_size_t()
+    if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
+        cuda.cuCtxPushCurrent_v2(context)
+        cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(ctypes.c_size_t()))
+        cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+    return free.value

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import mmap
-import threading
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, THREADS, Variant
+from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
 
 MOST_PIECES = 65535  # the grid's second dimension
-_MOST_SPARE_BYTES = 6 << 20
-_HUGE_PAGE = 2 << 20
-_compiling = threading.Lock()
-
-
-class DeviceMatrix(NamedTuple):
-    """A strided matrix in GPU memory. Strides are in bytes."""
-
-    address: int
-    strides: tuple[int, ...]
-    shape: tuple[int, ...]
 
 
 @functools.cache
@@ -39,18 +25,8 @@ def _module(variant: Variant) -> Any:
 
 @functools.cache
 def _kernel(variant: Variant, name: str, device: int) -> Any:
-    with _compiling, cupy.cuda.Device(device):
+    with compiling, cupy.cuda.Device(device):
         return _module(variant).get_function(name)
-
-
-def _piece_table(matrices: Sequence[Sequence[DeviceMatrix]], rows: int, scheme: Scheme) -> np.ndarray:
-    """One `Piece` of tile.cu a row."""
-    table = []
-    for index, parts in enumerate(matrices):
-        for number, part in enumerate(parts):
-            filled = scheme.rows_of_part(number, len(parts), rows)
-            table.append((part.address, *part.strides, *part.shape, index, filled.start, filled.step))
-    return np.array(table, np.int64)
 
 
 class Launch:
@@ -63,7 +39,7 @@ class Launch:
         self._variant = Variant.fitting(scheme, source_type, abs(row_stride) < abs(column_stride), shape[1])
         self._shape = shape
         self._piece_rows = shape[0] // len(matrices[0])
-        self._pieces = cupy.asarray(_piece_table(matrices, shape[0], scheme))
+        self._pieces = cupy.asarray(piece_table(matrices, shape[0], scheme))
         if len(self._pieces) > MOST_PIECES:
             raise ValueError(f"at most {MOST_PIECES} matrices fit one launch")
         self.specs = scheme.arrays(len(matrices), shape)
@@ -132,64 +108,15 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
         return Packed(**arrays)
 
 
-def _pinned(size: int) -> np.ndarray:
-    """NumPy asks for huge pages, which are quicker to pin and to fill than the pages of CUDA's own allocator."""
-    memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-    aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
-    aligned[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while every other encoder waits
-    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # pageable memory is only slower
-        cupy.cuda.runtime.hostRegister(aligned.ctypes.data, size, 0)
-        weakref.finalize(memory, cupy.cuda.runtime.hostUnregister, aligned.ctypes.data).atexit = False
-    return aligned
-
-
-class _PinnedBytes:
-    """Page-locked host memory that grows on demand. CuPy's pool would keep every outgrown buffer."""
-
-    def __init__(self) -> None:
-        self._bytes = np.empty(0, np.uint8)
-
-    def take(self, size: int) -> np.ndarray:
-        if len(self._bytes) < size:
-            self._bytes = _pinned(size + min(size // 2, _MOST_SPARE_BYTES))  # pinning again stalls every encoder
-        return self._bytes[:size]
-
-
-class CudaEncoder:
-    """An `Encoder` with its own stream and pinned buffers. Raises MemoryError when the GPU has no room."""
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        with cupy.cuda.Device(device):
-            self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._pool = cupy.cuda.MemoryPool()
-        self._input, self._output = _PinnedBytes(), _PinnedBytes()
-        self._staged = np.empty(0, np.uint8)
-        self._largest = 0
-
-    def staging(self, size: int) -> np.ndarray:
-        with cupy.cuda.Device(self._device):
-            if size > self._largest:  # the pool would keep the outgrown buffers beside the new ones
-                self._pool.free_all_blocks()
-                self._largest = size
-            self._staged = self._input.take(size)
-        return self._staged
+class CudaEncoder(Workspace):
+    """An `Encoder` on a GPU."""
 
     def quantize(self, matrices: Sequence[Parts], shape: Shape, scheme: Scheme) -> Packed:
-        with cupy.cuda.Device(self._device), self._stream, cupy.cuda.using_allocator(self._pool.malloc):
-            uploaded = cupy.empty(len(self._staged), cupy.uint8)
-            shift = uploaded.data.ptr - self._staged.ctypes.data
-            on_device = [[self._mirror(part, shift) for part in parts] for parts in matrices]
+        with self.active():
+            _uploaded, on_device = self.upload(matrices)
             launch = Launch(on_device, matrices[0][0].dtype, shape, scheme)
-            uploaded.data.copy_from_host_async(self._staged.ctypes.data, uploaded.size, self._stream)
             launch.run()
             return self._download(launch)
-
-    def _mirror(self, part: np.ndarray, shift: int) -> DeviceMatrix:
-        (low, high), start = np.lib.array_utils.byte_bounds(part), self._staged.ctypes.data
-        if part.size and not start <= low <= high <= start + len(self._staged):
-            raise ValueError("a matrix lies outside the encoder's staging bytes")
-        return DeviceMatrix(part.ctypes.data + shift, part.strides, part.shape)
 
     def _download(self, launch: Launch) -> Packed:
         free = self._output.take(sum(array.size + 16 for array in launch.outputs.values()))

@@ -14,6 +14,10 @@ THREADS = 256
 _LONGEST_SHORT_ROW = 1024
 
 
+def text_of(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
 @dataclasses.dataclass(frozen=True)
 class Variant:
     scheme: Scheme
@@ -68,5 +72,5 @@ class Variant:
         candidates = ", ".join(f"{float(np.float32(value)).hex()}f" for value in scheme.candidates)
         lines.append(f"#define CANDIDATES {{{candidates}}}")
         for name in ("tile.cu", "integer.cu" if scheme.grid == "int" else "minifloat.cu"):
-            lines += [f'#line 1 "{name}"', resources.files(__package__).joinpath(name).read_text(encoding="utf-8")]
+            lines += [f'#line 1 "{name}"', text_of(name)]
         return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 
@@ -22,6 +23,7 @@ from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Candidate
 from onnx_qmoe.planning.limits import limit_warnings, shard_note, why_unloadable
+from onnx_qmoe.planning.memory import Memory, Needs
 from onnx_qmoe.planning.plan import describe_layers
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
@@ -35,7 +37,9 @@ from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.runtime.feeds import given_feeds
 from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target
-from onnx_qmoe.validation.validator import Validator
+from onnx_qmoe.validation.needs import whole_matrix_bytes
+from onnx_qmoe.validation.samples import Samples
+from onnx_qmoe.validation.validator import PHASES, Validator
 
 _FROM_FLOAT = "rewrite the float model for this target instead"
 
@@ -52,11 +56,13 @@ def repack(
     report: PathLike | None = None,
     force: bool = False,
     progress: ProgressCallback | None = None,
+    max_memory: int | str | None = None,
 ) -> Report:
     """Write a QMoE model, from any tool, in the layout for another target. No weight is quantized again."""
     if target not in TARGETS or source_layout not in (None, *LAYOUT_NAMES):
         raise UsageError(f"--target must be one of {', '.join(TARGETS)}; --source-layout {' or '.join(LAYOUT_NAMES)}")
     shard_bytes = size_option("max_shard_size", max_shard_size)
+    limit = size_option("max_memory", max_memory)
     with Command("repack", model, report_path(report), progress, force=force) as command:
         source = Source(model)
         command.protect(inputs, source.folder)
@@ -72,20 +78,27 @@ def repack(
         ):
             result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
         result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
-        with command.publishing(destination) as stage:
-            device = choose_device("cpu")
+        memory, needs = Memory(limit, [loaded], uses_cupy=False), Needs(whole_matrix_bytes(planned))
+        device = dataclasses.replace(choose_device("cpu"), room=memory.room(needs).host)
+        command.progress.expect([("quantizing", 1), *(() if no_validate else PHASES)])
+        with command.publishing(destination) as stage, contextlib.ExitStack() as checking:
+            if not no_validate:
+                samples = Samples(loaded, survey(loaded.model, command.prover), feeds)
+                validator = Validator(samples, memory, device, command.runtime, stage.scratch, command.progress)
+                checking.enter_context(validator).begin(list(planned))
             splice = Splice(loaded.model, list(planned), device)
             splice.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
             retarget_glue(splice.model, TARGETS[target])
             record(splice.model, result.options)
-            result.bytes_after = write_model(splice.model, splice.jobs, stage.result, device, progress, shard_bytes)
+            result.bytes_after = write_model(
+                splice.model, splice.jobs, stage.result, device, command.progress, shard_bytes
+            )
             if shard_bytes:
                 result.notes.append(shard_note(stage.result))
             if splice.beyond_float16():
                 raise RefusedError(f"its scales do not fit float16; {_FROM_FLOAT}")
             if not no_validate:
-                validator = Validator(command.runtime, stage.scratch, progress)
-                command.conclude(validator.run(loaded, survey(loaded.model, command.prover), load(stage.result), feeds))
+                command.conclude(validator.run(load(stage.result)))
     return command.report
 
 
@@ -138,4 +151,6 @@ def _check_lossless(old: QmoeNode, new: QmoeReplacement) -> None:
 
 def _converted(old: QmoeNode, new: QmoeReplacement, which: int, expert: int) -> Packed:
     source, (_, linears, shape, scheme) = old.projections[which], new.projections[which]
-    return rearranged(source.packed(expert), len(linears[expert]), source.scheme, source.shape, scheme, shape)
+    return rearranged(
+        source.packed(range(expert, expert + 1)), len(linears[expert]), source.scheme, source.shape, scheme, shape
+    )

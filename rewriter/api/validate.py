@@ -11,13 +11,16 @@ from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import ModelLike
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
-from onnx_qmoe.planning.settings import report_path
+from onnx_qmoe.planning.memory import Memory
+from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.runtime.feeds import given_feeds
 from onnx_qmoe.targets import PROVIDERS, ProviderName
-from onnx_qmoe.validation.validator import Validator
+from onnx_qmoe.validation.samples import Samples
+from onnx_qmoe.validation.validator import PHASES, Validator
 
 
 def validate(
@@ -29,6 +32,7 @@ def validate(
     report: PathLike | None = None,
     progress: ProgressCallback | None = None,
     force: bool = False,
+    max_memory: int | str | None = None,
 ) -> Report:
     """Check a QMoE model, from any tool, against the float model that it was made from.
 
@@ -36,6 +40,7 @@ def validate(
     """
     if provider not in (None, *PROVIDERS):
         raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
+    limit = size_option("max_memory", max_memory)
     with Command("validate", before, report_path(report), progress, raises=False, force=force) as command:
         sources = Source(before), Source(after)
         command.protect(inputs, *(source.folder for source in sources))
@@ -44,8 +49,13 @@ def validate(
         command.report.bytes_before, command.report.bytes_after = original.nbytes, quantized.nbytes
         if not qmoe_nodes(quantized.model):
             raise RefusedError("AFTER has no QMoE node; give the float model first and the quantized one second")
-        feeds, found = given_feeds(inputs, original), survey(original.model, command.prover)
-        with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
-            validator = Validator(command.runtime, Path(scratch), progress)
-            command.conclude(validator.run(original, found, quantized, feeds, provider))
+        samples = Samples(original, survey(original.model, command.prover), given_feeds(inputs, original))
+        device = choose_device("auto")
+        memory = Memory(limit, [original, quantized], device.gpu is not None)
+        command.progress.expect(PHASES)
+        with (
+            tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch,
+            Validator(samples, memory, device, command.runtime, Path(scratch), command.progress) as validator,
+        ):
+            command.conclude(validator.run(quantized, provider))
     return command.report

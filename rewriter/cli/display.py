@@ -12,7 +12,7 @@ import click
 from onnx_qmoe.progress import Progress, ProgressCallback
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Report, Validation
-from onnx_qmoe.text import printable, size
+from onnx_qmoe.text import duration, printable, size
 
 _SECONDS_BETWEEN_LINES = 10
 _LISTED_FAILURES = 8
@@ -22,6 +22,11 @@ _LABEL_WIDTH = 12
 def say(line: str = "", err: bool = False) -> None:
     encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def _status(state: Progress, seconds: float) -> str:
+    left = "" if state.seconds_left is None else f"about {duration(state.seconds_left)} left in all"
+    return "; ".join(filter(None, (_amount(state, seconds), left)))
 
 
 def _amount(state: Progress, seconds: float) -> str:
@@ -55,7 +60,7 @@ class _Lines:
             say(state.phase, err=True)
         elif now - self._shown > _SECONDS_BETWEEN_LINES or (state.done == state.total and state.unit == "B"):
             self._shown = now
-            say(f"{state.phase}: {_amount(state, now - self._started)}", err=True)
+            say(f"{state.phase}: {_status(state, now - self._started)}", err=True)
 
 
 @contextlib.contextmanager
@@ -66,7 +71,7 @@ def _bar() -> Iterator[ProgressCallback]:
     label, amount = (
         progress.TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[amount]}")
     )
-    columns = (label, progress.BarColumn(), amount, progress.TimeRemainingColumn(compact=True))
+    columns = (label, progress.BarColumn(), amount)
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
 
         def show(state: Progress) -> None:
@@ -75,7 +80,7 @@ def _bar() -> Iterator[ProgressCallback]:
                     bar.remove_task(finished)
                 bar.add_task(state.phase, total=state.total or None, amount="")
             task = bar.tasks[-1]
-            bar.update(task.id, completed=state.done, amount=_amount(state, task.elapsed or 0))
+            bar.update(task.id, completed=state.done, amount=_status(state, task.elapsed or 0))
 
         yield show
 

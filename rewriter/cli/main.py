@@ -114,7 +114,7 @@ def inspect(model: str, **options: Any) -> None:
 @click.option(
     "--provider", type=click.Choice(list(PROVIDERS)), help="Where AFTER is meant to run. Default: as it says."
 )
-@_flags(["inputs", "report", "force"])
+@_flags(["inputs", "max_memory", "report", "force"])
 @_QUIET
 def validate(before: str, after: str, **options: Any) -> None:
     """Check the QMoE model AFTER, from any tool, against the float model BEFORE."""
@@ -126,7 +126,7 @@ def validate(before: str, after: str, **options: Any) -> None:
 @click.option("--output", "-o", metavar="OUT", required=True, help="The model to write.")
 @click.option("--target", type=click.Choice(list(TARGETS)), required=True, help="Where the result runs.")
 @click.option("--source-layout", type=click.Choice(LAYOUT_NAMES), help="MODEL's layout, if it does not say.")
-@_flags(["max_shard_size", "inputs", "no_validate", "report", "force"])
+@_flags(["max_shard_size", "inputs", "max_memory", "no_validate", "report", "force"])
 @_QUIET
 def repack(model: str, output: str, **options: Any) -> None:
     """Change the layout of a QMoE model's weights, keeping their codes."""

@@ -5,14 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 
+def relative_errors(lost: np.ndarray, norms: np.ndarray, floor: float = 0.0) -> np.ndarray:
+    """From each row's norms; infinite where one is not a number. Rows near zero are judged by the others."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        typical = np.median(norms[norms > 0]) if (norms > 0).any() else 0.0
+        errors = lost / np.maximum(norms, max(0.01 * typical, floor, 1e-300))
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
 def token_errors(got: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> np.ndarray:
-    """Each row's relative error; infinite where it is not a number. Rows near zero are judged by the others."""
+    """The relative error of each row along the last axis."""
     got, expected = (array.reshape(-1, array.shape[-1]).astype(np.float64) for array in (got, expected))
     with np.errstate(invalid="ignore", over="ignore"):
-        norms = np.linalg.norm(expected, axis=1)
-        typical = np.median(norms[norms > 0]) if (norms > 0).any() else 0.0
-        errors = np.linalg.norm(got - expected, axis=1) / np.maximum(norms, max(0.01 * typical, floor, 1e-300))
-    return np.where(np.isnan(errors), np.inf, errors)
+        difference = got - expected
+        return relative_errors(
+            np.sqrt(np.vecdot(difference, difference)), np.sqrt(np.vecdot(expected, expected)), floor
+        )
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

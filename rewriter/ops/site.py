@@ -22,7 +22,7 @@ from onnx_qmoe.targets.formats import Precision
 from onnx_qmoe.targets.target import Provider, Target
 
 ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}  # for one token
-INT8_ACTIVATIONS = 4e-2  # the same, where a kernel rounds its input to int8
+INT8_ACTIVATIONS = 4e-2  # the same, where a kernel rounds its input to int8 or bfloat16
 
 
 @dataclasses.dataclass(eq=False)
@@ -137,26 +137,37 @@ class StoredProjection:
     shape: Shape
     scheme: Scheme
 
-    def _array(self, name: str, expert: int) -> np.ndarray:
+    def _array(self, name: str, experts: range, rows: range) -> np.ndarray:
         tensor = self.tensors[name]
-        nbytes = tensor.nbytes // self.experts
-        return read_bytes(tensor, expert * nbytes, nbytes).view(tensor.dtype.numpy())
+        each, total = tensor.nbytes // self.experts, self.shape[0]
+        start = experts.start * each + rows.start * each // total
+        stop = (experts.stop - 1) * each + -(-rows.stop * each // total)
+        return read_bytes(tensor, start, stop - start).view(tensor.dtype.numpy())
 
-    def packed(self, expert: int) -> Packed:
-        arrays = {name: self._array(name, expert) for name in self.tensors if name != "bias"}
+    def packed(self, experts: range, rows: range | None = None) -> Packed:
+        """Some whole matrices; or some rows of one, if the scheme does not need it whole."""
+        every_row = range(self.shape[0])
+        rows, arrays = rows or every_row, {}
+        for name in self.tensors.keys() - {"bias"}:
+            arrays[name] = self._array(name, experts, every_row if name == "global_scales" else rows)
         if "zero_points" in arrays and self.scheme.block is None:  # per channel, they are packed along N
-            loose = unpack_bits(arrays["zero_points"], self.scheme.bits, self.shape[0])
-            arrays["zero_points"] = pack_bits(loose[:, None], self.scheme.bits)
-        for name, (dims, dtype) in self.scheme.arrays(1, self.shape).items():
+            loose = unpack_bits(arrays["zero_points"].reshape(len(experts), -1), self.scheme.bits, len(rows))
+            arrays["zero_points"] = pack_bits(loose[..., None], self.scheme.bits)
+        for name, (dims, dtype) in self.scheme.arrays(len(experts), (len(rows), self.shape[1])).items():
             if name in arrays:  # the scales of the 4-bit floats may be declared as bytes
                 arrays[name] = (arrays[name].view(dtype) if dtype.itemsize == 1 else arrays[name]).reshape(dims)
         return Packed(**arrays)
 
-    def bias(self, expert: int) -> np.ndarray | None:
-        return self._array("bias", expert).astype(np.float32) if "bias" in self.tensors else None
+    def bias(self, experts: range) -> np.ndarray | None:
+        """[experts, N]"""
+        if "bias" not in self.tensors:
+            return None
+        return self._array("bias", experts, range(self.shape[0])).astype(np.float32).reshape(len(experts), -1)
 
     def affine(self, expert: int) -> Affine:
-        return Affine(decode(self.packed(expert), self.shape, self.scheme)[0], self.bias(expert))
+        only = range(expert, expert + 1)
+        bias = self.bias(only)
+        return Affine(decode(self.packed(only), self.shape, self.scheme)[0], None if bias is None else bias[0])
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,29 +16,15 @@ from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Projection, Replacement, Site
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.quantization.jobs import Job
+from onnx_qmoe.quantization.jobs import Job, matrices_of
 from onnx_qmoe.quantization.stream import not_finite, stream
 from onnx_qmoe.rules.graph.nodes import Memos, remembering
-from onnx_qmoe.rules.graph.views import Weight
-from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets import HOST
 
 _COARSE_SCALE = 2.0**-18  # float16 keeps fewer than 7 bits of a scale below this
 
 # For a site whose codes are known already: (projection, expert) -> that matrix.
 Ready = Callable[[int, int], Packed]
-
-
-def _matrices(projection: Projection) -> list[list[Weight]]:
-    """Gate and up rows that already alternate are read as the one matrix that they are."""
-
-    def alternate(linears: Sequence[Linear]) -> bool:
-        rows = [linear.rows for linear in linears]
-        return rows == [slice(0, None, 2), slice(1, None, 2)] and linears[0].operand.key == linears[1].operand.key
-
-    if projection.scheme.interleave and all(map(alternate, projection.linears)):
-        return [[linears[0].operand] for linears in projection.linears]
-    return [[linear.matrix for linear in linears] for linears in projection.linears]
 
 
 def _bias(projection: Projection) -> np.ndarray | None:
@@ -111,7 +97,7 @@ class Splice:
         values, jobs = [], []
         for which, projection in enumerate(replacement.projections):
             prefix, _, shape, scheme = projection
-            job = Job(_matrices(projection), shape, scheme, ready and functools.partial(ready, which))
+            job = Job(matrices_of(projection.linears, scheme), shape, scheme, ready and functools.partial(ready, which))
             tensors: dict[str, ir.TensorProtocol] = {
                 name: job.declare(name, replacement.declared_shape(name, dims, projection), dtype, self._fill)
                 for name, (dims, dtype) in scheme.arrays(replacement.experts, shape).items()

@@ -36,6 +36,7 @@ class Settings:
     layer_formats: tuple[tuple[str, Precision], ...]
     allow_partial: bool
     inputs: Any
+    max_memory: int | None
     validate: bool
     max_shard_size: int | None
     report: Path | None
@@ -151,6 +152,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         layer_formats=layer_formats,
         allow_partial=bool(value_of["allow_partial"]),
         inputs=value_of["inputs"],
+        max_memory=size_option("max_memory", value_of["max_memory"]),
         validate=not value_of["no_validate"],
         max_shard_size=size_option("max_shard_size", value_of["max_shard_size"]),
         report=report_path(value_of["report"]),

@@ -5,14 +5,18 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import re
+import sys
 
+from onnx_qmoe.cupy_kernels.cpu.decoder import NumpyDecoder
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.cuda.driver import Driver, find_driver, start_context
-from onnx_qmoe.cupy_kernels.scheme import Encoder
+from onnx_qmoe.cupy_kernels.scheme import Decoder, Encoder
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.text import first_line
+
+_MOST_GPU_THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +24,11 @@ class Device:
     gpu: int | None
     description: str
     note: str | None = None  # why a GPU that is there was not taken
+    room: int = sys.maxsize  # the host memory that its threads may use
+
+    @property
+    def threads(self) -> int:
+        return thread_count() if self.gpu is None else min(max(thread_count(), 2), _MOST_GPU_THREADS)
 
     def describe_in(self, report: Report) -> None:
         report.device = self.description
@@ -31,6 +40,13 @@ class Device:
         from onnx_qmoe.cupy_kernels.cuda.launch import CudaEncoder
 
         return CudaEncoder(self.gpu)
+
+    def decoder(self) -> Decoder:
+        if self.gpu is None:
+            return NumpyDecoder()
+        from onnx_qmoe.cupy_kernels.cuda.decoder import CudaDecoder
+
+        return CudaDecoder(self.gpu)
 
 
 def _cpu(note: str | None = None) -> Device:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
 from onnx_qmoe.files.datafile import Pending
 from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.rules.moe.layer import Linear
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,3 +53,15 @@ class Job:
                 continue
             per_matrix = self.outputs[name].nbytes // len(self.matrices)
             self.outputs[name].write(first * per_matrix + first_row * per_matrix // self.shape[0], array)
+
+
+def matrices_of(every: Sequence[Sequence[Linear]], scheme: Scheme) -> list[list[Weight]]:
+    """Gate and up rows that already alternate are read as the one matrix that they are."""
+
+    def alternate(linears: Sequence[Linear]) -> bool:
+        rows = [linear.rows for linear in linears]
+        return rows == [slice(0, None, 2), slice(1, None, 2)] and linears[0].operand.key == linears[1].operand.key
+
+    if scheme.interleave and all(map(alternate, every)):
+        return [[linears[0].operand] for linears in every]
+    return [[linear.matrix for linear in linears] for linears in every]

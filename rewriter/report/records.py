@@ -63,6 +63,7 @@ class Layer:
     calibration: LayerCalibration | None = None
     reason: str | None = None
     remedy: str | None = None
+    source_dtype: str | None = None  # what the experts computed in
 
 
 @dataclass
@@ -86,6 +87,7 @@ class LayerCheck:
     wiring: float | None = None  # the layer inside the model against its decoded weights and the original routing
     output: float | None = None  # the layer's output against the original's, on the same input
     routing_flips: int | None = None  # tokens that choose other experts once earlier layers are quantized
+    float16_headroom: float | None = None  # in a wider model: how many times its largest value fits into float16
 
 
 @dataclass
@@ -122,6 +124,7 @@ class Validation:
     failures: list[Failure] = field(default_factory=list)
     layers: list[LayerCheck] = field(default_factory=list)
     outputs: list[OutputCheck] = field(default_factory=list)
+    ran_whole: bool = False  # whether the quantized model was also loaded and run in one piece
 
 
 @dataclass

@@ -116,6 +116,18 @@ def refusals(report: Report) -> list[str]:
     ]
 
 
+def _narrowing(report: Report) -> str:
+    validations = filter(None, [report.validation, *(part.validation for part in report.models)])
+    measured = [layer.float16_headroom for each in validations for layer in each.layers if layer.float16_headroom]
+    headroom = "the headroom was not measured"
+    if measured:
+        headroom = f"the largest value seen has {quantity(min(measured))} times the room that it needs"
+    remedy = f"--target {HOST.name} keeps float32" + (
+        ", but not for int3" if report.options.get("format") == "int3" else ""
+    )
+    return f"the experts now run in float16, where a rare large token overflows; {headroom}. {remedy}"
+
+
 def notes(report: Report) -> list[str]:
     lines = list(report.notes)
     if inexact := [layer for layer in report.layers if layer.substitute_error]:
@@ -123,6 +135,8 @@ def notes(report: Report) -> list[str]:
             f"layer {spans([layer.index for layer in inexact])}: this target has no exact {inexact[0].activation}; its "
             f"substitute differs by {percent(max(layer.substitute_error or 0 for layer in inexact))} on normal inputs"
         )
+    if narrowed := [layer.index for layer in report.layers if layer.dtype == "float16" != layer.source_dtype]:
+        lines.append(f"layer {spans(narrowed)}: {_narrowing(report)}")
     if skipping := [layer for layer in report.layers if layer.skipped_probes]:
         probes = ", ".join(dict.fromkeys(probe for layer in skipping for probe in layer.skipped_probes))
         lines.append(

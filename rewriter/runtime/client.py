@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.runtime.spilled import Held, Spilled
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import first_line
 
@@ -69,6 +70,11 @@ class Runtime:
                 self._process.communicate()
             self._process = None
 
+    def kill(self) -> None:
+        """From any thread. A call that is under way raises RuntimeCrash."""
+        if (process := self._process) is not None:
+            process.kill()
+
     def _call(self, method: str, *arguments: Any) -> Any:
         process = self._process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
@@ -78,6 +84,8 @@ class Runtime:
             succeeded, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._death(process) from None
+        if isinstance(result, OSError):
+            raise result
         if not succeeded:
             raise RuntimeFailure(first_line(_NOISE.sub("", result)))
         return result
@@ -110,6 +118,16 @@ class Runtime:
         """Every output, or the `wanted` ones. `carry` keeps outputs in the child, as inputs of the next run."""
         return self._call("run", dict(feeds), dict(in_place or {}), list(wanted), dict(carry or {}))
 
+    def run_spilling(
+        self, feeds: Mapping[str, Held], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: Path
+    ) -> dict[str, Held]:
+        """Large arrays travel as files in `folder`. The feeds are cast to `types`."""
+        sent = {name: (x.file, x.dtype, x.shape) if isinstance(x, Spilled) else x for name, x in feeds.items()}
+        results = self._call("run_spilling", sent, dict(types), dict(in_place), str(folder))
+        return {name: Spilled(*result) if isinstance(result, tuple) else result for name, result in results.items()}
+
     def close(self) -> None:
+        """Drop the session."""
         if self._process is not None:
-            self._call("close")
+            with contextlib.suppress(RuntimeCrash):  # it is gone either way
+                self._call("close")

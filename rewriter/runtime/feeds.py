@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import zipfile
@@ -21,6 +22,7 @@ from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import attribute, operand, remembering
 from onnx_qmoe.rules.graph.shapes import width
 from onnx_qmoe.runtime.client import Feeds
+from onnx_qmoe.runtime.spilled import Held
 from onnx_qmoe.text import first_line
 
 _PAST = re.compile(r"^(past_key_values|past|cache_params|cache)[._]")
@@ -185,10 +187,14 @@ class FeedMaker:
         new = feeds.get(self.ids_name or "", next(iter(feeds.values()), 0))
         return max((shape[2] for shape in pasts if len(shape) == 4), default=0) + np.atleast_2d(new).shape[1]
 
-    def next_step(self, feeds: Feeds, outputs: Feeds, tokens: np.ndarray) -> Feeds:
-        """One more token for each sequence, on the caches that a run returned."""
-        caches = {past: outputs[present] for past, present in self._presents.items()}
-        return self.make(tokens.reshape(-1, 1), self.length_so_far(feeds), caches)
+    def token_count(self, feeds: Feeds) -> int:
+        return math.prod(feeds[self.ids_name].shape if self.ids_name else next(iter(feeds.values())).shape[:-1])
+
+    def defined_part(self, name: str | None, output: Held, feeds: Mapping[str, Any]) -> Held:
+        """Past the tokens so far, the rows of a sliding-window cache hold whatever was in memory."""
+        if name not in self.in_place or len(output.shape) != 4:
+            return output
+        return np.asarray(output)[:, :, : self.length_so_far(feeds)]
 
     def _is_key_or_value(self, name: str) -> bool:
         return len(self._shapes[name] or ()) == 4 and not re.search("conv|ssm|recurrent|state", _PAST.sub("", name))

@@ -45,6 +45,11 @@ def open_model(runtime: Runtime, model: ir.Model, provider: Provider, scratch: P
     return runtime.open(proto.SerializeToString(), provider, root)
 
 
+def has_bfloat16(model: ir.Model) -> bool:
+    types = {value.dtype for value in model.graph.inputs} | {tensor.dtype for tensor in tensors_of(model)}
+    return BFLOAT16 in types or any(attribute(n, "to") == BFLOAT16 for n in all_nodes(model))
+
+
 def widen_bfloat16(model: ir.Model) -> bool:
     """bfloat16 becomes float32 throughout, for a provider that has hardly any kernels for it."""
     changed = False

@@ -9,16 +9,13 @@ import onnx_ir as ir
 
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.machine import free_memory
-from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
+from onnx_qmoe.runtime.client import Feeds, Runtime
 from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.runtime.room import TooLarge
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
 
 _MEMORY_OVERHEAD = 1.3  # the host keeps packed copies, and needs room for activations
-
-
-class TooLarge(RuntimeFailure):
-    """The model was measured, and does not fit."""
 
 
 class Session:

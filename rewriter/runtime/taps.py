@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +16,7 @@ FLOAT = ir.DataType.FLOAT
 
 
 class Override(NamedTuple):
-    own: str  # the output with what the model computes there
+    own: ir.Value  # what the model computes there
     given: str  # the input that replaces it while the switch is on
 
 
@@ -90,7 +90,7 @@ class Taps:
         given = self._input(FLOAT)
         own = self._intercept(value, dtype, lambda own: self._build.op("Where", switch, given, own))
         self._given.append(given.name or "")
-        return Override(self.watch(own), self._given[-1])
+        return Override(own, self._given[-1])
 
     def nudge(self, value: ir.Value, dtype: ir.DataType, width: int) -> str:
         """The name of a new input, [T, width] or a scalar, that is added to the value."""
@@ -103,7 +103,7 @@ class Taps:
         self._given.append(added.name or "")
         return self._given[-1]
 
-    def feeds(self, given: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+    def feeds(self, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The added inputs: with `given` the switch is on, else off."""
         switch = {self._switch.name or "": np.array(given is not None)} if self._switch else {}
-        return dict.fromkeys(self._given, np.zeros((), np.float32)) | (given or {}) | switch
+        return dict.fromkeys(self._given, np.zeros((), np.float32)) | dict(given or {}) | switch

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime
 
+_SPILLED_FROM = 64 << 10  # bytes
 _BFLOAT16 = 16  # ONNX's number for the type, which NumPy lacks
 
 
@@ -80,8 +82,24 @@ class Worker:
         self._carried = {past: values[past] if name in in_place else results[name] for name, past in carry.items()}
         return {name: _to_numpy(results[name]) for name in wanted}
 
+    def run_spilling(
+        self, feeds: Mapping[str, Any], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: str
+    ) -> dict[str, Any]:
+        """An array in a file is given as its path, type and shape."""
+        arrays = {name: np.fromfile(*x[:2]).reshape(x[2]) if isinstance(x, tuple) else x for name, x in feeds.items()}
+        cast = {name: np.asarray(array).astype(types[name], copy=False) for name, array in arrays.items()}
+        return {name: _spilled(array, folder) for name, array in self.run(cast, in_place, None, {}).items()}
+
     def close(self) -> None:
         self._session, self._carried = None, {}
+
+
+def _spilled(array: np.ndarray, folder: str) -> Any:
+    if array.nbytes < _SPILLED_FROM or array.dtype.hasobject:
+        return array
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(array.reshape(-1).view(np.uint8).data)
+    return file.name, array.dtype, array.shape
 
 
 def _to_numpy(value: Any) -> np.ndarray:
@@ -100,7 +118,9 @@ def main() -> None:
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             try:
-                reply = True, getattr(worker, method)(*arguments)
+                reply: tuple[bool, Any] = True, getattr(worker, method)(*arguments)
+            except OSError as error:  # of our own files, such as a full disk
+                reply = False, error
             except Exception as error:
                 reply = False, str(error)
             pickle.dump(reply, replies, protocol=5)

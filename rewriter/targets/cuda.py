@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
+from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, free_gpu_memory
 from onnx_qmoe.targets.target import DirectKernel, NodeFacts, Provider, Support, Target
 
 _CUDA_MAJOR = 13
@@ -93,6 +93,7 @@ PROVIDER = Provider(
     breaks_ties_as_top_k=True,
     widens_log=True,
     device="cuda",
+    free_memory=free_gpu_memory,
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
     why_absent=_why_absent,
     installation="the cuda13 extra brings its libraries",

@@ -104,6 +104,7 @@ class Provider:
     limits: Limits | None = None
     plugin: str | None = None  # the module that brings it, unless it is part of ONNX Runtime
     device: str = "cpu"  # where ONNX Runtime keeps its tensors
+    free_memory: Callable[[], int] | None = None  # of its own; None if it uses the host's
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
     installation: str = ""  # the remedy if it does not start

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
+from onnx_qmoe.cupy_kernels.scheme import E4M3, Scheme
 from onnx_qmoe.editing.builder import MICROSOFT
 from onnx_qmoe.numerics.reference import top_k_softmax
-from onnx_qmoe.ops.qmoe.node import QmoeNode
+from onnx_qmoe.ops.qmoe.emit import INPUTS, format_attributes
+from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
+from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.ops.site import QuantizedNode
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import attribute
-from onnx_qmoe.runtime.client import Runtime
-from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.runtime.segments import Executor, Run
+from onnx_qmoe.targets.formats import Format
 from onnx_qmoe.targets.target import Provider
+from onnx_qmoe.validation.diagnosis import first_rows
 
+_TRIAL_SIZE = 128
 _FEWEST_TOKENS = 16  # a provider may change kernels above 8 rows
 
 
@@ -43,7 +50,7 @@ class KernelProbe(NamedTuple):
         logits = random.uniform(-3, -2, (tokens, experts))
         np.put_along_axis(logits, chosen, random.uniform(0, 1, chosen.shape), axis=1)
         with np.errstate(all="ignore"):  # sized so that the activation sees values around 2
-            gain = np.linalg.norm(found.projections[0].affine(0).matrix.astype(np.float64), axis=1).max()
+            gain = np.linalg.norm(first_rows(found.projections[0], 0, 1)[0].astype(np.float64), axis=1).max()
         x = random.standard_normal((tokens, found.projections[0].shape[1])) * (2 / gain if 1e-30 < gain < 1e30 else 1)
         if found.dtype == ir.DataType.FLOAT16:
             x = x.clip(-6e4, 6e4)
@@ -67,14 +74,36 @@ def _alone(found: QmoeNode) -> ir.Model:
     return ir.Model(graph, ir_version=10)
 
 
-def run_alone(found: QmoeNode, probe: KernelProbe, provider: Provider, runtime: Runtime, scratch: Path) -> np.ndarray:
+def run_alone(
+    found: QmoeNode, probe: KernelProbe, provider: Provider, executor: Executor, runtime: Runtime
+) -> np.ndarray:
     """The outputs for all the probe's tokens at once, and then for the first alone, as in decoding."""
     model = _alone(found)
     adapt(model, provider)
-    open_model(runtime, model, provider, scratch)
-    dtype = (model.graph.inputs[0].dtype or found.dtype).numpy()
-    runs = (
-        {"x": probe.x[rows].astype(dtype), "logits": probe.logits[rows].astype(dtype)}
-        for rows in (slice(None), slice(1))
-    )
-    return np.concatenate([runtime.run(feeds)["y"].astype(np.float32) for feeds in runs])
+    [y] = model.graph.outputs
+    runs = [Run({"x": probe.x[rows], "logits": probe.logits[rows]}, [y]) for rows in (slice(None), slice(1))]
+    executor.run(model, provider, runs, runtime=runtime)
+    return np.concatenate([np.asarray(run.values[y], np.float32) for run in runs])
+
+
+def why_unsupported(chosen: Format, provider: Provider, executor: Executor) -> str | None:
+    """For a format that some builds leave out: asked with a small node that is known to be right."""
+    scheme = Scheme(chosen.grid, chosen.bits, None if chosen.grid == "fp8" else chosen.default_block, search=False)
+    scheme = dataclasses.replace(scheme, layout=provider.formats[chosen.name].layouts[0])
+    packed = NumpyEncoder().quantize([[np.eye(_TRIAL_SIZE, dtype=np.float32)]] * 2, (_TRIAL_SIZE,) * 2, scheme)
+    inputs = dict(enumerate(ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT16)) for name in ("x", "logits")))
+    for name, array in packed.arrays().items():
+        stored = array.view(E4M3) if name == "codes" and chosen.grid == "fp8" else array
+        tensor = ir.tensor(stored.reshape(declared_shape(name, array.shape, (_TRIAL_SIZE,) * 2, scheme)))
+        inputs |= dict.fromkeys(INPUTS[name], ir.Value(name=name, const_value=tensor))
+    attributes: dict[str, Any] = format_attributes(chosen, scheme) | {
+        "k": 1,
+        "normalize_routing_weights": 1,
+        "activation_type": "relu",
+    }
+    found = read_qmoe(ir.node("QMoE", list(map(inputs.get, range(max(inputs) + 1))), attributes, domain=MICROSOFT))
+    try:
+        run_alone(found, KernelProbe.covering(found), provider, executor, executor.runtimes(1)[0])
+    except RuntimeFailure as failure:
+        return str(failure)
+    return None

@@ -56,6 +56,7 @@ class Namesakes:
     def __init__(self, source: ir.Model, other: ir.Model) -> None:
         self._values = {
             graph: {value.name: value for node in counterpart for value in node.outputs}
+            | {value.name: value for value in (*counterpart.inputs, *counterpart.initializers.values())}
             for graph, counterpart in zip(graphs_of(source.graph), graphs_of(other.graph), strict=False)
         }
 

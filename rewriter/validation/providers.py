@@ -11,10 +11,12 @@ from onnx_qmoe.files.metadata import recorded_options
 from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.qmoe.stand_ins import host_has_kernel
 from onnx_qmoe.ops.site import Site
+from onnx_qmoe.runtime.client import Runtime
+from onnx_qmoe.runtime.models import why_unusable
 from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING, PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
+from onnx_qmoe.validation.diagnosis import first_rows, likeness
 from onnx_qmoe.validation.pairing import Pair
-from onnx_qmoe.validation.weights import fit_of
 
 
 def claimed_providers(after: ir.Model, pairs: Sequence[Pair], asked: str | None) -> Sequence[Provider]:
@@ -30,6 +32,13 @@ def claimed_providers(after: ir.Model, pairs: Sequence[Pair], asked: str | None)
         if found.layout_is_unmarked and PREPACKING.providers[0] in claimed:
             pair.found = found.marked(prepacked=True)
     return claimed
+
+
+def usable_providers(runtime: Runtime, claimed: Sequence[Provider]) -> tuple[list[Provider], list[str]]:
+    """Those that run here, or else the host; and why the others do not."""
+    obstacles = {each: None if each in HOST.providers else why_unusable(runtime, each) for each in claimed}
+    usable = [provider for provider, obstacle in obstacles.items() if obstacle is None]
+    return usable or list(HOST.providers), [f"nothing ran on {p.label}: {why}" for p, why in obstacles.items() if why]
 
 
 def _suggested_target(nodes: dict[Site, QmoeNode]) -> Target:
@@ -53,5 +62,5 @@ def _looks_prepacked(site: Site, found: QmoeNode) -> bool:
         return False
     original = read_weight(found.originals(site)[1][0][0].matrix)
     readings = (each.projections[1] for each in (found, found.with_layout("sm80")))
-    raw, packed = (fit_of(each.affine(0).matrix, original, each.scheme) for each in readings)
-    return packed.error < raw.error
+    raw, packed = (likeness(first_rows(each, 0, 1)[0], original) for each in readings)
+    return packed > raw

@@ -7,6 +7,7 @@ import pytest
 from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 
 import onnx_qmoe
+from onnx_qmoe.cupy_kernels.cpu.decoder import NumpyDecoder
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder, assemble
 from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
@@ -137,3 +138,22 @@ def test_arrays_on_the_gpu_stay_there(format):
     assert (got.dequantize() == expected).all()
     with pytest.raises(onnx_qmoe.InputError, match="NaN"):
         onnx_qmoe.quantize(cupy.full((64, 128), np.nan, np.float16), format=format)
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_decoder_agrees_with_its_twin_on_any_bytes(name, transposed):
+    from onnx_qmoe.cupy_kernels.cuda.decoder import CudaDecoder
+
+    decoder, scheme, random = CudaDecoder(0), SCHEMES[name], np.random.default_rng(0)
+    dtype = (FLOAT16, BFLOAT16, FLOAT32)[(list(SCHEMES).index(name) + transposed) % 3]
+    for dims, offset, shape in ARRANGEMENTS:
+        originals = [list(parts) for parts in staged(decoder, awkward(dims, dtype), transposed, offset)]
+        packed = NumpyEncoder().quantize(originals, shape, scheme)
+        packed.codes[-1] = random.integers(256, size=packed.codes.shape[1:])
+        expected = NumpyDecoder().compare(originals, packed, shape, scheme)
+        with decoder.active():
+            decoded, sums = decoder.compare(originals, packed, shape, scheme)
+            np.testing.assert_array_equal(decoded.get(), expected[0])
+        np.testing.assert_allclose(sums[..., :2], expected[1][..., :2], rtol=1e-4)
+        np.testing.assert_allclose(sums[..., 2], expected[1][..., 2], rtol=1e-3, atol=1e-4)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -28,7 +28,16 @@ from onnx_qmoe.targets.formats import FORMATS, Format, Precision
 from onnx_qmoe.targets.target import LayerSize, NodeFacts, Provider
 
 ROUTER_WEIGHTS = 14  # the node's input
-_DECODED_AT_ONCE = 16  # experts; one for each thread
+
+
+class _LastDecoded(threading.local):
+    """An expert's matrices are read one after another, and in pieces."""
+
+    key: tuple[QmoeNode, int] | None = None
+    mlp: Mlp
+
+
+_last_decoded = _LastDecoded()
 
 
 def qmoe_nodes(model: ir.Model) -> list[ir.Node]:
@@ -111,7 +120,8 @@ class QmoeNode(QuantizedNode):
 
     def tolerance(self, provider: Provider) -> float:
         accuracy_level = provider.fixed_accuracy_level or attribute(self.node, "accuracy_level")
-        rounds = self.precision.format.bits != 4 or accuracy_level == 4
+        # Every format but plain int4 may round: the 4-bit floats take bfloat16 dot products where a CPU has them.
+        rounds = self.precision.format.name != "int4" or accuracy_level == 4
         return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * (provider.rounds_activations and rounds))
 
     def mlp(self, expert: int) -> Mlp:
@@ -125,18 +135,20 @@ class QmoeNode(QuantizedNode):
 
     def as_site(self, index: int) -> MoeSite:
         """The node as a float layer, whose weights are decoded when they are read."""
-        decoded = functools.lru_cache(_DECODED_AT_ONCE)(self.mlp)
+        (hidden, inner), has_bias = self.projections[1].shape, ["bias" in each.tensors for each in self.projections]
+
+        def lazy(expert: int, role: str, field: int, *shape: int) -> Weight:
+            def decode() -> ir.Tensor:
+                if _last_decoded.key != (self, expert):
+                    _last_decoded.key, _last_decoded.mlp = (self, expert), self.mlp(expert)
+                return ir.Tensor(getattr(_last_decoded.mlp, role)[field])
+
+            return Weight(View.of(ir.LazyTensor(decode, ir.DataType.FLOAT, ir.Shape(shape))))
 
         def linear(expert: int, role: str) -> Linear:
-            def lazy(field: int) -> Weight | None:
-                if (sample := getattr(decoded(0), role)[field]) is None:
-                    return None
-                shape, dtype = ir.Shape(sample.shape), ir.DataType.FLOAT
-                return Weight(
-                    View.of(ir.LazyTensor(lambda: ir.Tensor(getattr(decoded(expert), role)[field]), dtype, shape))
-                )
-
-            return Linear(lazy(0), lazy(1))  # type: ignore[arg-type]
+            shape = (hidden, inner) if role == "down" else (inner, hidden)
+            bias = lazy(expert, role, 1, shape[0]) if has_bias[role == "down"] else None
+            return Linear(lazy(expert, role, 0, *shape), bias)
 
         gated = self.activation.gated
         experts = (
@@ -206,10 +218,21 @@ def _read_projection(node: ir.Node, chosen: Format, which: int) -> StoredProject
     scheme = Scheme(chosen.grid, bits, block, "zero_points" in tensors, False, scale_type, layout, interleave)
     projection = StoredProjection(tensors, codes.shape.numpy()[0], shape, scheme)
     try:
-        if bits not in (2, 3, 4, 8) or projection.affine(0).matrix.shape != shape:
+        if bits not in (2, 3, 4, 8) or not _sizes_fit(projection):
             raise ValueError
         if "bias" in tensors and tensors["bias"].shape.numpy()[1:] != (rows,):
             raise ValueError
     except (ValueError, AssertionError):
         raise _unreadable(node, f"the sizes of its fc{which + 1} tensors do not fit its attributes") from None
     return projection
+
+
+def _sizes_fit(projection: StoredProjection) -> bool:
+    """Raises ValueError where an array cannot take its shape."""
+    scheme, columns = projection.scheme, projection.shape[1]
+    wanted = scheme.arrays(1, projection.shape).keys() - {"global_scales"}
+    has_whole_blocks = scheme.grid == "fp8" or not columns % (scheme.block or 1)
+    fits_layout = scheme.layout != "sm80" or not (columns % 64 or projection.shape[0] % (16 // scheme.bits))
+    return (
+        has_whole_blocks and fits_layout and wanted == projection.packed(range(1)).arrays().keys() - {"global_scales"}
+    )

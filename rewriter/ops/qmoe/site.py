@@ -171,6 +171,6 @@ class QmoeReplacement(Replacement):
         row.cost, row.dtype = self.cost(), self.dtype.numpy().name
         row.padded_hidden, row.padded_intermediate = self.projections[1].shape
         row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
-        row.zero_points = self.precision.zero_points
+        row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
         row.substitute_error = activations.substitute_error(self.site.match.activation, self.activation)
         row.skipped_probes = list(self.site.proof.skipped)

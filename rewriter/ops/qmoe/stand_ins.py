@@ -23,7 +23,7 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, optional_operand, remembering
 from onnx_qmoe.rules.moe.assembly import fused_layer
 from onnx_qmoe.rules.moe.layer import Activation
-from onnx_qmoe.runtime.models import widen_bfloat16
+from onnx_qmoe.runtime.models import has_bfloat16, widen_bfloat16
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 
@@ -44,6 +44,12 @@ def host_has_kernel(found: QmoeNode) -> bool:
     fc1, fc2 = (projection.scheme.bits for projection in found.projections)
     alike = fc1 == fc2 and (fc1, found.dtype) != (3, BFLOAT16)
     return alike and HOST.runs(found.precision) and _host_has(found.activation, found.node)
+
+
+def may_need_stand_in(model: ir.Model, provider: Provider) -> bool:
+    if provider in HOST.providers and any(node.op_type in ("MoE", "QMoE") for node in nodes_of(model.graph)):
+        return True
+    return "bfloat16" not in provider.types and has_bfloat16(model)
 
 
 def adapt(model: ir.Model, provider: Provider, decode: bool = False) -> list[str]:
@@ -89,9 +95,11 @@ def _adapt_node(build: Builder, node: ir.Node, on_host: bool, decode: bool) -> l
 
 def _unpacked(projection: StoredProjection, shape: ir.Shape) -> ir.Tensor:
     raw = dataclasses.replace(projection.scheme, layout="raw")
-    stored = map(projection.packed, range(projection.experts))
-    matrices = (unpack(packed.codes, projection.shape, projection.scheme) for packed in stored)
-    return ir.Tensor(np.concatenate([pack(codes, raw) for codes in matrices]).reshape(shape.numpy()))
+    codes = np.empty(shape.numpy(), np.uint8)
+    for expert in range(projection.experts):
+        matrix = unpack(projection.packed(range(expert, expert + 1)).codes, projection.shape, projection.scheme)
+        codes[expert] = pack(matrix, raw).reshape(codes.shape[1:])
+    return ir.Tensor(codes)
 
 
 def _spell_out(build: Builder, node: ir.Node, experts: int, mlp_of: Callable[[int], Mlp], dtype: ir.DataType) -> None:

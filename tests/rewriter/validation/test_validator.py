@@ -7,15 +7,24 @@ import signal
 import numpy as np
 import onnx
 import pytest
-from helpers import change_tensor, find_nodes, inputs_for, insert_after, save, set_attributes, tensor_named
+from helpers import (
+    change_tensor,
+    find_nodes,
+    inputs_for,
+    insert_after,
+    save,
+    set_attributes,
+    tensor_named,
+)
 from onnx import numpy_helper
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.runtime import session
+from onnx_qmoe.report import summary
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.validation import validator
 
 SPEC = Spec(layers=2, experts=8, bias=True, router="softmax")
 CODES, SCALES, BIAS = (f"qmoe/layer1/fc1_{name}" for name in ("codes", "scales", "bias"))
@@ -52,6 +61,10 @@ def in_expert(expert, change):
         array[expert] = change(array[expert])
 
     return edit
+
+
+def zero_a_row(scales):
+    scales[5, 40] = 0
 
 
 def swap_experts(model):
@@ -91,6 +104,7 @@ FAULTS = {
     "one expert zeroed": (tensor_fault(SCALES, in_expert(6, np.zeros_like)), "all zeros", 6),
     "one expert scaled": (tensor_fault(SCALES, in_expert(3, lambda scales: scales * 1.05)), "scaled by 1.05", 3),
     "one expert NaN": (tensor_fault(SCALES, in_expert(7, lambda scales: scales * np.nan)), "NaN", 7),
+    "one row zeroed": (tensor_fault(SCALES, zero_a_row), "row 20 of its gate matrix", 5),
     "one bias lost": (tensor_fault(BIAS, in_expert(4, np.zeros_like)), "bias differs", 4),
     "wrong k": (attribute_fault(k=3), "its k is 3", None),
     "wrong alpha": (attribute_fault(activation_alpha=1.702), "alpha 1.702", None),
@@ -184,6 +198,7 @@ def test_prefill_and_decode_run_on_text_when_there_is_a_tokenizer(export, tmp_pa
     validation = onnx_qmoe.validate(source, out).validation
     logits = [check for check in validation.outputs if check.name == "logits"]
     assert (validation.inputs, [check.step for check in logits]) == ("text", ["prefill", "decode"])
+    assert logits[0].tokens >= 512 and validation.ran_whole
     assert 0 < logits[0].kl < logits[0].worst_token_kl and 0.5 < logits[0].top1_agreement <= 1
 
 
@@ -203,14 +218,6 @@ def test_inputs_that_cannot_be_made_are_asked_for(out):
         onnx_qmoe.validate(model, out, inputs=inputs_for(Spec()))
     with pytest.raises(onnx_qmoe.InputError, match="fails on the given inputs"):
         onnx_qmoe.validate(model, out, inputs={"x": np.zeros((1, 2, 5)), "offset": [3]})
-
-
-def test_a_model_too_large_for_memory_is_checked_layer_by_layer(before, rewritten, monkeypatch):
-    monkeypatch.setattr(session, "free_memory", lambda: 1000)
-    validation = onnx_qmoe.validate(before, model := rewritten("cpu")).validation
-    assert validation.verdict == "partial" and "of memory" in validation.skipped[0]
-    change_tensor(model, SCALES, np.abs)
-    assert onnx_qmoe.validate(before, model).exit_status == 1
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("cuda", "bfloat16"), ("auto", "float32|bfloat16"), ("portable", None)])
@@ -266,3 +273,71 @@ def test_reports_are_written_on_failure_and_keep_names_as_text(before, rewritten
         content["validation"]["outputs"][0]["name"] == hostile
         and content["validation"]["layers"][1]["quantization"][0] is None
     )
+
+
+@pytest.mark.parametrize("options", [{"format": "int2"}, {"format": "nvfp4"}, {"block_size": "channel"}], ids=str)
+def test_a_zeroed_row_fails_in_any_format(options, before, rewritten):
+    model = rewritten(**options)
+    change_tensor(
+        model,
+        SCALES,
+        lambda scales: scales.view(np.uint8)[5, 40:41].fill(0) if scales.ndim == 3 else zero_a_row(scales),
+    )
+    assert "row 20 of its gate matrix" in onnx_qmoe.validate(before, model).error
+
+
+@pytest.mark.parametrize("method", ["rtn", "search"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4", "int2"])
+def test_one_huge_weight_is_no_fault(name, method, out):
+    model = make_model(Spec(gains=(0.16, 0.22)))  # weights of 0.02
+    change_tensor(model, "layers.0.experts.1.down", lambda array: array.flat.__setitem__(77, 7.2))
+    assert onnx_qmoe.rewrite(model, out, target="cpu", format=name, method=method).validation.verdict == "passed"
+
+
+def test_bfloat16_dot_products_are_rounding_for_the_4_bit_floats(before, rewritten, monkeypatch):
+    real, noise = validator.run_alone, np.random.default_rng(0).normal(1, 0.005, SPEC.hidden)
+    monkeypatch.setattr(validator, "run_alone", lambda *arguments: real(*arguments) * noise)
+    assert onnx_qmoe.validate(before, rewritten("cpu", format="nvfp4")).ok
+    assert not onnx_qmoe.validate(before, rewritten("cpu", block_size="channel")).ok
+
+
+@pytest.mark.parametrize("nth", [1, 2, 3], ids=["alone", "in segments", "whole"])
+def test_a_crash_on_the_quantized_model_is_a_failure(nth, out, monkeypatch):
+    opened, real = [], Runtime.open
+
+    def open_and_die(self, *arguments, **options):
+        placement = real(self, *arguments, **options)
+        opened.extend(op for op in placement.taken if op == "QMoE")
+        if "QMoE" in placement.taken and len(opened) == nth:
+            self.kill()  # as for want of memory, which leaves no message
+        return placement
+
+    monkeypatch.setattr(Runtime, "open", open_and_die)
+    with pytest.raises(onnx_qmoe.ValidationError, match="aborted"):
+        onnx_qmoe.rewrite(make_model(), out, target="cpu")
+    assert not out.exists()
+
+
+def test_rows_that_a_sliding_window_leaves_unset_are_not_compared(export, out, monkeypatch):
+    real, random = Runtime.run_spilling, np.random.default_rng(0)
+
+    def with_stale_rows(self, feeds, *arguments):
+        results = {name: np.array(array) for name, array in real(self, feeds, *arguments).items()}
+        for name in results.keys() & {"present.0.key", "present.0.value"}:
+            results[name][:, :, 33:] = random.standard_normal(results[name][:, :, 33:].shape)
+        return results
+
+    monkeypatch.setattr(Runtime, "run_spilling", with_stale_rows)
+    assert onnx_qmoe.rewrite(export("gptoss-genai_cpu-fp32"), out).validation.verdict == "passed"
+
+
+def test_float16_in_a_float32_model_is_named_with_its_headroom(out):
+    model, feeds = make_model(Spec(residual=False)), inputs_for(Spec())
+    report = onnx_qmoe.rewrite(model, out, target="portable", inputs=feeds)
+    [note] = [line for line in summary.notes(report) if "float16" in line]
+    assert "--target cpu keeps float32" in note and "times the room" in note
+    # The activation is a product of two projections, so three times the input leaves about a ninth of the room.
+    louder = onnx_qmoe.validate(model, out, inputs={"x": 3 * feeds["x"]})
+    assert 6 < report.validation.layers[0].float16_headroom / louder.validation.layers[0].float16_headroom < 14
+    assert any("not measured" in line for line in summary.notes(onnx_qmoe.inspect(model, target="portable")))
+    assert not summary.notes(onnx_qmoe.inspect(model, target="cpu"))

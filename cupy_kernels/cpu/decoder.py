@@ -1,0 +1,51 @@
+"""decode.cu in NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.cpu.encoder import HostWorkspace, widen
+from onnx_qmoe.cupy_kernels.layout import decode
+from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Packed, Parts, Scheme, Shape
+
+
+def row_sums(decoded: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """For each row of `decoded`, which may be padded: the original's squares, the difference's, and their products."""
+    (rows, columns), sums = original.shape, np.zeros((len(decoded), 3))
+    step = max(1, CACHED_WEIGHTS // columns)
+    with np.errstate(all="ignore"):
+        for first in range(0, rows, step):
+            some = slice(first, min(first + step, rows))
+            wanted = np.ascontiguousarray(widen(original[some]))
+            energy = np.vecdot(wanted, wanted)
+            if not 1e-20 < energy.max() < 1e30:  # the squares leave float32's range
+                wanted = wanted.astype(np.float64)
+                energy = np.vecdot(wanted, wanted)
+            difference = decoded[some, :columns] - wanted
+            sums[some] = np.stack([energy, np.vecdot(difference, difference), np.vecdot(difference, wanted)], axis=1)
+        sums[rows:, 1] += np.square(decoded[rows:], dtype=np.float64).sum(axis=1)
+        sums[:rows, 1] += np.square(decoded[:rows, columns:], dtype=np.float64).sum(axis=1)
+    return sums
+
+
+class NumpyDecoder(HostWorkspace):
+    """A `Decoder` on one CPU core."""
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def to_device(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def compare(
+        self, originals: Sequence[Parts], packed: Packed, shape: Shape, scheme: Scheme
+    ) -> tuple[np.ndarray, np.ndarray]:
+        decoded, sums = decode(packed, shape, scheme), np.empty((len(originals), shape[0], 3))
+        for index, parts in enumerate(originals):
+            for number, part in enumerate(parts):
+                rows = scheme.rows_of_part(number, len(parts), shape[0])
+                sums[index, rows] = row_sums(decoded[index, rows], part)
+        return decoded, sums

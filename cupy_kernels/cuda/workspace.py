@@ -1,0 +1,100 @@
+"""One thread's place on a GPU: its stream, its memory, and the pinned buffers that feed them."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
+
+_MOST_SPARE_BYTES = 6 << 20
+_HUGE_PAGE = 2 << 20
+compiling = threading.Lock()
+
+
+class DeviceMatrix(NamedTuple):
+    """A strided matrix in GPU memory. Strides are in bytes."""
+
+    address: int
+    strides: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def piece_table(matrices: Sequence[Sequence[DeviceMatrix]], rows: int, scheme: Scheme) -> np.ndarray:
+    """One `Piece` of the kernels a row."""
+    table = []
+    for index, parts in enumerate(matrices):
+        for number, part in enumerate(parts):
+            filled = scheme.rows_of_part(number, len(parts), rows)
+            table.append((part.address, *part.strides, *part.shape, index, filled.start, filled.step))
+    return np.array(table, np.int64)
+
+
+def _pinned(size: int) -> np.ndarray:
+    """NumPy asks for huge pages, which are quicker to pin and to fill than the pages of CUDA's own allocator."""
+    memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    aligned[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while every other encoder waits
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # pageable memory is only slower
+        cupy.cuda.runtime.hostRegister(aligned.ctypes.data, size, 0)
+        weakref.finalize(memory, cupy.cuda.runtime.hostUnregister, aligned.ctypes.data).atexit = False
+    return aligned
+
+
+class _PinnedBytes:
+    """Page-locked host memory that grows on demand. CuPy's pool would keep every outgrown buffer."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if len(self._bytes) < size:
+            self._bytes = _pinned(size + min(size // 2, _MOST_SPARE_BYTES))  # pinning again stalls every encoder
+        return self._bytes[:size]
+
+
+class Workspace:
+    """Raises MemoryError when the GPU has no room."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        with cupy.cuda.Device(device):
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._pool = cupy.cuda.MemoryPool()
+        self._input, self._output = _PinnedBytes(), _PinnedBytes()
+        self._staged = np.empty(0, np.uint8)
+        self._largest = 0
+
+    def staging(self, size: int) -> np.ndarray:
+        with cupy.cuda.Device(self._device):
+            if size > self._largest:  # the pool would keep the outgrown buffers beside the new ones
+                self._pool.free_all_blocks()
+                self._largest = size
+            self._staged = self._input.take(size)
+        return self._staged
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with cupy.cuda.Device(self._device), self._stream, cupy.cuda.using_allocator(self._pool.malloc):
+            yield
+
+    def upload(self, matrices: Sequence[Parts]) -> tuple[Any, list[list[DeviceMatrix]]]:
+        """Starts copying the staging bytes. The array must be kept while the matrices in it are in use."""
+        uploaded = cupy.empty(len(self._staged), cupy.uint8)
+        shift = uploaded.data.ptr - self._staged.ctypes.data
+        on_device = [[self._mirror(part, shift) for part in parts] for parts in matrices]
+        uploaded.data.copy_from_host_async(self._staged.ctypes.data, uploaded.size, self._stream)
+        return uploaded, on_device
+
+    def _mirror(self, part: np.ndarray, shift: int) -> DeviceMatrix:
+        (low, high), start = np.lib.array_utils.byte_bounds(part), self._staged.ctypes.data
+        if part.size and not start <= low <= high <= start + len(self._staged):
+            raise ValueError("a matrix lies outside the encoder's staging bytes")
+        return DeviceMatrix(part.ctypes.data + shift, part.strides, part.shape)

@@ -1,0 +1,258 @@
+"""Runs a model as a row of segments, with every run through one segment before the next is needed."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.rules.graph.nodes import remembering
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.runtime.client import Placement, Runtime, RuntimeCrash, RuntimeFailure
+from onnx_qmoe.runtime.cutting import Cutter, Segment
+from onnx_qmoe.runtime.room import Room
+from onnx_qmoe.runtime.segment_model import SegmentModel
+from onnx_qmoe.runtime.spilled import Held
+from onnx_qmoe.targets.target import Provider
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """One set of inputs on its way through the model."""
+
+    feeds: Mapping[str, Held]
+    wanted: Collection[ir.Value]  # any values of the graph, or of the branches of its Ifs
+    follows: Run | None = None  # the run whose caches it takes, as a decode step does
+    may_fail: bool = False
+    values: dict[ir.Value, Held] = dataclasses.field(default_factory=dict)  # at the end, the wanted ones that ran
+    failure: RuntimeFailure | None = None
+    position: int = 0
+
+
+class LoadFailure(RuntimeFailure):
+    """No other inputs would help."""
+
+
+class Caches(NamedTuple):
+    """Both go from an output's name to an input's."""
+
+    carried: Mapping[str, str] = {}  # from a run to the one that follows it
+    in_place: Mapping[str, str] = {}  # those that share a buffer
+
+
+_NO_CACHES = Caches()
+
+
+class _Loaded(NamedTuple):
+    types: dict[ir.Value, ir.DataType]
+    placement: Placement
+
+
+class Executor:
+    """Owns the extra processes, which load the next segments while one runs."""
+
+    def __init__(self, runtime: Runtime, room: Room, scratch: Path) -> None:
+        self.room, self.scratch = room, scratch.resolve()
+        self._runtimes = [runtime]
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def started(self) -> Sequence[Runtime]:
+        return self._runtimes
+
+    def runtimes(self, count: int) -> list[Runtime]:
+        self._runtimes += [Runtime() for _ in range(count - len(self._runtimes))]
+        return self._runtimes[:count]
+
+    def release(self) -> None:
+        """Give back the memory of the extra processes, and of the first one's session."""
+        while len(self._runtimes) > 1:
+            self._runtimes.pop().__exit__()
+        self._runtimes[0].close()
+
+    def interrupt(self) -> None:
+        """Ends a `run` that another thread is in."""
+        self._stopped.set()
+        for runtime in self._runtimes:
+            runtime.kill()
+
+    def run(
+        self,
+        model: ir.Model,
+        provider: Provider,
+        runs: Sequence[Run],
+        caches: Caches = _NO_CACHES,
+        advance: Callable[[float], None] | None = None,
+        whole: bool = False,
+        runtime: Runtime | None = None,
+    ) -> Placement:
+        """Fill each run's `values`. `advance` is told the share of the model that each segment is.
+
+        `whole` asks for one segment, optimized as a user's session is. With `runtime`, no other process takes part.
+        """
+        inputs = {value.name: value for value in model.graph.inputs}
+        outputs = {value.name: value for value in model.graph.outputs}
+        carried = {inputs[past]: outputs[present] for present, past in caches.carried.items() if present in outputs}
+        wanted = {value for run in runs for value in run.wanted}
+        cutter = Cutter(model, wanted, self.room.footprint(provider), {name for run in runs for name in run.feeds})
+        segments = cutter.cut(float("inf") if whole else self.room.segment_limit(provider), carried)
+        workers = self.room.workers(provider, max((segment.footprint for segment in segments), default=0))
+        for run in runs:
+            run.values = {inputs[name]: array for name, array in run.feeds.items() if name in inputs}
+        runtimes = [runtime] if runtime else self.runtimes(min(workers, len(segments)) or 1)
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as spills:
+            tour = _Tour(model, provider, segments, runtimes, Path(spills), self.scratch, self._stopped, whole)
+            tour.carried, tour.in_place, tour.advance = carried, caches.in_place, advance
+            tour.run(runs)
+        for run in runs:
+            constants = {v: v.const_value.numpy() for v in run.wanted if v.const_value and v not in run.values}
+            run.values = constants | {value: run.values[value] for value in run.wanted if value in run.values}
+        return tour.placement
+
+    def run_whole(
+        self, model: ir.Model, file: Path | None, provider: Provider, runs: Sequence[Run], in_place: Mapping[str, str]
+    ) -> Placement:
+        """`file`, if it holds this model, is loaded as a user would load it. The runs get the model's outputs."""
+        if file is None:
+            return self.run(model, provider, runs, Caches(in_place=in_place), whole=True)
+        runtime, outputs = self._runtimes[0], {value.name: value for value in model.graph.outputs}
+        types = {value.name or "": value.dtype.numpy() for value in model.graph.inputs if value.dtype}
+        placement = runtime.open(file, provider)
+        for run in runs:
+            results = runtime.run_spilling(run.feeds, types, in_place, self.scratch)
+            run.values = {outputs[name]: array for name, array in results.items()}
+        runtime.close()
+        return placement
+
+
+@dataclasses.dataclass
+class _Tour:
+    """Visits the segments in order, and again for the runs that had to wait for another's caches."""
+
+    model: ir.Model
+    provider: Provider
+    segments: Sequence[Segment]
+    runtimes: Sequence[Runtime]
+    weights_folder: Path
+    values_folder: Path
+    stopped: threading.Event
+    optimize: bool
+    carried: Mapping[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)
+    in_place: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    advance: Callable[[float], None] | None = None
+    placements: dict[int, Placement] = dataclasses.field(default_factory=dict)
+
+    @property
+    def placement(self) -> Placement:
+        parts = self.placements.values()
+        return Placement([op for part in parts for op in part.taken], [op for part in parts for op in part.fallen])
+
+    def run(self, runs: Sequence[Run]) -> None:
+        with ThreadPoolExecutor(len(self.runtimes)) as loaders:
+            for _ in range(1 + any(run.follows for run in runs)):
+                ahead: dict[int, Future[_Loaded]] = {}
+                try:
+                    self._pass([run for run in runs if run.failure is None], loaders, ahead)
+                except (RuntimeFailure, OSError):
+                    raise
+                except BaseException:  # such as Ctrl-C: do not wait for what is loading
+                    for runtime in self.runtimes:
+                        runtime.kill()
+                    raise
+                finally:
+                    wait(ahead.values())
+                self.advance = None
+        for runtime in self.runtimes:
+            runtime.close()
+
+    def _pass(self, runs: Sequence[Run], loaders: ThreadPoolExecutor, ahead: dict[int, Future[_Loaded]]) -> None:
+        total = sum(segment.footprint for segment in self.segments) or 1
+        for index in range(min((run.position for run in runs), default=0), len(self.segments)):
+            for later in range(index + 1, min(index + len(self.runtimes), len(self.segments))):
+                if later not in ahead and (types := self._guessed_types(self.segments[later])):
+                    ahead[later] = loaders.submit(self._load, later, types)
+            loaded = None
+            if (early := ahead.pop(index, None)) is not None and early.exception() is None:
+                loaded = early.result()
+            for run in runs:
+                if run.position == index and run.failure is None:
+                    loaded = self._visit(index, run, loaded)
+            if self.advance is not None:
+                self.advance(self.segments[index].footprint / total)
+
+    def _guessed_types(self, segment: Segment) -> dict[ir.Value, ir.DataType] | None:
+        with remembering():
+            types = {value: dtype for value in segment.inputs if (dtype := dtype_of(value)) is not None}
+        return types if segment.nodes and len(types) == len(segment.inputs) else None
+
+    def _load(self, index: int, types: dict[ir.Value, ir.DataType]) -> _Loaded:
+        if self.stopped.is_set():
+            raise CancelledError
+        slot = index % len(self.runtimes)
+        self.runtimes[slot].close()  # it may have mapped the file that is written next
+        built = SegmentModel(self.model, self.segments[index], types, self.weights_folder / f"{slot}.data")
+        try:
+            return _Loaded(
+                types, self.runtimes[slot].open(built.serialized, self.provider, built.data_folder, self.optimize)
+            )
+        except RuntimeFailure as failure:
+            raise LoadFailure(str(failure)) from failure
+
+    def _value(self, run: Run, value: ir.Value) -> Held | None:
+        if value in run.values:
+            return run.values[value]
+        if run.follows is not None and value in self.carried:
+            return run.follows.values.get(self.carried[value])
+        return None if value.const_value is None else value.const_value.numpy()
+
+    def _visit(self, index: int, run: Run, loaded: _Loaded | None) -> _Loaded | None:
+        segment = self.segments[index]
+        if all(np.asarray(self._value(run, condition)).item() == taken for condition, taken in segment.guard):
+            arrays = {value: array for value in segment.inputs if (array := self._value(run, value)) is not None}
+            if missing := [value for value in segment.inputs if value not in arrays]:
+                if run.follows is not None and run.follows.position < len(self.segments):
+                    return loaded
+                raise RuntimeFailure(f"nothing gives it the input '{missing[0].name}'")
+            if segment.nodes:
+                loaded = self._compute(index, run, arrays, loaded)
+            else:
+                run.values |= {new: arrays[old] for old, new in zip(segment.inputs, segment.outputs, strict=True)}
+        for value in segment.last_read:
+            if value not in run.wanted:
+                run.values.pop(value, None)
+        run.position += 1
+        return loaded
+
+    def _compute(self, index: int, run: Run, arrays: dict[ir.Value, Held], loaded: _Loaded | None) -> _Loaded:
+        # The model's own inputs are cast to the types that it declares, which a stand-in may have changed.
+        types = {v: (v.is_graph_input() and v.dtype) or ir.DataType.from_numpy(a.dtype) for v, a in arrays.items()}
+        if loaded is None or loaded.types != types:
+            loaded = self._load(index, types)
+        self.placements[index] = loaded.placement
+        outputs = {value.name or "": value for value in self.segments[index].outputs}
+        feeds = {value.name or "": array for value, array in arrays.items()}
+        casts = {value.name or "": dtype.numpy() for value, dtype in types.items()}
+        in_place = {present: past for present, past in self.in_place.items() if past in feeds}
+        try:
+            runtime = self.runtimes[index % len(self.runtimes)]
+            results = runtime.run_spilling(feeds, casts, in_place, self.values_folder)
+        except RuntimeFailure as failure:
+            if not run.may_fail or isinstance(failure, RuntimeCrash):
+                raise
+            run.failure = failure
+        else:
+            run.values |= {outputs[name]: array for name, array in results.items()}
+        return loaded

@@ -1,0 +1,201 @@
+"""Runs the quantized model on the original's inputs, and compares their outputs.
+
+Quantization noise grows from layer to layer and flips routers, so the plain outputs cannot tell a fault
+from it. The quantized model is therefore also run *guided*: each quantized operator's result is recorded
+and then replaced by the original's. Every layer sees the original's input, and the outputs must agree
+up to rounding.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.files.tensors import tensors_of
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.ops.site import ROUNDING
+from onnx_qmoe.report.records import Failure, Validation
+from onnx_qmoe.rules.graph.nodes import describe, remembering
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.runtime.client import Placement, RuntimeFailure
+from onnx_qmoe.runtime.room import TooLarge
+from onnx_qmoe.runtime.segments import Caches, Executor, Run
+from onnx_qmoe.runtime.spilled import Held
+from onnx_qmoe.runtime.taps import Taps
+from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets.target import Provider
+from onnx_qmoe.text import size
+from onnx_qmoe.validation.original import Step
+from onnx_qmoe.validation.outputs import Comparison
+from onnx_qmoe.validation.pairing import Opaque, Pair
+from onnx_qmoe.validation.samples import Samples
+
+_UNGUIDED_LIMIT = 0.75
+_OPAQUE_LIMIT = 0.6
+
+Outputs = Mapping[str | None, Held]
+
+
+class Observed(NamedTuple):
+    """One site in one step."""
+
+    original: Mapping[ir.Value, Held]  # the values that the site watches
+    guided_y: Held
+    guided_logits: Held | None
+    free_logits: Held | None
+
+
+class QuantizedModel:
+    """Changes `after`, which must be a private copy. Its findings go into `result`."""
+
+    def __init__(
+        self, after: Loaded, samples: Samples, provider: Provider, executor: Executor, result: Validation, leeway: float
+    ) -> None:
+        self.after, self.provider, self.executor, self.result = after, provider, executor, result
+        self.maker, self.original_outputs = samples.maker, list(samples.loaded.model.graph.outputs)
+        self.leeway = leeway
+        self.taps = Taps(after.model)
+        self.observed: dict[Pair, list[Observed]] = {}
+        self._replaced: set[str | None] = set()  # the outputs that are a quantized operator's own result
+
+    def fail(self, message: str) -> None:
+        self.result.failures.append(Failure("model", message))
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        pairs: Sequence[Pair],
+        opaque: Sequence[Opaque],
+        guide: Mapping[ir.Value, ir.Value] | None,
+        decode: bool,
+        advance: Callable[[float], None],
+    ) -> None:
+        """`guide` gives what stands for each replaced value. `decode` replaces formats that this runtime lacks."""
+        model, result = self.after.model, self.result
+        with remembering():
+            types = {old: dtype_of(new) or dtype_of(old) or ir.DataType.FLOAT for old, new in (guide or {}).items()}
+        self._replaced = {new.name for new in (guide or {}).values() if new in model.graph.outputs}
+        overrides = {old: self.taps.override(new, types[old]) for old, new in (guide or {}).items()}
+        logits = {pair: pair.found.logits for pair in pairs if guide and pair.found.logits}
+        stand_ins = adapt(model, self.provider, decode)
+        result.stand_ins += [f"the quantized model ran as {stand_in}" for stand_in in stand_ins]
+
+        wanted = {*model.graph.outputs, *logits.values()}
+        free = [Run({**step.feeds, **self.taps.feeds()}, wanted) for step in steps]
+        guided = []
+        for step in steps if guide else ():
+            given = {each.given: step.values[old] for old, each in overrides.items() if old in step.values}
+            guided.append(Run({**step.feeds, **self.taps.feeds(given)}, wanted | {o.own for o in overrides.values()}))
+        try:
+            caches = Caches(in_place=self.maker.in_place)
+            self._check_placement(self.executor.run(model, self.provider, [*free, *guided], caches, advance))
+            self.executor.release()
+            self._compare_plainly(steps, list(map(self._outputs, free)), is_guided=bool(guide))
+            self._run_whole(steps, list(map(self._outputs, free)), is_the_file=not stand_ins)
+        except TooLarge as failure:
+            result.skipped.append(f"the quantized model: {failure}")
+            return
+        except RuntimeFailure as failure:
+            self.fail(f"the quantized model does not run on {self.provider.name}: {failure}")
+            return
+        if not guide:
+            result.skipped.append("each layer inside the model: the two graphs' values cannot be matched up")
+            return
+        for pair, (step, freely, run) in itertools.product(pairs, zip(steps, free, guided, strict=True)):
+            if (own := run.values.get(overrides[pair.site.y].own)) is not None and pair.site.y in step.values:
+                seen = [each.values.get(logits[pair]) if pair in logits else None for each in (run, freely)]
+                self.observed.setdefault(pair, []).append(Observed(step.values, own, *seen))
+        for each in opaque:
+            assert each.original is not None
+            own_value = overrides[each.original].own
+            self._judge_opaque(
+                each,
+                [(r.values.get(own_value), s.values.get(each.original)) for s, r in zip(steps, guided, strict=True)],
+            )
+        limit = max(self.leeway, 3 * max(ROUNDING.get(pair.site.dtype, 0) for pair in pairs))
+        self._compare_guided(steps, list(map(self._outputs, guided)), limit)
+
+    def _outputs(self, run: Run) -> Outputs:
+        return {value.name: run.values[value] for value in self.after.model.graph.outputs if value in run.values}
+
+    def _check_placement(self, placement: Placement) -> None:
+        if self.provider not in HOST.providers:
+            self.result.qmoe_nodes_on_gpu = max(self.result.qmoe_nodes_on_gpu, placement.taken.count("QMoE"))
+        if fallen := placement.fallen.count("QMoE"):
+            self.fail(f"{fallen} of its QMoE nodes fell back to the CPU")
+
+    def _comparison(
+        self, value: ir.Value, steps: Sequence[Step], outputs: Sequence[Outputs], are_logits: bool = False
+    ) -> Comparison | None:
+        """None if there is nothing to compare."""
+        pairs = []
+        for step, got in zip(steps, outputs, strict=True):
+            if (expected := step.values.get(value)) is None:
+                continue
+            if value.name not in got or got[value.name].shape != expected.shape:
+                raise RuntimeFailure(f"its output '{value.name}' is missing, or differs in shape from the original's")
+            got_part, expected_part = (
+                self.maker.defined_part(value.name, x, step.feeds) for x in (got[value.name], expected)
+            )
+            pairs += [(got_part, expected_part)] if expected_part.size else []
+        return Comparison(pairs, are_logits) if pairs else None
+
+    def _compare_plainly(self, steps: Sequence[Step], outputs: Sequence[Outputs], is_guided: bool) -> None:
+        for step_name, group in itertools.groupby(zip(steps, outputs, strict=True), lambda each: each[0].name):
+            some_steps, some_outputs = zip(*group, strict=True)
+            for value in self.original_outputs:
+                name = value.name or ""
+                if comparison := self._comparison(value, some_steps, some_outputs, "logits" in name):
+                    self.result.outputs.append(check := comparison.check(step_name, name))
+                    if check.non_finite:
+                        self.fail(f"its output '{name}' has {check.non_finite} NaN or infinite values ({step_name})")
+                    elif not is_guided and check.median_token_error > _UNGUIDED_LIMIT:
+                        error = check.median_token_error
+                        self.fail(f"its output '{name}' is {error:.0%} off, more than quantizing explains")
+
+    def _compare_guided(self, steps: Sequence[Step], outputs: Sequence[Outputs], limit: float) -> None:
+        for _, group in itertools.groupby(zip(steps, outputs, strict=True), lambda each: each[0].name):
+            some_steps, some_outputs = zip(*group, strict=True)
+            for value in (value for value in self.original_outputs if value.name not in self._replaced):
+                comparison = self._comparison(value, some_steps, some_outputs)
+                if comparison is not None and (share := np.mean(comparison.errors > limit)) > 0.2:
+                    amount = f"over {limit:.1%} off for {share:.0%} of the tokens"
+                    cause = "even with the original's MoE outputs put in: something else changed"
+                    self.fail(f"its output '{value.name}' is {amount}, {cause}")
+                    return
+
+    def _judge_opaque(self, opaque: Opaque, runs: Sequence[tuple[Held | None, Held | None]]) -> None:
+        pairs = [(got, expected) for got, expected in runs if got is not None and expected is not None and got.size]
+        if any(got.shape != expected.shape for got, expected in pairs):
+            self.fail(f"the result of {describe(opaque.node)} differs in shape from the original's")
+        elif pairs and (error := np.median(Comparison(pairs).errors)) > _OPAQUE_LIMIT:
+            message = f"on the original's own input {describe(opaque.node)} is {min(error, 99):.0%} off"
+            self.result.failures.append(Failure("quantization", f"{message}, more than quantizing explains"))
+
+    def _run_whole(self, steps: Sequence[Step], in_segments: Sequence[Outputs], is_the_file: bool) -> None:
+        """As a user loads it, with the optimizer on: the first step and the last."""
+        model, room = self.after.model, self.executor.room
+        needed = sum(map(room.footprint(self.provider), tensors_of(model)))
+        if needed > room.for_weights(self.provider):
+            why = f"it needs {size(needed + room.activations)} more; --max-memory allows that"
+            self.result.stand_ins.append(f"the quantized model ran in segments and not whole, for which {why}")
+            return
+        chosen = sorted({0, len(steps) - 1})
+        file = self.after.path if is_the_file else None
+        added = {} if file else self.taps.feeds()
+        runs = [Run({**steps[index].feeds, **added}, model.graph.outputs) for index in chosen]
+        self._check_placement(self.executor.run_whole(model, file, self.provider, runs, self.maker.in_place))
+        self.result.ran_whole = True
+        some_steps, value = [steps[index] for index in chosen], self.original_outputs[0]
+        whole = self._comparison(value, some_steps, list(map(self._outputs, runs)))
+        parts = self._comparison(value, some_steps, [in_segments[index] for index in chosen])
+        if whole is not None and parts is not None:
+            ours, theirs = whole.check("", ""), parts.check("", "")
+            if ours.non_finite > theirs.non_finite or ours.median_token_error > 2 * theirs.median_token_error + 0.05:
+                errors = f"{ours.median_token_error:.1%} off, and {theirs.median_token_error:.1%} in segments"
+                self.fail(f"loaded whole with the optimizer on, its output '{value.name}' is {errors}")

@@ -1,0 +1,88 @@
+import dataclasses
+import re
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from helpers import COMMAND
+from synthetic import Spec, make_model, write_model
+
+import onnx_qmoe
+from onnx_qmoe import machine
+from onnx_qmoe.planning import memory
+from onnx_qmoe.runtime import room
+
+
+def least_for(function, *arguments, **options):
+    phases = []
+    with pytest.raises(onnx_qmoe.UsageError, match="--max-memory is too small") as raised:
+        function(*arguments, max_memory="1MB", progress=lambda state: phases.append(state.phase), **options)
+    assert not {"quantizing", "validating: kernels"} & set(phases)
+    return int(re.search(r"at least (\d+)MiB", str(raised.value))[1])
+
+
+def test_too_small_a_limit_names_the_least_that_works(tmp_path, out):
+    source = write_model(Spec(layers=2), tmp_path / "model.onnx")
+    for function, arguments, options in (
+        (onnx_qmoe.rewrite, (source, out), {}),
+        (onnx_qmoe.validate, (source, out), {}),
+        (onnx_qmoe.repack, (out, tmp_path / "repacked.onnx"), {"target": "cpu"}),
+    ):
+        least = least_for(function, *arguments, **options)
+        with pytest.raises(onnx_qmoe.UsageError, match="too small"):
+            function(*arguments, max_memory=f"{least - 1}MiB", **options)
+        assert function(*arguments, max_memory=f"{least}MiB", **options).validation.verdict == "passed"
+
+
+def test_the_figures_do_not_depend_on_the_cuts(export, out, monkeypatch):
+    whole = onnx_qmoe.rewrite(
+        source := export("mixtral-mobius-fp32"), out, target="cpu", block_size="channel"
+    ).validation
+    monkeypatch.setattr(room, "_USUAL_SEGMENT", 100_000)
+    cut = onnx_qmoe.validate(source, out).validation
+    for ours, theirs in zip(cut.outputs, whole.outputs, strict=True):
+        assert dataclasses.astuple(ours)[2:] == pytest.approx(dataclasses.astuple(theirs)[2:], rel=1e-3, abs=1e-5)
+    assert cut.verdict == "passed" and cut.layers[0].wiring == pytest.approx(whole.layers[0].wiring, abs=1e-5)
+
+
+def test_only_a_node_that_does_not_fit_leaves_a_check_undone(out, monkeypatch):
+    onnx_qmoe.rewrite(model := make_model(), out, target="cpu", no_validate=True)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1000)
+    validation = onnx_qmoe.validate(model, out).validation
+    assert validation.verdict == "partial" and all("one node needs" in line for line in validation.skipped)
+    assert len(validation.layers[0].quantization) == 4
+
+
+def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
+    assert machine.free_memory() > 1 << 20
+    (tmp_path / "memory.max").write_text("5000\n")
+    assert machine.free_memory() == 4000
+
+
+def private_bytes(process):
+    try:
+        sizes = [each.memory_info() for each in (process, *process.children())]
+    except psutil.Error:
+        return 0
+    return sum(size.rss - size.shared for size in sizes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tells private memory from the page cache as Linux does")
+def test_a_model_larger_than_the_limit_passes_within_it(tmp_path, out):
+    spec = Spec("fused-moe", layers=7, experts=32, k=1, hidden=512, inner=512)
+    source = write_model(spec, tmp_path / "model.onnx")
+    options = ["--target", "cpu", "--device", "cpu", "--method", "rtn", "--format", "int8"]
+    least = least_for(onnx_qmoe.rewrite, source, out, target="cpu", device="cpu", format="int8") << 20
+    assert source.with_name("model.onnx.data").stat().st_size > least
+    command = [*COMMAND, "rewrite", source, "-o", out, "--max-memory", str(least), *options]
+    process, peak = psutil.Popen(command, stdout=subprocess.PIPE, text=True), 0
+    while process.poll() is None:
+        peak = max(peak, private_bytes(process))
+        time.sleep(0.01)
+    printed = process.stdout.read()
+    assert "passed" in printed and "in segments and not whole" in printed and least / 4 < peak <= least
