@@ -41,12 +41,13 @@ def median_seconds(work: Callable[[], object], repeats: int, warm_ups: int = 1) 
 class Measured(NamedTuple):
     seconds: float
     resident: int  # peak bytes, children included
+    private: int  # the same without the page cache
     gpu: int  # peak bytes over what was in use before; 0 unless a reader is given
     phases: list[tuple[float, str]]  # when each progress line appeared
 
 
 def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = None) -> Measured:
-    baseline, resident, gpu, phases = gpu_bytes() if gpu_bytes else 0, 0, 0, []
+    baseline, resident, private, gpu, phases = gpu_bytes() if gpu_bytes else 0, 0, 0, 0, []
     started = time.perf_counter()
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     reader = threading.Thread(
@@ -55,16 +56,18 @@ def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = Non
     reader.start()
     while process.poll() is None:
         try:
-            resident = max(resident, sum(each.memory_info().rss for each in (process, *process.children())))
+            sizes = [each.memory_info() for each in (process, *process.children())]
         except psutil.Error:
             continue
+        resident = max(resident, sum(size.rss for size in sizes))
+        private = max(private, sum(size.rss - getattr(size, "shared", 0) for size in sizes))
         gpu = max(gpu, gpu_bytes() - baseline if gpu_bytes else 0)
         time.sleep(0.02)
     seconds = time.perf_counter() - started
     reader.join()
     if process.returncode:
         sys.exit("\n".join([f"{command} failed:", *(line for _, line in phases)]))
-    return Measured(seconds, resident, gpu, phases)
+    return Measured(seconds, resident, private, gpu, phases)
 
 
 def gib(nbytes: float) -> str:
