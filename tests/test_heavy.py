@@ -151,6 +151,8 @@ def test_the_recipe_runs_our_pass_and_then_k_quant(recipe, run):
     subprocess.run(command, check=True)
     model = onnx.load(result := Path("olive-output/model.onnx").resolve())
     assert len(find_nodes(model, "QMoE")) == 1 and len(find_nodes(model, "MatMulNBits")) >= 5
+    validation = onnx_qmoe.validate("export", result).validation
+    assert not validation.failures and not validation.advice
     feeds = dict(np.load("export/feeds.npz"))
     assert (
         np.median(

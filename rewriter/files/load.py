@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.files.inline import OWN_FILE, parse_without_weights
 from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.files.tidy import tidy
 from onnx_qmoe.text import first_line, size
@@ -107,8 +108,7 @@ def parse(path: Path) -> onnx.ModelProto:
                 raise InputError(f"{path} {problem}")
             if path.stat().st_size >= LARGEST_GRAPH_FILE:
                 raise InputError(f"{path} is larger than an ONNX graph can be; pass the .onnx file, not its data")
-            file.seek(0)
-            return onnx.ModelProto.FromString(file.read())
+        return parse_without_weights(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (DecodeError, UnicodeDecodeError):
@@ -160,6 +160,8 @@ class _TensorChecker:
     def _external(self, tensor: ir.ExternalTensor) -> FileTensor:
         location, offset = os.fspath(tensor.location), tensor.offset or 0
         file = tensor.file if isinstance(tensor, FileTensor) else self.locate(location, os.fspath(tensor.base_dir))
+        if location == OWN_FILE and self.path:
+            location = self.path.name
         held = self.sizes.setdefault(file, self.sizes.get(file) or file.stat().st_size)
         if tensor.length not in (None, 0, tensor.nbytes):
             raise self.bad(tensor, f"declares {tensor.length} bytes, but its shape needs {tensor.nbytes}")
@@ -173,6 +175,8 @@ class _TensorChecker:
     def _locate(self, location: str, base: str) -> Path:
         if not self.has_folder:
             raise InputError(f"the model's data is in '{location}', in a folder that it does not know; pass its path")
+        if location == OWN_FILE and self.path:
+            return self.path.resolve()
         folder = (self.path.absolute().parent if self.path else Path(base)).resolve()
         file = Path(os.path.realpath(folder / location))
         absolute = PurePosixPath(location).is_absolute() or PureWindowsPath(location).drive
