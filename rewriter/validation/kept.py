@@ -23,7 +23,7 @@ from onnx_qmoe.files.metadata import recorded_options
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.report.summary import percent
-from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.constants import filling, stored
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     FLOAT_TYPES,
@@ -41,6 +41,7 @@ from onnx_qmoe.validation.pairing import Namesakes, Opaque, Pair
 
 _OUR_NAME = re.compile(r"qmoe\d*/")
 _MAY_DO_NOTHING = RESHAPES | CASTS | op_set("Expand Dropout")
+_NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 _QUANTIZERS = op_set("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
 _READ_SOME_ROWS = GATHERS | op_set("Slice RotaryEmbedding GroupQueryAttention EmbedLayerNormalization")
 _LISTED = 3
@@ -55,13 +56,12 @@ def check_kept(
     result: Validation,
 ) -> float:
     """Records failures and advice. Returns how far the differences that it lets pass may move the outputs."""
-    walk = _Walk(before, after, pairs, opaque)
+    walk = _Walk(before, after, in_before, pairs, opaque)
     # A repack of another tool's file records its target alone, and is exact only beside that file.
     options = recorded_options(after)
-    is_ours = "format" in options or (
-        bool(options) and any(op_of(pair.site.y.producer()) == op_of(pair.found.node) for pair in pairs)
-    )
-    walk.run(in_before, is_ours)
+    was_quantized = any(op_of(pair.site.y.producer()) == op_of(pair.found.node) for pair in pairs)
+    is_ours = "format" in options or (bool(options) and was_quantized)
+    walk.run(is_ours)
     differences = [*_tensor_differences(walk.tensors), *walk.differences]
     if not differences:
         return 0.0
@@ -70,7 +70,7 @@ def check_kept(
     for each in differences:
         is_unexplained = not each.is_in_glue and (each.is_a_changed_weight or not walk.is_restructured)
         if (is_ours and is_unexplained) or each.unread_row_error > cost:
-            result.failures.append(Failure("model", f"something else changed than the experts: {each.message}"))
+            result.failures.append(Failure("model", f"something else changed, outside the experts: {each.message}"))
         else:
             tolerated.append(each.message)
     if tolerated:
@@ -119,8 +119,10 @@ def _is_table(value: ir.Value) -> bool:
 class _Walk:
     """`is_restructured` says that a later pass has fused, folded or converted something."""
 
-    def __init__(self, before: ir.Model, after: ir.Model, pairs: Sequence[Pair], opaque: Sequence[Opaque]) -> None:
-        self.before, self.after = before, after
+    def __init__(
+        self, before: ir.Model, after: ir.Model, in_before: Namesakes, pairs: Sequence[Pair], opaque: Sequence[Opaque]
+    ) -> None:
+        self.before, self.after, self._in_before = before, after, in_before
         self.differences: list[_Difference] = []
         self.tensors: list[_TensorPair] = []
         self.is_restructured = before.opset_imports.get("") != after.opset_imports.get("")
@@ -138,8 +140,8 @@ class _Walk:
         self._seen: set[tuple[ir.Value, ir.Value]] = set()
         self._pending: list[tuple[ir.Value, ir.Value, ir.Node | None]] = []
 
-    def run(self, in_before: Namesakes, is_ours: bool) -> None:
-        for old, new in self._namesakes(in_before):
+    def run(self, is_ours: bool) -> None:
+        for old, new in self._namesakes():
             if old not in self._replaced:
                 self._pending.append((old, new, None))
             while self._pending:
@@ -151,7 +153,7 @@ class _Walk:
                 if node.op_type not in ("Constant", "Identity"):
                     self.differences.append(_Difference(f"the original has no {describe(node)}"))
 
-    def _namesakes(self, in_before: Namesakes) -> Iterator[tuple[ir.Value, ir.Value]]:
+    def _namesakes(self) -> Iterator[tuple[ir.Value, ir.Value]]:
         weights = self.before.graph.initializers
         for graph in graphs_of(self.after.graph):
             for name, new in graph.initializers.items():
@@ -159,7 +161,7 @@ class _Walk:
                     yield weights[name], new
         for node in self._nodes:
             for new in node.outputs if node not in self._quantized else ():
-                if new.name and (old := in_before.get(new)):
+                if new.name and (old := self._in_before.get(new)):
                     yield old, new
         outputs = {value.name: value for value in self.after.graph.outputs}
         for old in self.before.graph.outputs:
@@ -228,10 +230,15 @@ class _Walk:
             return old.name == new.name or old.name not in self._names
         if source.op_identifier() in self.before.functions:  # inlined
             return True
-        if source.op_type in _MAY_DO_NOTHING:
-            return old.name not in self._names
-        if node is None or (new.name != old.name and new.name in self._names and old.name in self._names):
-            return False
+        is_neutral = source.op_type in _NEUTRAL and _NEUTRAL[source.op_type] in map(filling, source.inputs)
+        if is_neutral or source.op_type in _MAY_DO_NOTHING:  # dropped, or merged with the one before it
+            return node is None or old.name not in self._names or _is_one_of(node, source.predecessors())
+        if (
+            node is None
+            or _is_one_of(node, source.predecessors())
+            or (new.name != old.name and self._in_before.get(new))
+        ):
+            return False  # nodes were left out, or the wrong value is read
         computed = [value for value in operands(source) if value.producer() and stored(value) is None]
         return any(value.name not in self._names for value in computed)  # fused
 
@@ -266,6 +273,13 @@ class _Walk:
         if name in node.attributes:
             return node.attributes[name]
         return _defaults(node.op_type, self.before.opset_imports.get(node.domain, 1), node.domain).get(name)
+
+
+def _is_one_of(node: ir.Node, originals: Sequence[ir.Node]) -> bool:
+    def reads(each: ir.Node) -> list[str | None]:
+        return [op_of(each), *(value.name for value in operands(each))]
+
+    return reads(node) in map(reads, originals)
 
 
 def _origin(value: ir.Value) -> str:

@@ -16,7 +16,7 @@ from onnx_qmoe.files.comparing import worst_rows
 from onnx_qmoe.files.tensors import FileTensor
 
 SPEC = Spec(layers=2, experts=8, router="softmax")
-CHANGED = "something else changed than the experts"
+CHANGED = "something else changed, outside the experts"
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +60,12 @@ def change_k(model):
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([3]), "three"))
 
 
+def drop_softmax(model):
+    softmax = last(model, "Softmax")
+    last(model, "MatMul").output[0] = softmax.output[0]
+    model.graph.node.remove(softmax)
+
+
 def clip_in_the_glue(model):
     node = find_nodes(model, "Log")[-1]
     at = list(model.graph.node).index(node)
@@ -74,6 +80,7 @@ DAMAGE = {
     "a constant": (change_k, "'three' differs"),
     "another operator": (lambda m: setattr(last(m, "Softmax"), "op_type", "Hardmax"), "Hardmax"),
     "a node bypassed": (lambda m: last(m, "TopK").input.__setitem__(0, last(m, "Softmax").input[0]), "reads MatMul"),
+    "a node dropped": (drop_softmax, "comes from MatMul"),
     "a limit out of reach": (
         lambda m: insert_after(m, last(m, "MatMul").output[0], "Min", np.float32(1e4)),
         "comes from Min",
