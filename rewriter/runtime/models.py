@@ -18,6 +18,7 @@ from onnx_qmoe.files.load import serialize
 from onnx_qmoe.files.tensors import FileTensor, all_nodes, replace_tensors, tensors_of
 from onnx_qmoe.rules.graph.nodes import attribute, graphs_of
 from onnx_qmoe.runtime.client import Placement, Runtime, RuntimeFailure
+from onnx_qmoe.runtime.locations import is_mappable, out_of_reach, shared_folder
 from onnx_qmoe.targets.target import Provider
 
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
@@ -29,13 +30,15 @@ def open_model(runtime: Runtime, model: ir.Model, provider: Provider, scratch: P
     handle, name = tempfile.mkstemp(".data", dir=scratch)
     os.close(handle)
     spill = DataFile(Path(name).resolve())
-    replace_tensors(model, lambda t: t if isinstance(t, FileTensor) and t.nbytes >= 1024 else spill.place(t))
+    replace_tensors(model, lambda t: t if is_mappable(t) else spill.place(t))
+    strays = out_of_reach({tensor.file for tensor in tensors_of(model) if isinstance(tensor, FileTensor)}, spill.path)
+    replace_tensors(model, lambda t: spill.place(t) if isinstance(t, FileTensor) and t.file in strays else t)
     spill.create()
     for copy in spill.copies:
         copy.run()
     # The runtime wants all data below one folder, so the files are named from the folder that they share.
     files = {tensor.file for tensor in tensors_of(model) if isinstance(tensor, FileTensor)}
-    root = Path(os.path.commonpath([file.parent for file in files] or [scratch]))
+    root = shared_folder(files or [spill.path])
     located = functools.cache(lambda file: file.relative_to(root).as_posix())
     replace_tensors(
         model, lambda t: FileTensor(t.file, t.offset or 0, t, located(t.file)) if isinstance(t, FileTensor) else t

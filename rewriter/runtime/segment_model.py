@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnx_qmoe.files.datafile import INLINE_BELOW, DataFile
+from onnx_qmoe.files.datafile import DataFile
 from onnx_qmoe.files.tensors import FileTensor
 from onnx_qmoe.runtime.cutting import Segment
+from onnx_qmoe.runtime.locations import is_mappable, out_of_reach, shared_folder
 
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
 
@@ -63,7 +64,7 @@ class SegmentModel:
             ir.serde.serialize_attribute_into(proto, found)
 
     def _tensor(self, proto: onnx.TensorProto, tensor: ir.TensorProtocol) -> None:
-        if not isinstance(tensor, FileTensor) or tensor.nbytes < INLINE_BELOW:
+        if not is_mappable(tensor):
             tensor = self._spill.place(tensor)
         if isinstance(tensor, FileTensor):
             proto.data_type, proto.data_location = tensor.dtype, proto.EXTERNAL
@@ -74,13 +75,17 @@ class SegmentModel:
 
     def _locate(self) -> Path | None:
         """The runtime wants all data below one folder, so the files are named from the folder that they share."""
+        strays = out_of_reach({tensor.file for _, tensor in self._external}, self._spill.path)
+        for index, (proto, tensor) in enumerate(self._external):
+            if tensor.file in strays:
+                self._external[index] = proto, cast(FileTensor, self._spill.place(tensor))
         if self._spill.copies:
             self._spill.create()
         for copy in self._spill.copies:
             copy.run()
         if not self._external:
             return None
-        root = Path(os.path.commonpath([file.parent for file in {tensor.file for _, tensor in self._external}]))
+        root = shared_folder({tensor.file for _, tensor in self._external})
         location = functools.cache(lambda file: file.relative_to(root).as_posix())
         for proto, tensor in self._external:
             place = {"location": location(tensor.file), "offset": tensor.offset or 0, "length": tensor.nbytes}

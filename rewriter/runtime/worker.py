@@ -20,6 +20,16 @@ _SPILLED_FROM = 64 << 10  # bytes
 _BFLOAT16 = 16  # ONNX's number for the type, which NumPy lacks
 
 
+class _PathAsBytes:
+    """ONNX Runtime refuses a text path that is not UTF-8, and takes plain bytes for the model itself."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self._path)
+
+
 class Worker:
     def __init__(self) -> None:
         self._session: Any = None
@@ -37,13 +47,15 @@ class Worker:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if data_folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_folder)
+            folder = os.fsencode(data_folder)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if device != "cpu" and not self._has_gpu_libraries and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()
             self._has_gpu_libraries = True
-        session = onnxruntime.InferenceSession(model, options, [(provider, settings)], enable_fallback=False)
+        source = model if isinstance(model, bytes) else _PathAsBytes(model)
+        session = onnxruntime.InferenceSession(source, options, [(provider, settings)], enable_fallback=False)
         if provider not in session.get_providers():
             raise RuntimeError(f"{provider} did not load")
         self._session, self._device = session, device

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import cli, save, snapshot
-from synthetic import make_model
+from helpers import cli, inputs_for, save, snapshot
+from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
 from onnx_qmoe.files import staging
@@ -230,6 +230,19 @@ def test_outputs_with_a_long_common_beginning_do_not_block_each_other(tmp_path):
         with pytest.raises(onnx_qmoe.OutputError, match="another run"):
             rewrite(make_model(), first)
     assert second.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+@pytest.mark.parametrize("given", [".", "mod\udce8le.onnx"])
+def test_names_that_are_not_utf_8(given, tmp_path):
+    write_model(Spec(), tmp_path / "plain" / "model.onnx")
+    folder = (tmp_path / "plain").rename(tmp_path / "\udce9t\udce9")
+    (folder / "model.onnx").rename(folder / "mod\udce8le.onnx")
+    report = onnx_qmoe.rewrite(folder / given, report=folder / "report.html")
+    assert report.validation.verdict == "passed"
+    assert onnx_qmoe.validate(folder / given, report.output).validation.verdict == "passed"
+    feeds = [inputs_for(Spec(), (4, 32))]
+    assert onnx_qmoe.rewrite(folder / given, tmp_path / "out", calibration=feeds).validation.verdict == "passed"
 
 
 INTERRUPTED_IMPORT = """
