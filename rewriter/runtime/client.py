@@ -105,7 +105,7 @@ class Runtime:
         self, model: bytes | Path, provider: Provider, data_folder: Path | None = None, optimize: bool = True
     ) -> Placement:
         source = model if isinstance(model, bytes) else str(model.absolute())
-        where = provider.runtime_name, dict(provider.options), provider.device
+        where = provider.runtime_name, provider.plugin, dict(provider.options), provider.device
         return Placement(*self._call("open", source, *where, data_folder and str(data_folder.absolute()), optimize))
 
     def run(

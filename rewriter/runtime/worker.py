@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import importlib
 import os
 import pickle
 import signal
@@ -38,7 +40,14 @@ class Worker:
         self._has_gpu_libraries = False
 
     def open(
-        self, model: bytes | str, provider: str, settings: dict[str, str], device: str, data_folder: str, optimize: bool
+        self,
+        model: bytes | str,
+        provider: str,
+        plugin: str | None,
+        settings: dict[str, str],
+        device: str,
+        data_folder: str,
+        optimize: bool,
     ) -> tuple[list[str], list[str]]:
         """Load a model, and say which operators the provider took and which it left."""
         self.close()
@@ -55,7 +64,11 @@ class Worker:
             onnxruntime.preload_dlls()
             self._has_gpu_libraries = True
         source = model if isinstance(model, bytes) else _PathAsBytes(model)
-        session = onnxruntime.InferenceSession(source, options, [(provider, settings)], enable_fallback=False)
+        built_in = [(provider, settings)]
+        if plugin:
+            options.add_provider_for_devices([_plugin_device(plugin, provider)], settings)
+            built_in = []
+        session = onnxruntime.InferenceSession(source, options, built_in, enable_fallback=False)
         if provider not in session.get_providers():
             raise RuntimeError(f"{provider} did not load")
         self._session, self._device = session, device
@@ -112,6 +125,19 @@ def _spilled(array: np.ndarray, folder: str) -> Any:
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         file.write(array.reshape(-1).view(np.uint8).data)
     return file.name, array.dtype, array.shape
+
+
+def _plugin_device(plugin: str, provider: str) -> Any:
+    _register(plugin)
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == provider:
+            return device
+    raise RuntimeError("it finds no device")
+
+
+@functools.cache
+def _register(plugin: str) -> None:
+    onnxruntime.register_execution_provider_library(plugin, importlib.import_module(plugin).get_library_path())
 
 
 def _to_numpy(value: Any) -> np.ndarray:
