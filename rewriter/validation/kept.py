@@ -247,6 +247,8 @@ class _Walk:
         for name in sorted(old.attributes.keys() | new.attributes.keys()):
             one, other = (self._attribute(node, name) for node in (old, new))
             if one is None or other is None or one.type != other.type:
+                # ONNX Runtime saves its own operators with their defaults, which we do not know.
+                self.is_restructured |= one is None and bool(new.domain)
                 problems.append(f"another {name}")
             elif one.type == ir.AttributeType.TENSOR and not one.is_ref() and not other.is_ref():
                 subject = f"the {name} of {describe(new)}"

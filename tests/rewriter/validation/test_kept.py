@@ -167,6 +167,12 @@ def test_a_later_pass_is_no_damage_and_hides_none(later, is_silent, models):
     assert kept_failures(before, after)
 
 
+def test_defaults_that_the_runtime_spells_out_are_no_damage(models):
+    before, after = models("gptoss-genai_cpu-fp32")
+    set_attributes(last(after, "GroupQueryAttention"), causal=1)
+    assert onnx_qmoe.validate(before, after).ok
+
+
 def test_tensors_are_compared_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("onnx_qmoe.files.comparing.thread_count", lambda: 1)
     array = np.ones((20000, 1000), np.float32)
