@@ -53,6 +53,8 @@ def _examples(*lines: str) -> str:
 
 def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
     report: onnx_qmoe.Report | None
+    if click.get_current_context().get_parameter_source("format") is click.core.ParameterSource.DEFAULT:
+        del options["format"]  # quantized experts keep theirs unless one is asked for
     try:
         with deferring(*RARELY_USED), showing_progress(quiet or name == "inspect") as progress:
             report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)

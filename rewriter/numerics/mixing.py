@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.numerics.reference import top_k_softmax
+from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.routing import Factor, Routing, Term
 
 Arrays = Mapping[ir.Value, np.ndarray]
@@ -72,3 +73,13 @@ def _for_each_token(part: np.ndarray, tokens: int) -> np.ndarray:
     if not len(part) or tokens % len(part):
         raise ValueError(f"{len(part)} rows of weights do not fit {tokens} tokens")
     return np.repeat(part, tokens // len(part), axis=0)
+
+
+def from_elsewhere(layer: MoeLayer, arrays: Arrays, mixing: np.ndarray) -> np.ndarray:
+    """The part of y that no expert gives, a row a token."""
+    y = arrays[layer.y]
+    total = np.broadcast_to(sum((arrays[value] for value in layer.addends), np.zeros_like(y)), y.shape)
+    total = total.reshape(-1, layer.hidden)
+    if layer.fallback is None:
+        return total
+    return total + arrays[layer.fallback].reshape(total.shape) * ~mixing.any(axis=1, keepdims=True)

@@ -16,6 +16,7 @@ from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.files.tensors import read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic
+from onnx_qmoe.ops.stored_codes import StoredGrid, packed_as_stored
 from onnx_qmoe.report.records import Cost
 from onnx_qmoe.rules.moe.layer import Finding, Linear
 from onnx_qmoe.targets.formats import Precision
@@ -40,6 +41,11 @@ class Site(abc.ABC):
     @property
     def name(self) -> str:
         return f"{self.kind}{self.index}"
+
+    @functools.cached_property
+    def stored_grid(self) -> StoredGrid | None:
+        """If its weights are integers in blocks already."""
+        return None
 
     @property
     def freed_bytes(self) -> int:
@@ -115,6 +121,15 @@ class Replacement(Chain, abc.ABC):
     @property
     def nbytes(self) -> int:
         return sum(each.scheme.nbytes(self.experts, each.shape) for each in self.projections)
+
+    @property
+    def keeps_codes(self) -> bool:
+        return self.site.stored_grid is not None and self.site.stored_grid.fits(self.precision)
+
+    def stored_matrix(self, which: int, expert: int) -> Packed:
+        """One matrix of one projection, if it `keeps_codes`."""
+        _, linears, shape, scheme = self.projections[which]
+        return packed_as_stored([linear.matrix for linear in linears[expert]], shape, scheme)
 
     def cost(self) -> Cost:
         """Its share of the report's figures for the experts."""

@@ -95,6 +95,8 @@ class Splice:
         self, build: Builder, replacement: Replacement, ready: Ready | None
     ) -> tuple[list[dict[str, ir.Value]], list[Job]]:
         values, jobs = [], []
+        if replacement.keeps_codes:
+            ready = replacement.stored_matrix
         for which, projection in enumerate(replacement.projections):
             prefix, _, shape, scheme = projection
             job = Job(matrices_of(projection.linears, scheme), shape, scheme, ready and functools.partial(ready, which))

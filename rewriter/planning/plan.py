@@ -14,6 +14,7 @@ from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.planning.candidates import Candidate, Survey
 from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
+from onnx_qmoe.planning.quantized_sources import grid_to_keep, notes_on_sources, precision_for, target_for
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.report.records import Cost, Layer, Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
@@ -32,6 +33,9 @@ class Plan:
         self.loaded, self.survey, self.settings, self.wide = loaded, survey, settings, wide
         self.replacements: list[Replacement] = []
         self._notes: list[str] = []
+        grids = list(filter(None, (grid_to_keep(layer.site, settings) for layer in survey.layers if layer.site)))
+        if grids and settings.target_is_auto and settings.target.wider:
+            settings = self.settings = dataclasses.replace(settings, target=target_for(grids, settings.target))
         if settings.target_is_auto and settings.target.wider and (obstacle := self._obstacle()):
             self.settings = dataclasses.replace(settings, target=settings.target.wider)
             if self._obstacle():
@@ -44,7 +48,7 @@ class Plan:
         """Why the target cannot run one of the layers."""
         for site in (layer.site for layer in self.survey.layers if layer.site):
             try:
-                self.replacement(site, self.fixed_precision(site) or self.settings.precision)
+                self.replacement(site, self.fixed_precision(site) or self.usual_precision(site))
             except Mismatch as mismatch:
                 return mismatch.reason
         return None
@@ -52,6 +56,13 @@ class Plan:
     @property
     def layers(self) -> list[QmoeReplacement]:
         return [each for each in self.replacements if isinstance(each, QmoeReplacement)]
+
+    def usual_precision(self, site: Site) -> Precision:
+        """Experts that are block-quantized already keep their grid, unless the user asks for another."""
+        grid, settings = grid_to_keep(site, self.settings), self.settings
+        if grid is None:
+            return settings.precision
+        return precision_for(grid, settings.target, settings.precision)
 
     def fixed_precision(self, site: Site) -> Precision | None:
         """What --dense or the last --layer-format that names the site asks for."""
@@ -67,7 +78,7 @@ class Plan:
         """Give each site its fixed precision, else the chosen one, else the usual one."""
         self.replacements = []
         for site in [*(layer.site for layer in self.survey.layers if layer.site), *self.survey.others]:
-            precision = self.fixed_precision(site) or chosen.get(site, self.settings.precision)
+            precision = self.fixed_precision(site) or chosen.get(site) or self.usual_precision(site)
             try:
                 self.replacements.append(self.replacement(site, precision))
             except Mismatch as mismatch:
@@ -103,7 +114,7 @@ class Plan:
             for pattern, _ in self.settings.layer_formats
             if not any(layer.matches(pattern) for layer in self.survey.layers)
         ]
-        notes += self.loaded.notes
+        notes += notes_on_sources(self.replacements) + self.loaded.notes
         report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.survey.notes]))
 
     def refusal(self) -> str | None:

@@ -27,6 +27,7 @@ class Settings:
     target_is_auto: bool
     device: str
     precision: Precision
+    asked: frozenset[str]  # which of format, block_size and zero_points the user gave
     method: str
     calibration: Any
     text_column: str | None
@@ -143,6 +144,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         target_is_auto=value_of["target"] == "auto",
         device=value_of["device"],
         precision=precision,
+        asked=frozenset(filter(given.get, ("format", "block_size", "zero_points"))),
         method=_method(value_of["method"], calibration is not None, precision),
         calibration=_calibration(calibration),
         text_column=value_of["text_column"],

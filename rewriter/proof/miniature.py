@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.rules.graph.constants import constant, stored
-from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, contents_read, op_of, operand
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, contents_read, op_of, operand, operands
 from onnx_qmoe.rules.graph.products import GEMMS, Operand, Product
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
@@ -44,11 +44,13 @@ def literal_of(value: ir.Value) -> np.ndarray:
 
 
 class DrawnWeights:
-    def __init__(self) -> None:
+    def __init__(self, copies: Mapping[Hashable, Hashable]) -> None:
+        self._copies = copies
         self._random = np.random.default_rng(0)
         self._drawn: dict[Any, np.ndarray] = {}
 
     def _draw(self, key: Any, *shape: int) -> np.ndarray:
+        key = self._copies.get(key, key)
         if key not in self._drawn:
             spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.5
             self._drawn[key] = self._random.standard_normal(shape, np.float32) * np.float32(spread)
@@ -85,8 +87,8 @@ class Miniature:
     """Its inputs are `input{i}` for the region's, and `shape{i}` for the shapes of those only measured."""
 
     def __init__(self, layer: MoeLayer, region: Region, opsets: dict[str, int]) -> None:
-        self.weights = DrawnWeights()
-        self._region = region
+        self.weights = DrawnWeights(region.copies)
+        self._region, self._opset = region, min(opsets[""], _NEWEST_OPSET)
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[Any, onnx.TensorProto] = {}
         self._fresh = (f"v{number}" for number in itertools.count())
@@ -98,12 +100,12 @@ class Miniature:
         ]
         for node in region.nodes:
             self._translate(node)
-        wanted = dict.fromkeys((layer.y, *layer.addends, *layer.routing.values))
+        wanted = dict.fromkeys((layer.y, *layer.others, *layer.routing.values))
         self.outputs = [value for value in wanted if value not in region.inputs]
         results = [self._add("Identity", [self._name(value)]) for value in self.outputs]
         outputs = list(map(helper.make_empty_tensor_value_info, results))
         graph = helper.make_graph(self._nodes, "miniature", inputs, outputs, list(self._initializers.values()))
-        imports = [helper.make_opsetid("", min(opsets[""], _NEWEST_OPSET)), helper.make_opsetid("com.microsoft", 1)]
+        imports = [helper.make_opsetid("", self._opset), helper.make_opsetid("com.microsoft", 1)]
         self.model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
 
     def _constant(self, array: np.ndarray, key: Any = None) -> str:
@@ -141,6 +143,8 @@ class Miniature:
             self._names[node.outputs[0]] = self._measure(node)
         elif op_of(node) in ("SwiGLU", "GeGLU"):
             self._names[node.outputs[0]] = self._gated(node)
+        elif op_of(node) == "com.microsoft.SwiGLU":
+            self._names[node.outputs[0]] = self._clamped_swiglu(node)
         else:
             inputs = [self._input(node, index) for index in range(len(contents_read(node)))]
             self._clone(node, inputs, [self._name(value) for value in node.outputs])
@@ -174,14 +178,30 @@ class Miniature:
             gate = self._add("QuickGelu", [gate], domain="com.microsoft", alpha=attribute(node, "alpha", 1.0))
         return self._add("Mul", [gate, up])
 
+    def _clamped_swiglu(self, node: ir.Node) -> str:
+        """As its schema defines it, since the CPU has no kernel."""
+        halves = [self._name(value) for value in operands(node)]
+        if len(halves) == 1:
+            whole, halves = halves[0], [next(self._fresh), next(self._fresh)]
+            count: dict[str, Any] = {"num_outputs": 2} if self._opset >= 18 else {}
+            self._nodes.append(helper.make_node("Split", [whole], halves, axis=-1, **count))
+        (gate, up), limit = halves, attribute(node, "limit", 0.0)
+        if limit > 0:
+            low, high = (self._constant(np.array(bound, np.float32)) for bound in (-limit, limit))
+            gate, up = self._add("Min", [gate, high]), self._add("Clip", [up, low, high])
+        gate = self._add("QuickGelu", [gate], domain="com.microsoft", alpha=attribute(node, "activation_alpha", 1.0))
+        beta = self._constant(np.array(attribute(node, "activation_beta", 0.0), np.float32))
+        return self._add("Mul", [gate, self._add("Add", [up, beta])])
+
     def _product(self, product: Product) -> str:
         node, (rows, columns) = product.node, product.matrices[0].shape
         small = np.stack([self.weights.small(matrix) for matrix in product.matrices])
         axes = product.axes.replace("1", "")
         small = np.einsum(f"enk->{axes}", small)
         small = np.expand_dims(small, [axis for axis, letter in enumerate(product.axes) if letter == "1"])
-        inputs = [self._resize(product, self._name(product.data), self.weights.project(columns), before=True)]
-        inputs.insert(1 - product.data_index, self._operand(product.weights, small))
+        data = self._resize(product, self._name(product.data), self.weights.project(columns), before=True)
+        names = {product.data_index: data, product.weights_index: self._operand(product.weights, small)}
+        inputs = [names.get(index) or self._name(product.factor) for index in range(2 + bool(product.factor))]
         if op_of(node) in GEMMS:
             name = self._add("Gemm", inputs, **{flag: attribute(node, flag, 0) for flag in ("transA", "transB")})
         elif node.op_type == "MatMulNBits":

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.numerics.measures import token_errors
-from onnx_qmoe.numerics.mixing import mixing_matrix, routes_sequences
+from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix, routes_sequences
 from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof
 from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, usual_tokens
@@ -72,7 +72,7 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
             labels[value] = position, index
     routing = layer.routing
     formula = routing.kind, routing.k, routing.distinct, routing.stray_ids, routing.skipped_before, routing.scales_input
-    return (*outlines, formula, *region.inputs.values(), *map(label, (*routing.values, *layer.addends)))
+    return (*outlines, formula, *region.inputs.values(), *map(label, (*routing.values, *layer.others)))
 
 
 def _plain(setting: ir.Attr) -> Hashable:
@@ -128,7 +128,7 @@ class _Trial:
                     problem = problem or mismatch
                 else:
                     return tokens, frame
-        raise problem or _fails_by_itself("every routing that was tried")
+        raise problem or _fails_by_itself("every input that the proof could make for them")
 
     def at_size(self, usual: Frame, tokens: Tokens, name: str) -> None:
         frame = resized(self.region, usual, tokens)
@@ -175,7 +175,7 @@ class _Trial:
             return math.inf
         try:
             mixing = mixing_matrix(routing, seen, len(x), len(layer.experts), wraps)
-            addend = np.broadcast_to(sum(seen[value] for value in layer.addends), y.shape)
+            addend = from_elsewhere(layer, seen, mixing)
         except ValueError:  # weights or addends that do not line up with the tokens
             return math.inf
         if np.count_nonzero(mixing, axis=1).max() > routing.k:
@@ -184,7 +184,7 @@ class _Trial:
         for index in np.flatnonzero(mixing.any(axis=0)):
             mlp = self.miniature.weights.mlp(layer, layer.experts[index])
             add_share(expected, mlp.__call__, x, mixing[:, index], routing.scales_input)
-        return float(token_errors(y, expected.reshape(y.shape) + addend).max())
+        return float(token_errors(y, expected + addend).max())
 
     def output_shape(self, fixed: bool) -> Shape | int:
         for index in range(len(self.region.dims)):
@@ -199,5 +199,5 @@ class _Trial:
 
 
 def _fails_by_itself(where: str) -> Mismatch:
-    reason = f"the original's own nodes fail on {where}, as they do when a trace has fixed sizes from its example"
+    reason = f"its nodes fail on {where}; the usual cause is a trace that fixed sizes from its example"
     return Mismatch(reason, EXPORT_AGAIN)

@@ -60,7 +60,9 @@ def matrices_of(every: Sequence[Sequence[Linear]], scheme: Scheme) -> list[list[
 
     def alternate(linears: Sequence[Linear]) -> bool:
         rows = [linear.rows for linear in linears]
-        return rows == [slice(0, None, 2), slice(1, None, 2)] and linears[0].operand.key == linears[1].operand.key
+        if rows != [slice(0, None, 2), slice(1, None, 2)] or any(linear.gain != 1 for linear in linears):
+            return False
+        return linears[0].operand.key == linears[1].operand.key
 
     if scheme.interleave and all(map(alternate, every)):
         return [[linears[0].operand] for linears in every]

@@ -162,3 +162,7 @@ def cuts_along_rows(node: ir.Node) -> bool:
     if maker(source, "NonZero"):
         return axes in ([1], [-1])
     return axes == [0] or (axes == [-1] and len(dims(source) or ()) == 1)
+
+
+def through_expands(value: ir.Value) -> ir.Value:
+    return skip(lambda node: op_of(node) == "Expand" or is_no_op(node), value, [])

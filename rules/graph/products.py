@@ -16,6 +16,7 @@ from onnx_qmoe.rules.graph.nodes import (
     memoized,
     op_of,
     operand,
+    operands,
     optional_operand,
     subscripts_of,
 )
@@ -84,9 +85,18 @@ class Product:
         return self.weights.selector
 
     @property
+    def weights_index(self) -> int:
+        return 1 - self.data_index
+
+    @property
+    def factor(self) -> ir.Value | None:
+        """A third operand."""
+        return None
+
+    @property
     def stored_inputs(self) -> dict[int, Operand]:
         """The node's inputs that make up the matrices, by their place."""
-        return {1 - self.data_index: self.weights}
+        return {self.weights_index: self.weights}
 
     @property
     def is_stack(self) -> bool:
@@ -95,6 +105,11 @@ class Product:
     @property
     def dtype(self) -> ir.DataType | None:
         return dtype_of(self.weights.anchor)
+
+    @property
+    def gain(self) -> float:
+        """The factor that ONNX Runtime's optimizer folds into a MatMul."""
+        return attribute(self.node, "alpha", 1.0) if self.node.op_type == "FusedMatMul" else 1.0
 
     @property
     def bias_slot(self) -> int | None:
@@ -109,7 +124,7 @@ class Product:
     def subscripts(self) -> tuple[str, str, str]:
         """An Einsum's letters for the data, the weights and the result."""
         inputs, result = subscripts_of(self.node)
-        return inputs[self.data_index], inputs[1 - self.data_index], result
+        return inputs[self.data_index], inputs[self.weights_index], result
 
     @functools.cached_property
     def axes(self) -> str:
@@ -124,7 +139,9 @@ class Product:
         node = self.node
         flags = ("transA", "transB")
         data_flag, weights_flag = flags[self.data_index], flags[1 - self.data_index]
-        scaled = attribute(node, "alpha", 1.0) != 1 or (self.bias is not None and attribute(node, "beta", 1.0) != 1)
+        scaled = attribute(node, "alpha", 1.0) != self.gain or (
+            self.bias is not None and attribute(node, "beta", 1.0) != 1
+        )
         if scaled or any(attribute(node, flag) for flag in (data_flag, "transBatchA", "transBatchB")):
             raise Mismatch(f"{describe(node)} scales or transposes its data", _PLAIN_PRODUCT, node)
         # A wrong count here changes the shape of the miniature's operand, so the proof fails.
@@ -200,6 +217,30 @@ class GroupedProduct(Product):
         return operand(self.node, 2)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightedProduct(Product):
+    """Einsum(D, hidden, W) -> the product of `hidden` and W, with a factor on the way"""
+
+    factor_index: int
+
+    @property
+    def weights_index(self) -> int:
+        return 3 - self.data_index - self.factor_index
+
+    @property
+    def factor(self) -> ir.Value | None:
+        return operand(self.node, self.factor_index)
+
+
+def _weighted_product(einsum: ir.Node) -> Product | None:
+    letters, _ = subscripts_of(einsum)
+    static = [index for index, value in enumerate(operands(einsum)) if is_static(value)]
+    if len(letters) != 3 or len(static) != 1:
+        return None
+    factor, data = sorted({0, 1, 2} - {*static}, key=lambda index: len(letters[index]))
+    return WeightedProduct(einsum, data, Operand(operand(einsum, static[0])), factor)
+
+
 def _as_rows_by_columns(weight: Weight, axes: str) -> Weight:
     if "1" in axes:
         weight = weight.reshaped(weight.shape[-2:])
@@ -230,7 +271,7 @@ def product_of(value: ir.Value) -> Product | None:
     if node.op_type == "GroupedMatMul":
         return GroupedProduct(node, 0, Operand(operand(node, 1))) if is_static(operand(node, 1)) else None
     if node.op_type == "Einsum" and len(node.inputs) > 2:
-        return None
+        return _weighted_product(node)
     left, right = operand_of(operand(node, 0)), operand_of(operand(node, 1))
     if right is not None and not is_static(operand(node, 0)):
         return Product(node, 0, right)

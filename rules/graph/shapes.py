@@ -247,6 +247,8 @@ def _infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     if op == "Tile":
         times = _sizes(operand(node, 1), lookup) or (None,) * len(first)
         return tuple(size and count and size * count for size, count in zip(first, times, strict=True))
+    if op == "TopK":
+        return _with(first, axis_of(node), (_sizes(operand(node, 1), lookup) or (None,))[0])
     if op == "Concat":
         return _infer_concat(node, first, shapes)
     if op == "Einsum":
@@ -326,8 +328,6 @@ def _infer_from_two(node: ir.Node, first: Dims, second: Dims) -> Dims | None:
 
 def _infer_from_one(node: ir.Node, first: Dims) -> Dims | None:
     op = node.op_type
-    if op == "TopK":
-        return _with(first, axis_of(node), integer(operand(node, 1)))
     if op == "Split":
         return _infer_split(node, first)
     if op == "Slice":
@@ -363,7 +363,9 @@ def _reduced(shape: Dims, axes: list[int], keepdims: bool) -> Dims:
     return tuple(sizes)
 
 
-def has_fixed_sizes(value: ir.Value | None) -> bool:
-    """Whether the value holds only the sizes of axes that are fixed."""
+def fixed_sizes(value: ir.Value | None) -> list[int] | None:
+    """What the value holds, if that is only the sizes of axes that are fixed."""
     sizes = None if value is None else _sizes(value, dims)
-    return sizes is not None and None not in sizes
+    if sizes is None or None in sizes:
+        return None
+    return list(filter(None, sizes))

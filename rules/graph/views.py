@@ -182,6 +182,13 @@ class Weight:
     def reshaped(self, shape: Sequence[int]) -> Weight:
         return self._each(lambda view: view.reshaped(shape))
 
+    def holds_the_same(self, other: Weight) -> bool:
+        """Reads both, unless they are views of the same tensors."""
+        if [view.key[1:] for view in self.views] != [view.key[1:] for view in other.views]:
+            return False
+        tensors = [(mine.tensor, theirs.tensor) for mine, theirs in zip(self.views, other.views, strict=True)]
+        return all(a is b or (a.dtype == b.dtype and a.tobytes() == b.tobytes()) for a, b in tensors)
+
     def times(self, number: float) -> Weight:
         return Weight(self.values, self.zero, (*self.scales, filled(number, "float32", self.shape)))
 

@@ -40,7 +40,7 @@ from onnx_qmoe.rules.graph.nodes import (
     readers,
 )
 from onnx_qmoe.rules.graph.plumbing import TO_THE_END, is_no_op, keeps_order, only_moves, skip
-from onnx_qmoe.rules.graph.shapes import dtype_of, has_fixed_sizes, size_along
+from onnx_qmoe.rules.graph.shapes import dtype_of, fixed_sizes, size_along
 from onnx_qmoe.rules.moe.traces import frozen_rows
 
 # What a value depends on, as bits.
@@ -140,6 +140,8 @@ class Accounts:
             return held & ~(CHOICE | _RAGGED) | COUNT
         if held & _EXTENT and (op in _KINKED or op in CASTS):
             self._check_kink(node, held)
+            if dtype_of(node.outputs[0]) == ir.DataType.BOOL:  # which the probes see both true and false
+                return CHOICE | held & _RAGGED
         if held & _EXTENT and (op in _ARITHMETIC or op in ("Concat", "Where")):
             return held | self._arithmetic(node)
         return held
@@ -179,6 +181,8 @@ class Accounts:
     def _arithmetic(self, node: ir.Node) -> int:
         """What its literal operands, and subtraction, add to a size, a position or a count."""
         op, found = node.op_type, 0
+        if op in ("Div", "Mod") and self._of(node.inputs[1]) & _EXTENT and not self._is_token_axis(operand(node, 1)):
+            raise _decides(node, "takes its divisor from")
         for index, value in enumerate(node.inputs):
             literal = None if self._of(value) else _extremes(value)
             if literal is None or literal == (0, 0):
@@ -192,6 +196,11 @@ class Accounts:
         if op == "Neg" or (op == "Sub" and not _is_small(node.inputs[1])):
             found |= _SIGNED
         return found
+
+    def _is_token_axis(self, divisor: ir.Value) -> bool:
+        """Whether a computed divisor is one that the probes vary, or one as small as k or E."""
+        fixed = fixed_sizes(divisor)
+        return self._of(divisor) == SIZE and max(fixed or [0]) <= self._largest_period
 
     def _check_kink(self, node: ir.Node, held: int) -> None:
         """Allowed against a threshold that every probe passes, as in a floor division or a wrapped index."""
@@ -208,7 +217,8 @@ class Accounts:
         thresholds = [value for value in contents_read(node) if value is not None and value not in varying]
         if op in ("OneHot", "ReduceMin", "ReduceMax") or len(varying) > 1 or held & _SIGNED:
             raise _decides(node, "compares")
-        if not all(map(_is_small, thresholds)):
+        names_an_expert = op == "Equal" and node in self._named and held & _EXTENT == POSITION
+        if not names_an_expert and not all(map(_is_small, thresholds)):
             raise _decides(node, "compares")
 
     def _cut(self, node: ir.Node) -> int:
@@ -221,7 +231,7 @@ class Accounts:
             return _RAGGED
         if node in self._feature_cuts and _cut_axes(node) == 1:
             return 0
-        if not limits and _is_reached(node, self._largest_period):
+        if not limits and _is_reached(node, self._largest_period, self._of(node.inputs[0]) & _EXTENT == COUNT):
             return 0
         by_sizes = op == "Slice" and limits & ~(_SCALED | _SIGNED) == SIZE
         if by_sizes and (_only_updates_a_scatter(node.outputs[0]) or self._is_a_chunk(node)):
@@ -292,7 +302,7 @@ def _cut_axes(node: ir.Node) -> int:
     return len(_bounds_by_axis(node)) if node.op_type == "Slice" else 1
 
 
-def _is_reached(node: ir.Node, largest_index: int) -> bool:
+def _is_reached(node: ir.Node, largest_index: int, of_counts: bool) -> bool:
     """Whether the probes reach all that literal bounds can do: the axis has a fixed size, or they are small."""
     source = operand(node, 0)
     if node.op_type == "Pad":
@@ -305,8 +315,8 @@ def _is_reached(node: ir.Node, largest_index: int) -> bool:
             continue
         if start is None or stop is None:
             return False
-        is_one_index = stop == start + 1 and stop <= largest_index
-        if not is_one_index and any(_REACHED < abs(bound) < TO_THE_END for bound in (start, stop)):
+        picks_experts = (of_counts or stop == start + 1) and 0 <= start < stop <= largest_index
+        if not picks_experts and any(_REACHED < abs(bound) < TO_THE_END for bound in (start, stop)):
             return False
     return True
 
@@ -324,7 +334,7 @@ def _sizes_are_fixed(values: Iterable[ir.Value | None]) -> bool:
     """Whether each is arithmetic on literals and on the sizes of fixed axes."""
     for value in values:
         node = value and value.producer()
-        if not node or constant(value) is not None or has_fixed_sizes(value):
+        if not node or constant(value) is not None or fixed_sizes(value):
             continue
         if op_of(node) not in _ARITHMETIC | RESHAPES | CASTS or not _sizes_are_fixed(data_inputs(node)):
             return False

@@ -7,6 +7,7 @@ and each factor is looked up on its own.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -33,6 +34,7 @@ class Match(NamedTuple):
     activation: Activation
     gate: Feed | None
     up: Feed
+    gain: float = 1.0  # a number that multiplies the activation
 
 
 class _Factor(NamedTuple):
@@ -53,7 +55,11 @@ _FUNCTIONS: dict[str, Function] = {
 }
 
 
-def _flatten(value: ir.Value, seen: list[ir.Node], budget: int = _MOST_FACTORS) -> list[ir.Value]:
+def factors_of(
+    value: ir.Value, seen: list[ir.Node], stays_whole: Collection[ir.Value] = (), budget: int = _MOST_FACTORS
+) -> list[ir.Value]:
+    if value in stays_whole:
+        return [value]
     value = through_no_ops(value, seen)
     node = maker(value, "Mul", "Pow")
     if node is None or not budget:
@@ -64,7 +70,7 @@ def _flatten(value: ir.Value, seen: list[ir.Node], budget: int = _MOST_FACTORS) 
             return [value]
         sides = [sides[0], sides[0]]
     seen.append(node)
-    return [factor for side in sides for factor in _flatten(side, seen, budget // 2)]
+    return [factor for side in sides for factor in factors_of(side, seen, stays_whole, budget // 2)]
 
 
 def _single_operator(node: ir.Node, seen: list[ir.Node]) -> _Factor:
@@ -184,13 +190,13 @@ def _gated(factor: _Factor, up: ir.Value, seen: list[ir.Node]) -> Match | None:
     return Match(activation, factor.feed._replace(value=gate), Feed(up))
 
 
-def match_activation(value: ir.Value, seen: list[ir.Node]) -> Match | None:
-    """The activation that gives this value. Every node that it accounts for is added to `seen`."""
-    operator = maker(through_no_ops(value, seen), "SwiGLU", "GeGLU", "com.microsoft.SwiGLU")
-    if operator is not None:
+def match_activation(factors: Sequence[ir.Value], seen: list[ir.Node]) -> Match | None:
+    """The activation that is the product of these. Every node that it accounts for is added to `seen`."""
+    operator = maker(next(iter(factors), None), "SwiGLU", "GeGLU", "com.microsoft.SwiGLU")
+    if operator is not None and len(factors) == 1:
         return _gated_operator(operator, seen)
     number, functions, plain = 1.0, [], []
-    for part in _flatten(value, seen):
+    for part in factors:
         constant_factor = scalar(part)
         if constant_factor is not None:
             number *= constant_factor
@@ -202,15 +208,17 @@ def match_activation(value: ir.Value, seen: list[ir.Node]) -> Match | None:
             functions.append(function)
     if len(functions) == 2 and functions[0] == functions[1] and functions[0].function == "relu" and not plain:
         functions = [functions[0]._replace(function="relu2")]
-    if len(functions) != 1 or number != (functions[0].needs or 1.0):
+    if len(functions) != 1 or not 0 < abs(number) < math.inf:
         return None
     factor = functions[0]
+    gain = number / (factor.needs or 1.0)
     if factor.needs:
         if factor.feed.value not in plain:
             return None
         plain.remove(factor.feed.value)
     if not plain:
-        return Match(Activation(factor.function, False, factor.alpha), None, factor.feed)
+        return Match(Activation(factor.function, False, factor.alpha), None, factor.feed, gain)
     if len(plain) > 1:
         return None
-    return _gated(factor, plain[0], seen)
+    found = _gated(factor, plain[0], seen)
+    return found and found._replace(gain=gain)

@@ -75,20 +75,21 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
         activation=roster.activation,
         dtype=_compute_type(cores[0].up.products[0].dtype, last),
         addends=tuple(combine.addends),
+        fallback=_fallback(combine, branches),
         notes=(*mixing.notes, *_notes_on_skipping(roster)),
         region=_accounted_region(x, members, products, combine, mixing, roster),
     )
 
 
 def _combine(members: Sequence[Member]) -> Combine:
-    core, dispatch, claim = members[0]
+    core, _, claim = members[0]
     if len(members) == 1 and core.sums_experts:
-        return Combine(core.output, [], [], [bias.operand.anchor for bias in core.down.biases])
+        return Combine(core.output, [], [], [bias.operand.anchor for bias in core.down.biases], [])
     for member in members:
         if member.core.terms and member.core.down.biases:
             node = member.core.down.biases[0].node
             raise Mismatch(f"{describe(node)} adds a bias that the router's weights do not reach", LEAVE_IN_FLOAT, node)
-    in_slots = bool(dispatch.origins) and claim.kind == "ids" and slots_of(claim.choice) != 1
+    in_slots = claim.kind == "ids" and slots_of(claim.choice) != 1
     return combine_of([member.core.output for member in members], in_slots)
 
 
@@ -103,6 +104,17 @@ def _branch(member: Member, index: int, number: int | None, combine: Combine) ->
         in_place=not dispatch.origins and all(each.in_place for each in applied),
         biased=bool(dispatch.terms) and any(projection.biases for projection in core.projections),
     )
+
+
+def _fallback(combine: Combine, branches: Sequence[Branch]) -> ir.Value | None:
+    """A token keeps its old row exactly if it has no weight, provided that one mask is all there is to an expert."""
+    if not combine.overwritten:
+        return None
+    if len(combine.overwritten) > 1 or any(len(branch.terms) != 1 or not branch.terms[0].test for branch in branches):
+        value = combine.overwritten[-1]
+        reason = f"tokens that reach no expert keep '{value.name}', and the others are weighted before they replace it"
+        raise Mismatch(reason, "apply the router's weights after the loop over the experts", value.producer())
+    return combine.overwritten[0]
 
 
 def _routing(routing: Routing, roster: Roster) -> Routing:
@@ -142,10 +154,10 @@ def _accounted_region(
             if bias.operand.anchor not in combine.addends
         }
     inputs = {x: Input("x", (hidden,))} | mixing.inputs
-    for addend in combine.addends:
+    for addend in (*combine.addends, *combine.overwritten):
         if addend.producer() not in dispatched:
             inputs.setdefault(addend, Input("addend", (hidden,)))
-    region = region_of([combine.y, *mixing.routing.values], inputs, named, mixing.kept, products, fed)
+    region = region_of([combine.y, *mixing.routing.values], inputs, named, mixing.kept, products, fed, roster.copies)
 
     given = {value: REAL for value in (*inputs, *mixing.routing.values, members[0].dispatch.places) if value}
     given |= {value: CHOICE for value in given if not _holds_real_numbers(value)}

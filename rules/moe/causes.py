@@ -23,10 +23,10 @@ from onnx_qmoe.rules.graph.plumbing import through_moves
 from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
 from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.cores import core_ending_in
-from onnx_qmoe.rules.moe.dispatch import dispatch_of
+from onnx_qmoe.rules.moe.cores import Core, core_ending_in
+from onnx_qmoe.rules.moe.dispatch import dispatch_of, token_mixer
 from onnx_qmoe.rules.moe.lookalikes import Lookalike
-from onnx_qmoe.rules.moe.traces import frozen_tokens
+from onnx_qmoe.rules.moe.traces import frozen_choice, frozen_tokens
 
 _QUANTIZED_ACTIVATIONS = op_set(
     "QuantizeLinear DynamicQuantizeLinear MatMulInteger QLinearMatMul QGemm DynamicQuantizeMatMul MatMulIntegerToFloat"
@@ -39,9 +39,10 @@ def cause_of(found: Lookalike) -> Mismatch | None:
 
 def unknown_cause(found: Lookalike) -> Mismatch:
     """What was seen, and where matching stopped."""
-    products = [product_of(node.outputs[0]) for node in found.weights]
-    cores = [core for core in map(core_ending_in, filter(None, products)) if core and core.activation]
-    seen = f"{describe(found.router)} routes among {found.classes} classes to {len(products)} products with weights"
+    cores = _cores(found)
+    seen = (
+        f"{describe(found.router)} routes among {found.classes} classes to {len(found.weights)} products with weights"
+    )
     if not cores:
         node = list(found.weights)[-1]
         stop = f"{describe(node)} does not end a product, an activation that QMoE has and a product"
@@ -108,11 +109,29 @@ def _frozen_tokens(found: Lookalike) -> Mismatch | None:
     return None
 
 
+def _cores(found: Lookalike) -> list[Core]:
+    products = filter(None, (product_of(node.outputs[0]) for node in found.weights))
+    return [core for core in map(core_ending_in, products) if core and core.activation]
+
+
+def _frozen_choice(found: Lookalike) -> Mismatch | None:
+    return frozen_choice(found.nodes, len(_cores(found)))
+
+
+def _mixed_tokens(found: Lookalike) -> Mismatch | None:
+    for core in _cores(found):
+        node = token_mixer(dispatch_of(core.up.products[0].data))
+        if node is not None and node in found.nodes:
+            reason = f"{describe(node)} mixes the tokens before its experts see them, as Soft MoE does"
+            return Mismatch(reason, f"QMoE runs experts on single tokens; {LEAVE_IN_FLOAT}", node)
+    return None
+
+
 def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
     for node in found.weights:
         product = product_of(node.outputs[0])
         first = product and product_of(through_moves(product.data, []))
-        if first and first.node in found.weights:
+        if first and first.node in found.weights and first.node.op_type != "FusedGemm":
             reason = (
                 f"{describe(first.node)} and {describe(node)} are a low-rank branch in an expert, as unmerged LoRA is"
             )
@@ -139,6 +158,8 @@ _CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
     _quantized_activations,
     _unknown_products,
     _frozen_tokens,
+    _frozen_choice,
+    _mixed_tokens,
     _low_rank_adapters,
     _more_than_two_layers,
 )

@@ -24,10 +24,19 @@ from onnx_qmoe.rules.graph.nodes import (
     positions,
     readers,
 )
-from onnx_qmoe.rules.graph.plumbing import is_no_op, keeps_order, only_moves, picked_index, row_origins
+from onnx_qmoe.rules.graph.plumbing import (
+    is_no_op,
+    keeps_order,
+    only_moves,
+    picked_from,
+    picked_index,
+    row_origins,
+    through_moves,
+)
 from onnx_qmoe.rules.graph.products import product_of
-from onnx_qmoe.rules.graph.shapes import dims, keeps_values, size_along
+from onnx_qmoe.rules.graph.shapes import dims, keeps_values, size_along, width
 from onnx_qmoe.rules.moe.routing import Term, Test
+from onnx_qmoe.rules.moe.weighting import weighting_of
 
 _ADDEND = 1  # in a set of branches, as bits: a term that comes from no expert
 
@@ -54,6 +63,7 @@ class Combine(NamedTuple):
     nodes: list[ir.Node]
     applied: list[Applied]
     addends: list[ir.Value]
+    overwritten: list[ir.Value]  # values whose rows the experts' outputs replace
 
 
 class FirstSteps(NamedTuple):
@@ -130,7 +140,7 @@ class _Walk:
         self.moved: set[ir.Value] = set()
         self.waiting: dict[ir.Value, list[ir.Node]] = {}
         self.queue: list[tuple[int, ir.Node]] = []
-        self.found = Combine(outputs[0], [], [], [])
+        self.found = Combine(outputs[0], [], [], [], [])
         for index, output in enumerate(outputs):
             self.enter(output, 2 << index)
 
@@ -158,9 +168,12 @@ class _Walk:
             self._apply(node, step, held, not moved)
         if moved:
             self.moved.update(node.outputs)
-        for addend in step.addends:
-            if filling(addend) != 0:
-                held |= _ADDEND
+        overwrites = not step.sums and not held & _ADDEND
+        for addend in (addend for addend in step.addends if filling(addend) != 0):
+            held |= _ADDEND
+            if overwrites:
+                found.overwritten.append(addend)
+            else:
                 self._add(addend)
         return held
 
@@ -168,9 +181,9 @@ class _Walk:
         terms = step.terms
         if node.op_type == "Where" and step.sums:  # it chooses between the sum so far and the sum with one more
             chosen, other = (self.cores[operand(node, index)] for index in (1, 2))
-            held = chosen & ~other
-            if other & ~chosen > held:
-                held, terms = other & ~chosen, [Term(operand(node, 0), "zero")]
+            held, negated = chosen & ~other, Term(operand(node, 0), "zero")
+            if not held or (weighting_of(negated).masks and not weighting_of(terms[0]).masks):
+                held, terms = other & ~chosen, [negated]
         if held & _ADDEND and all(filling(addend) == 0 for addend in step.addends):
             raise Mismatch(f"{describe(node)} weights another term along with the experts' outputs", KEEP_INSIDE, node)
         self.found.applied.extend(Applied(term, held, in_place) for term in terms)
@@ -208,7 +221,7 @@ def combine_of(outputs: Sequence[ir.Value], in_slots: bool) -> Combine:
             if step.sums and not (in_slots and not held & _ADDEND and _slots_are_summed_later(y)):
                 return _with_last_touches(found._replace(y=y))
             if step.sums or node.op_type in GATHERS | SCATTERS or (ordered and keeps_order(node)):
-                ordered = Combine(y, list(found.nodes), list(found.applied), list(found.addends))
+                ordered = Combine(y, list(found.nodes), list(found.applied), list(found.addends), found.overwritten)
         for value in node.outputs:
             walk.enter(value, held)
     if ordered is None:
@@ -221,16 +234,22 @@ def _slots_are_summed_later(value: ir.Value) -> bool:
     while not value.is_graph_output():
         users = [node for node in readers(value) if not _is_only_measured(node)]
         if len(users) > 1:
-            return all(picked_index(node.outputs[0]) is not None for node in users)
+            return all(picked_index(node.outputs[0]) is not None and size_along(*picked_from(node)) for node in users)
         step = step_of(users[0], (value,)) if users else None
         if step is None or users[0].op_type in ("Add", "Sum", "Concat"):
             return False
         if users[0].op_type == "ReduceSum":
             return all(size_along(value, axis) or not dims(value) for axis in axes_of(users[0]) or [0])
-        if step.sums or users[0].op_type in GATHERS | SCATTERS:
-            return True
+        if users[0].op_type in GATHERS | SCATTERS:
+            return bool(row_origins(users[0]))
+        if step.sums:
+            return any(_has_slots(term.value) for term in step.terms)
         value = users[0].outputs[0]
     return False
+
+
+def _has_slots(weights: ir.Value) -> bool:
+    return width(through_moves(weights, [])) is not None or not dims(weights)
 
 
 def _not_a_sum(node: ir.Node, walk: _Walk) -> Exception:
@@ -249,13 +268,14 @@ def used_elsewhere(value: ir.Value, user: ir.Node | None) -> Mismatch:
 
 
 def _with_last_touches(found: Combine) -> Combine:
-    """Take in the Squeeze of a summed axis that was kept, and the Cast back from a float32 sum."""
+    """Take in the Squeeze of a kept or a column axis, and the Cast back from a float32 sum."""
     last = found.nodes[-1]
     kept_axis = last.op_type == "MatMul" or (last.op_type == "ReduceSum" and attribute(last, "keepdims", 1))
     while not found.y.is_graph_output() and len(found.y.consumers()) == 1:
         node = found.y.consumers()[0]
         inside = node.graph is last.graph and operand(node, 0) is found.y
-        if not inside or not (keeps_values(node) or (kept_axis and keeps_order(node))):
+        drops_an_axis = keeps_order(node) and (kept_axis or node.op_type == "Squeeze" or width(found.y) == 1)
+        if not inside or not (keeps_values(node) or drops_an_axis):
             break
         kept_axis = kept_axis and keeps_values(node)
         found = found._replace(y=node.outputs[0], nodes=[*found.nodes, node])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -23,11 +24,12 @@ from onnx_qmoe.rules.graph.nodes import (
     optional_operand,
     readers,
 )
-from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
+from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_expands, through_moves, through_no_ops
 from onnx_qmoe.rules.graph.products import PRODUCTS, Operand, Product, operand_of, product_of
+from onnx_qmoe.rules.graph.shapes import width
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.activations import Feed, match_activation
+from onnx_qmoe.rules.moe.activations import Feed, factors_of, match_activation
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
 from onnx_qmoe.rules.moe.routing import Term
 from onnx_qmoe.rules.moe.weighting import weighting_of
@@ -50,6 +52,7 @@ class Projection:
     rows: slice | int | None = None  # an integer picks a half
     cuts: tuple[ir.Node, ...] = ()  # what picks those rows
     cut_at_once: bool = False  # they are picked before anything reshapes the product
+    gain: float = 1.0  # on its input
 
     @property
     def biases(self) -> list[Bias]:
@@ -78,7 +81,9 @@ class Projection:
         rows = self.rows if isinstance(self.rows, slice) else slice(None)
         if isinstance(self.rows, int):
             rows = self._rows_among(range(height))
-        return [Linear(matrix, vector, rows) for matrix, vector in itertools.zip_longest(matrices, vectors)]
+        gains = [product.gain * self.gain for product in self.products for _ in product.matrices]
+        parts = itertools.zip_longest(matrices, vectors, gains)
+        return [Linear(matrix, vector, rows, gain=gain) for matrix, vector, gain in parts]
 
     def _rows_among(self, rows: range) -> slice:
         """Gate's or up's share of some rows of the operand."""
@@ -204,7 +209,11 @@ def _joined_products(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[
     products = []
     for part in parts:
         product = product_of(through_moves(part, seen))
-        if product is None or (product.node.op_type == "FusedGemm" and product.node is not feed.fused_into):
+        if (
+            product is None
+            or product.factor
+            or (product.node.op_type == "FusedGemm" and product.node is not feed.fused_into)
+        ):
             return ()
         products.append(product)
     return tuple(products)
@@ -318,21 +327,15 @@ def _before_bias(value: ir.Value) -> ir.Value:
     return value if bias is None else operand(bias.node, 1 - bias.slot)
 
 
-def _weighted_front(hidden: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, Term] | None:
-    """Mul(activation, routing weight) -> the two"""
-    node = maker(hidden, "Mul")
-    if node is None:
-        return None
-    for data, weight in (operands(node), operands(node)[::-1]):
-        spread = weight.producer()
-        if spread is None or not (only_moves(spread) or weighting_of(Term(weight)).masks):
-            continue
-        moves = [node]
-        activated = through_moves(data, moves)
-        if _front(activated):
-            seen += moves
-            return activated, Term(weight)
-    return None
+class _Front(NamedTuple):
+    """From the first products to the activation's result."""
+
+    gate: Projection | None
+    up: Projection
+    activation: Activation
+    nodes: list[ir.Node]
+    gain: float
+    terms: tuple[Term, ...] = ()
 
 
 def core_ending_in(product: Product) -> Core | None:
@@ -344,27 +347,56 @@ def core_ending_in(product: Product) -> Core | None:
     if last is None:
         return None
     down, hidden, output = last
-    terms: tuple[Term, ...] = ()
-    weighted = None if _front(hidden) else _weighted_front(hidden, seen)
-    if weighted is not None:
-        hidden, terms = weighted[0], (weighted[1],)
     front = _front(hidden)
     if front is not None:
-        gate, up, activation, nodes = front
-        return Core(gate, up, down, activation, hidden, output, (*nodes, *seen), terms)
+        down = dataclasses.replace(down, gain=front.gain)
+        terms = (*front.terms, *map(Term, filter(None, [product.factor])))
+        return Core(front.gate, front.up, down, front.activation, hidden, output, (*front.nodes, *seen), terms)
     before, _ = upstream(hidden)
     if not before:
         return None
     return Core(None, Projection(before), down, None, hidden, output, ())
 
 
-@memoized
-def _front(hidden: ir.Value) -> tuple[Projection | None, Projection, Activation, list[ir.Node]] | None:
-    seen: list[ir.Node] = []
-    found = match_activation(hidden, seen)
+def _front_of(factors: Sequence[ir.Value], seen: list[ir.Node]) -> _Front | None:
+    found = match_activation(factors, seen)
     if found is None:
         return None
     gate, up = found.gate and _first_projection(found.gate, seen), _first_projection(found.up, seen)
     if up is None or (found.gate and not gate):
         return None
-    return gate, up, found.activation, seen
+    return _Front(gate, up, found.activation, seen, found.gain)
+
+
+def _routing_weights(hidden: ir.Value, depth: int = 3) -> list[ir.Value]:
+    """Those factors of the value that are masked by a router, or are spread over the hidden units."""
+    node = maker(through_no_ops(hidden, []), "Mul")
+    found = []
+    for side in operands(node) if node is not None and depth else ():
+        columns = width(through_expands(side))
+        if columns == 1 or _is_repeated(side) or (columns is None and weighting_of(Term(side)).masks):
+            found += [side] * (not is_static(side))
+        else:
+            found += _routing_weights(side, depth - 1)
+    return found
+
+
+def _is_repeated(value: ir.Value) -> bool:
+    moves: list[ir.Node] = []
+    through_moves(value, moves)
+    return any(node.op_type in ("Expand", "Tile", "Unsqueeze") for node in moves)
+
+
+@memoized
+def _front(hidden: ir.Value) -> _Front | None:
+    seen: list[ir.Node] = []
+    front = _front_of(factors_of(hidden, seen), seen)
+    weights = [] if front else _routing_weights(hidden)
+    if not weights:
+        return front
+    seen = []
+    factors = [factor for factor in factors_of(hidden, seen, weights) if factor not in weights]
+    if len(factors) == 1:
+        factors = factors_of(through_moves(factors[0], seen), seen)
+    front = _front_of(factors, seen)
+    return front and front._replace(terms=tuple(map(Term, weights)))

@@ -7,8 +7,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import filling
-from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operands
-from onnx_qmoe.rules.graph.plumbing import is_no_op, keeps_order, only_moves, row_origins, selection_of, skip
+from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, maker, memoized, op_of, operands, subscripts_of
+from onnx_qmoe.rules.graph.plumbing import (
+    keeps_order,
+    only_moves,
+    row_origins,
+    selection_of,
+    through_expands,
+    through_moves,
+)
 from onnx_qmoe.rules.graph.products import product_of
 from onnx_qmoe.rules.graph.shapes import dtype_of, width
 from onnx_qmoe.rules.graph.weights import is_static
@@ -75,19 +82,24 @@ def _step_back(node: ir.Node) -> _Step | None:
         return None
     if op == "Mul":
         return _masked(inputs[0], Term(inputs[1])) or _masked(inputs[1], Term(inputs[0]))
+    if op == "Einsum" and _sums_nothing(node):
+        return _masked(inputs[0], Term(inputs[1]), None) or _masked(inputs[1], Term(inputs[0]), None)
     if op in ("Einsum", "MatMul") and not product_of(node.outputs[0]):
         return _placed(inputs[0], inputs[1]) or _placed(inputs[1], inputs[0])
     return None
 
 
-def _masked(source: ir.Value, term: Term) -> _Step | None:
-    if width(through_expands(term.value)) not in (None, 1) or not weighting_of(term).masks:
+def _sums_nothing(einsum: ir.Node) -> bool:
+    inputs, result = subscripts_of(einsum)
+    return set("".join(inputs)) == set(result)
+
+
+def _masked(source: ir.Value, term: Term, columns: int | None = 1) -> _Step | None:
+    if columns and width(through_expands(term.value)) not in (None, columns):
+        return None
+    if not weighting_of(term).masks:
         return None
     return _Step(source, term=term)
-
-
-def through_expands(value: ir.Value) -> ir.Value:
-    return skip(lambda node: op_of(node) == "Expand" or is_no_op(node), value, [])
 
 
 def _placed(source: ir.Value, factor: ir.Value) -> _Step | None:
@@ -99,3 +111,11 @@ def _same_rows(source: ir.Value, value: ir.Value) -> bool:
     """Whether a reshape or cast's input can stand for its output as the layer's input."""
     dtype, before, after = dtype_of(source), width(source), width(value)
     return (dtype is None or dtype.is_floating_point()) and (before is None or after in (None, 1, before))
+
+
+def token_mixer(dispatch: Dispatch) -> ir.Node | None:
+    """The product of a softmax with the tokens, if that is what the experts' rows are."""
+    node = maker(through_moves(dispatch.x, []), "MatMul", "Einsum")
+    if node is not None and any(maker(through_moves(value, []), "Softmax") for value in operands(node)):
+        return None if product_of(node.outputs[0]) else node
+    return None

@@ -39,6 +39,7 @@ class _Failure(NamedTuple):
 
     mismatch: Mismatch
     products: list[Product]
+    is_vague: bool = False  # no form claimed them, so the outline may tell more
 
 
 def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
@@ -113,7 +114,7 @@ class _Search:
             cores = _suspects(list(misses), beside_a_layer=x in self._claimed)
             if cores:
                 products = [product for core in cores for product in core.products]
-                self._failures.append(_Failure(_unknown_routing(misses[cores[0]]), products))
+                self._failures.append(_Failure(_unknown_routing(misses[cores[0]]), products, is_vague=True))
                 taken.update(products)
         findings: list[Finding] = [*self._layers, *map(_fused, self._by_op["com.microsoft.MoE"])]
         left = [product for product in self._products if product not in taken]
@@ -123,7 +124,7 @@ class _Search:
                 attention += group
                 findings.append(RoutedAttention(**identify(anchors_of(group), group[-1].node)))
             else:
-                self._failures.append(_Failure(_UNKNOWN_EXPERTS, group))
+                self._failures.append(_Failure(_UNKNOWN_EXPERTS, group, is_vague=True))
         findings += self._refusals({product.node for product in attention})
         order = {node: position for position, node in enumerate(self._nodes)}
         return sorted(findings, key=lambda finding: order[finding.node])
@@ -144,7 +145,7 @@ class _Search:
             own = [each for each in failures if any(product.node in found.weights for product in each.products)]
             failures = [each for each in failures if each not in own]
             yield _refusal_of(found, own)
-        for mismatch, products in failures:
+        for mismatch, products, _ in failures:
             yield _refusal(mismatch, anchors_of(products), products[-1].node)
 
 
@@ -180,7 +181,7 @@ def _unknown_routing(misses: Sequence[Miss]) -> Mismatch:
 
 def _refusal_of(found: Lookalike, failures: Sequence[_Failure]) -> Refusal:
     cause, last = cause_of(found), list(found.weights)[-1]
-    if cause is None and len(failures) == 1:
+    if cause is None and len(failures) == 1 and not failures[0].is_vague:
         return _refusal(failures[0].mismatch, anchors_of(failures[0].products), last)
     return _refusal(cause or unknown_cause(found), found.weights.values(), last)
 

@@ -92,10 +92,6 @@ class Expert:
     def linears(self) -> tuple[Linear, ...]:
         return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
 
-    @property
-    def key(self) -> Hashable:
-        return tuple(linear.key for linear in self.linears)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
@@ -119,8 +115,14 @@ class MoeLayer(Finding):
     activation: Activation
     dtype: ir.DataType  # what the experts compute in
     addends: tuple[ir.Value, ...] = ()  # terms in the same sum, such as a shared expert
+    fallback: ir.Value | None = None  # what a token gets instead if it reaches no expert
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
     region: Region | None = None  # what is left to prove; None if the rule accounted for everything
+
+    @property
+    def others(self) -> tuple[ir.Value, ...]:
+        """What y takes from elsewhere than the experts."""
+        return (*self.addends, *filter(None, [self.fallback]))
 
     @property
     def hidden(self) -> int:

@@ -141,10 +141,12 @@ def _is_data(value: ir.Value) -> bool:
 
 def _has_experts(found: Lookalike) -> bool:
     """Whether the weights come in as many copies as the router has classes. A trace may have dropped some."""
-    shapes = [dims(anchor) or () for anchor in found.weights.values()]
+    shapes, classes = [dims(anchor) or () for anchor in found.weights.values()], found.classes
     if len(shapes) < 2:
         return False
-    if sum(found.classes in shape[:-2] and len(shape) == 3 for shape in shapes) > 1:
-        return True
-    least = found.classes if found.router.op_type == "Softmax" else max(2, found.classes // 4)
-    return max(Counter(shapes).values()) >= least
+    stacks = sum(len(shape) == 3 and shape[0] == classes for shape in shapes)
+    if found.router.op_type == "Softmax":
+        return stacks > 1 or max(Counter(shapes).values()) >= classes
+    wide = [shape for shape in shapes if any(size and size > classes and not size % classes for size in shape)]
+    is_one_wide_mlp = found.router.op_type == "TopK" and len(wide) == len(shapes) <= 3
+    return bool(stacks) or is_one_wide_mlp or max(Counter(shapes).values()) >= max(2, classes // 4)

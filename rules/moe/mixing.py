@@ -16,9 +16,8 @@ from onnx_qmoe.rules.graph.bounds import bounds
 from onnx_qmoe.rules.graph.constants import constant, scalar
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import GATHERS, describe, maker, operand
-from onnx_qmoe.rules.graph.plumbing import keeps_order, row_origins, skip, through_moves
+from onnx_qmoe.rules.graph.plumbing import keeps_order, row_origins, skip, through_expands, through_moves
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, size_along, width
-from onnx_qmoe.rules.moe.dispatch import through_expands
 from onnx_qmoe.rules.moe.forms.claim import Claim
 from onnx_qmoe.rules.moe.ids import by_id, is_chosen, slots_of
 from onnx_qmoe.rules.moe.places import check_places, places_behind
@@ -252,7 +251,7 @@ def _own_factors(branch: Branch, slots: int, classes: int) -> tuple[Factor, ...]
     if branch.on_input and (branch.biased or _weights_among(branch.on_input)):
         raise _unshared([branch._replace(on_output=())])
     if not branch.selections:
-        if not branch.in_place:
+        if not branch.in_place or not branch.terms:
             raise _unshared([branch])
         return (Factor(tuple(term._replace(value=through_expands(term.value)) for term in branch.terms)),)
     masks = [Term(skip(keeps_order, term.value, []), "nonzero") for term in branch.selections]

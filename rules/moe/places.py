@@ -12,7 +12,6 @@ from onnx_qmoe.rules.graph.constants import filling, scalar
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
-    COMPARISONS,
     CUTS,
     GATHERS,
     data_inputs,
@@ -22,15 +21,19 @@ from onnx_qmoe.rules.graph.nodes import (
     op_set,
     operand,
     operands,
+    optional_operand,
 )
-from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
+from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, picked_from, picked_index, through_moves
 from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.moe.ids import is_chosen
+from onnx_qmoe.rules.moe.routing import Term
 from onnx_qmoe.rules.moe.sparsity import support_along
+from onnx_qmoe.rules.moe.weighting import weighting_of
 from onnx_qmoe.rules.moe.zero_tests import tested_for_zero
 
 _DEEPEST = 24
 _SPREADS = op_set("Mul And Add Or Sum Einsum ReduceSum ReduceMax Where")
-_COUNTING = op_set("Add Sub Mul Einsum ReduceSum Where Clip Min Max Concat") | GATHERS | CUTS | CASTS
+_COUNTING = op_set("Add Sub Mul And Einsum ReduceSum CumSum Where Clip Min Concat") | GATHERS | CASTS
 
 
 def places_behind(value: ir.Value) -> ir.Value | None:
@@ -53,7 +56,7 @@ def _encodings(value: ir.Value, depth: int) -> dict[ir.Node, ir.Value]:
         if node is None or product_of(value):
             continue
         count = _encoded(node)
-        if count is not None and any(each.op_type == "CumSum" for each in _counting_nodes(count)):
+        if count is not None and _is_counted(count):
             found[node] = count
         elif op_of(node) in _SPREADS or only_moves(node) or tested_for_zero(value) or op_of(node) in CASTS | CUTS:
             pending += [source for source in data_inputs(node) if source is not None and source not in seen]
@@ -74,27 +77,44 @@ def _encoded(node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _counting_nodes(count: ir.Value) -> list[ir.Node]:
-    """The arithmetic from the CumSums up to the count, and the first node behind it on each path."""
-    found: dict[ir.Node, None] = {}
+def _counting_nodes(count: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The sums and products that give a count, and the masks and other values that they start from."""
+    nodes: dict[ir.Node, None] = {}
+    sources: dict[ir.Value, None] = {}
     pending = [count]
-    while pending and len(found) < 8 * _DEEPEST:
-        node = pending.pop().producer()
-        if node is None or node in found:
+    while pending and len(nodes) < 8 * _DEEPEST:
+        value = pending.pop()
+        node = value.producer()
+        if node in nodes or filling(value) is not None:
             continue
-        found[node] = None
-        if op_of(node) in _COUNTING or only_moves(node):
-            pending += filter(None, data_inputs(node))
-    return list(found)
+        if node is not None and _counts(node, value):
+            nodes[node] = None
+            pending += operands(node)[:1] if node.op_type in ("Clip", "Min") else filter(None, data_inputs(node))
+        else:
+            sources[value] = None
+    return list(nodes), [*sources, *pending]
+
+
+def _counts(node: ir.Node, value: ir.Value) -> bool:
+    if product_of(value):
+        return False
+    return op_of(node) in _COUNTING or only_moves(node) or picked_index(value) is not None
+
+
+def _is_counted(value: ir.Value) -> bool:
+    return any(node.op_type == "CumSum" for node in _counting_nodes(value)[0])
 
 
 def _behind_tests(value: ir.Value) -> ir.Value:
     while True:
         value = through_moves(value, [])
         tested = tested_for_zero(value)
-        if tested is None:
+        if tested is not None:
+            value = tested[0]
+        elif picked_index(value) is not None:
+            value = picked_from(value.producer())[0]  # type: ignore[arg-type]
+        else:
             return value
-        value = tested[0]
 
 
 def _factors(value: ir.Value, depth: int = _DEEPEST) -> set[ir.Value]:
@@ -113,27 +133,53 @@ def _factors(value: ir.Value, depth: int = _DEEPEST) -> set[ir.Value]:
 
 def check_places(dispatch: ir.Value, combine: ir.Value) -> None:
     """Raises Mismatch unless nothing but the combine tensor can decide whether a token counts."""
-    unmatched = _factors(dispatch) - _factors(combine)
-    if unmatched and _behind_tests(dispatch) is not _behind_tests(combine):
-        node = min((value.producer() for value in unmatched), key=str)
-        what = describe(node) if node else "an input"
-        raise Mismatch(f"{what} decides which tokens are dispatched, but not which are combined", KEEP_INSIDE, node)
-    limits = [node for factor in _factors(combine) for node in _counting_nodes(factor) if op_of(node) in COMPARISONS]
-    for encoding, count in _encodings(combine, _DEEPEST).items():
-        for node in _counting_nodes(count):
-            if _may_merge_places(node, [limit for limit in limits if limit is not encoding]):
-                raise Mismatch(f"{describe(node)} can give two tokens one place in a buffer", KEEP_INSIDE, node)
+    factors = _factors(dispatch)
+    for value in sorted(factors - _factors(combine), key=str):
+        raise _because_of(value, "decides which tokens are dispatched, but not which are combined")
+    for count in _encodings(dispatch, _DEEPEST).values():
+        nodes, sources = _counting_nodes(count)
+        # Whatever changes a token's count must drop that token too, and a clipped count must be beyond a limit.
+        suspects = [each for each in sources if _behind_tests(each) not in factors and not _is_routers_mask(each)]
+        suspects += [
+            node.outputs[0] for node in nodes if node.op_type in ("Clip", "Min") and not _is_beyond(node, factors)
+        ]
+        for value in suspects:
+            raise _because_of(value, "can give two tokens one place in an expert's buffer")
 
 
-def _is_counted(value: ir.Value | None) -> bool:
-    return value is not None and any(node.op_type == "CumSum" for node in _counting_nodes(value))
+def _is_routers_mask(value: ir.Value) -> bool:
+    found = weighting_of(Term(value))
+    return bool(found.masks) and not found.sources and all(is_chosen(mask.choice) for mask in found.masks)
 
 
-def _may_merge_places(node: ir.Node, limits: list[ir.Node]) -> bool:
-    """A count may be clipped only if the tokens beyond some limit on it are dropped as well."""
-    op = op_of(node)
-    if not any(map(_is_counted, data_inputs(node))) or op in COMPARISONS:
+def _because_of(value: ir.Value, what: str) -> Mismatch:
+    node = value.producer()
+    return Mismatch(f"{describe(node) if node else repr(value.name)} {what}", KEEP_INSIDE, node)
+
+
+def _is_beyond(clip: ir.Node, factors: set[ir.Value]) -> bool:
+    """Whether `count < limit` is among the factors, for a limit that drops every count which the clip lowers."""
+    ceiling = optional_operand(clip, 2 if clip.op_type == "Clip" else 1)
+    if clip.op_type == "Clip" and clip.inputs[1] is not None and scalar(clip.inputs[1]) != 0:
         return False
-    if op in ("Clip", "Min"):
-        return not any(limit.op_type != "Equal" and any(map(_is_counted, limit.inputs)) for limit in limits)
-    return op not in _COUNTING and op not in ("OneHot", "CumSum") and not only_moves(node)
+    if ceiling is None:
+        return True
+    base, offset = _with_offset(ceiling)
+    for test in filter(None, (maker(factor, "Less", "LessOrEqual") for factor in factors)):
+        limit_base, limit = _with_offset(operand(test, 1))
+        if _is_counted(operand(test, 0)) and limit_base is base and limit - 1 <= offset:
+            return True
+    return False
+
+
+def _with_offset(value: ir.Value) -> tuple[ir.Value | None, float]:
+    """The value as some size, or none, plus a number."""
+    value = through_moves(value, [])
+    number, node = scalar(value), maker(value, "Add", "Sub")
+    if number is not None:
+        return None, number
+    step = None if node is None else scalar(node.inputs[1])
+    if node is None or step is None:
+        return value, 0
+    base, offset = _with_offset(operand(node, 0))
+    return base, offset + (step if node.op_type == "Add" else -step)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -35,6 +35,7 @@ class Region:
     kept: Collection[ir.Node]  # those of the nodes that compute the weights, and stay in the graph
     products: Mapping[ir.Node, Product]
     operands: Mapping[tuple[ir.Node, int], Operand]  # the weights and biases, by the input that they feed
+    copies: Mapping[Hashable, Hashable]  # the keys of weights that are stored twice, with the first one's
     dims: Mapping[ir.Value, Dims | None]  # of the inputs and the measured values
     dtypes: Mapping[ir.Value, ir.DataType | None]
 
@@ -45,8 +46,10 @@ def is_literal(value: ir.Value) -> bool:
 
 
 class _Walk:
-    def __init__(self, inputs: Iterable[ir.Value], fed: Mapping[tuple[ir.Node, int], Operand]) -> None:
-        self.inputs, self.fed = dict.fromkeys(inputs), fed
+    def __init__(
+        self, inputs: Iterable[ir.Value], fed: Mapping[tuple[ir.Node, int], Operand], named: Collection[ir.Node]
+    ) -> None:
+        self.inputs, self.fed, self.named = dict.fromkeys(inputs), fed, named
         self.nodes: dict[ir.Node, None] = {}
         self.measured: dict[ir.Value, None] = {}
 
@@ -55,24 +58,26 @@ class _Walk:
         for index, value in enumerate(contents_read(node)):
             if (node, index) in self.fed:
                 value = self.fed[node, index].selector
-            if value is not None and value not in self.inputs and not is_literal(value):
+            if value is None or value in self.inputs:
+                continue
+            if value.producer() in self.named or not is_literal(value):
                 found.append(value)
         return found
 
-    def comes_from_inside(self, value: ir.Value, named: Collection[ir.Node], depth: int = _LONGEST_DETOUR) -> bool:
+    def comes_from_inside(self, value: ir.Value, depth: int = _LONGEST_DETOUR) -> bool:
         node = value.producer()
-        if node in named or node in self.nodes or op_of(node) in MEASURES:
+        if node in self.named or node in self.nodes or op_of(node) in MEASURES:
             return True
         if node is None or not depth or op_of(node) not in INDEX_OPS:
             return False
-        return all(self.comes_from_inside(source, named, depth - 1) for source in self.sources(node))
+        return all(self.comes_from_inside(source, depth - 1) for source in self.sources(node))
 
-    def is_only_measured(self, value: ir.Value, named: Collection[ir.Node]) -> bool:
+    def is_only_measured(self, value: ir.Value) -> bool:
         if value in self.inputs or constant(value) is not None:
             return False
-        return is_static(value) or not self.comes_from_inside(value, named)
+        return is_static(value) or not self.comes_from_inside(value)
 
-    def collect(self, y: ir.Value, named: Collection[ir.Node]) -> None:
+    def collect(self, y: ir.Value) -> None:
         """Depth first, without recursion: a sum over 512 experts is 512 nodes deep."""
         stack: list[tuple[ir.Value, bool]] = [(y, False)]
         while stack:
@@ -80,13 +85,13 @@ class _Walk:
             node = value.producer()
             if node in self.nodes:
                 continue
-            if node is None or not (node in named or op_of(node) in INDEX_OPS):
+            if node is None or not (node in self.named or op_of(node) in INDEX_OPS):
                 raise _stranger(value, node)
             if expanded:
                 self.nodes[node] = None
                 continue
             stack.append((value, True))
-            if node.op_type in MEASURES and self.is_only_measured(operand(node, 0), named):
+            if node.op_type in MEASURES and self.is_only_measured(operand(node, 0)):
                 self.measured[operand(node, 0)] = None
             else:
                 stack += [(source, False) for source in self.sources(node)[::-1] if source.producer() not in self.nodes]
@@ -99,12 +104,13 @@ def region_of(
     kept: set[ir.Node],
     products: Mapping[ir.Node, Product],
     fed: Mapping[tuple[ir.Node, int], Operand],
+    copies: Mapping[Hashable, Hashable],
 ) -> Region:
     """From y, which is the first of the `ends`, back to the inputs. The rules account for the `named`."""
-    walk, known = _Walk(inputs, fed), named | kept
+    walk = _Walk(inputs, fed, named | kept)
     for end in ends:
         if end not in inputs and not is_literal(end):
-            walk.collect(end, known)
+            walk.collect(end)
     inner: dict[ir.Value | None, None] = {}
     for node in walk.nodes:
         if node in products or not inner.keys().isdisjoint(contents_read(node)):
@@ -118,6 +124,7 @@ def region_of(
         kept,
         products,
         fed,
+        copies,
         {value: dims(value) for value in outside},
         {value: dtype_of(value) for value in outside},
     )

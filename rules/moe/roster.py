@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -31,6 +31,7 @@ class Roster(NamedTuple):
     first: int  # the class of the first expert
     classes: int  # of the router: the experts, and any that it skips
     numbers: list[int | None]  # each member's class; None if it holds every expert
+    copies: dict[Hashable, Hashable]  # as in Region
 
 
 def roster_of(members: Sequence[Member]) -> Roster:
@@ -39,10 +40,11 @@ def roster_of(members: Sequence[Member]) -> Roster:
     classes = (claim.kind == "ids" and classes_of(claim.choice)) or claim.classes
     numbers = _numbers([member.claim for member in members], classes)
     by_class: dict[int, Expert] = {}
+    copies: dict[Hashable, Hashable] = {}
     for member, first in zip(members, numbers, strict=True):
         for number, expert in enumerate(member.core.experts(classes), first or 0):
             # A loop over slots visits each expert once for each slot.
-            if by_class.setdefault(number, expert) is not expert and by_class[number].key != expert.key:
+            if by_class.setdefault(number, expert) is not expert and not _is_same(by_class[number], expert, copies):
                 raise Mismatch(f"several different branches are routed as expert {number}", LEAVE_IN_FLOAT, node)
     classes = classes or max(by_class) + 1
     _check_complete(sorted(by_class), classes, members[0], node)
@@ -51,7 +53,20 @@ def roster_of(members: Sequence[Member]) -> Roster:
     if activation.function == "silu" and not activation.gated and activation.alpha != 1:
         experts = [_for_plain_silu(expert, activation.alpha) for expert in experts]
         activation = Activation("silu", False)
-    return Roster(experts, activation, min(by_class), classes, numbers)
+    return Roster(experts, activation, min(by_class), classes, numbers, copies)
+
+
+def _is_same(first: Expert, other: Expert, copies: dict[Hashable, Hashable]) -> bool:
+    """An exporter may store the weights again for each visit. Those that it did are added to `copies`."""
+    for one, another in zip(first.linears, other.linears, strict=True):
+        if (one.rows, one.columns, one.gain) != (another.rows, another.columns, another.gain):
+            return False
+        for weight, copy in ((one.operand, another.operand), (one.operand_bias, another.operand_bias)):
+            if weight is not None and copy is not None and weight.holds_the_same(copy):
+                copies[copy.key] = weight.key
+            elif weight is not copy:
+                return False
+    return True
 
 
 def _numbers(claims: Sequence[Claim], classes: int | None) -> list[int | None]:
@@ -87,8 +102,8 @@ def _are_skip_classes(held: list[int], missing: list[int], member: Member) -> bo
 
 def _for_plain_silu(expert: Expert, alpha: float) -> Expert:
     """g * sigmoid(alpha * g), which is QuickGELU, is silu(alpha * g) / alpha."""
-    up = dataclasses.replace(expert.up, gain=alpha, bias_gain=alpha)
-    return Expert(None, up, dataclasses.replace(expert.down, gain=1 / alpha))
+    up = dataclasses.replace(expert.up, gain=expert.up.gain * alpha, bias_gain=alpha)
+    return Expert(None, up, dataclasses.replace(expert.down, gain=expert.down.gain / alpha))
 
 
 def _common_activation(cores: Sequence[Core]) -> Activation:

@@ -40,6 +40,7 @@ from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, size_alon
 from onnx_qmoe.rules.moe.ids import are_distinct, id_bounds, over_last_axis
 from onnx_qmoe.rules.moe.region import is_literal
 from onnx_qmoe.rules.moe.routing import Routing
+from onnx_qmoe.rules.moe.traces import frozen_choice
 
 
 class _Normalized(Piece):
@@ -164,7 +165,12 @@ def check_router(routing: Routing, nodes: Sequence[ir.Node], experts: int) -> No
         signed = next(value for value in weights if not bounds(value)[0] >= 0)
         reason = f"its mixing weights '{signed.name}' can be negative, which QMoE cannot express"
         raise Mismatch(reason, LEAVE_IN_FLOAT, signed.producer())
-    for node in nodes if routing.kind == "mask" and routing.k == experts else ():
+    if routing.kind != "mask" or routing.k < experts:
+        return
+    frozen = frozen_choice(nodes, experts)
+    if frozen is not None:
+        raise frozen
+    for node in nodes:
         if _chooses_tokens(node):
             reason = f"its experts pick tokens in {describe(node)}, so nothing shows that each token uses a fixed top k"
             raise Mismatch(reason, f"QMoE cannot express expert-choice routing; {LEAVE_IN_FLOAT}", node)

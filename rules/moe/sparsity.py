@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_qmoe.rules.graph.bounds import bounds
 from onnx_qmoe.rules.graph.constants import axes_of, constant, filling, integer, integers, is_identity
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -69,8 +70,13 @@ def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support 
         return _of_reduction(node, axis, depth)
     if op in RESHAPES or op in ("Transpose", "Expand") or picked_index(value) is not None:
         return _of_move(node, value, axis, depth)
+    if op == "Equal" and axis != -1 and bounds(operand(node, 1))[0] > 0:  # places that are counted from 1
+        return _of_factor(operand(node, 0), value, axis, depth)
     if axis != -1:
         return None
+    if op in ("Slice", "Split"):  # as when a skip class is cut off
+        support = support_along(operand(node, 0), axis, depth)
+        return support and support._replace(ids=None)
     if op in ("Sigmoid", "Exp") or (op == "Softmax" and is_last_axis(axis_of(node), value)):
         return _above_minus_infinity(operand(node, 0), depth)
     if op == "ScatterElements":

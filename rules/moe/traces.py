@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from onnx_qmoe.rules.graph.constants import integer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.graph.nodes import axis_of, describe, op_of, operand, readers
+from onnx_qmoe.rules.graph.shapes import size_along
 
 EXPORT_AGAIN = (
     "export again with torch.onnx.export(..., dynamo=True), from a loop over every expert that has no `if`, "
@@ -57,3 +59,17 @@ def dropped_hits(classes: int, held: int, hit_list: ir.Node) -> Mismatch:
         f"get a token when it unrolled the list from {describe(hit_list)}, and no longer says which these are"
     )
     return Mismatch(reason, EXPORT_AGAIN, hit_list)
+
+
+def frozen_choice(nodes: Iterable[ir.Node], held: int) -> Mismatch | None:
+    """If one of these is a TopK whose indices nothing reads, although it has more classes than there are experts."""
+    for node in nodes:
+        if op_of(node) == "TopK" and len(node.outputs) > 1 and not readers(node.outputs[1]):
+            classes = size_along(operand(node, 0), axis_of(node)) or 0
+            if held == integer(operand(node, 1)) and held < classes:
+                reason = (
+                    f"the trace fixed which experts run: {describe(node)} chooses among {classes}, but nothing reads "
+                    f"its choice, and the graph holds the {held} that the example chose"
+                )
+                return Mismatch(reason, EXPORT_AGAIN, node)
+    return None

@@ -190,6 +190,10 @@ def _compared_ids(equal: ir.Node) -> Mask | None:
         ids = ids_behind(compared)
         if not _may_be_ids(ids):
             return None
+        hits = maker(ids, "NonZero")
+        if hits is not None:  # the experts' coordinate of every hit of one mask
+            masks = weighting_of(Term(operand(hits, 0), "nonzero")).masks
+            return masks[0]._replace(expert=int(listed.item())) if masks and listed.size == 1 else None
         if listed.size == 1:
             return Mask(ids, "ids", int(listed.item()))
         return Mask(ids, "ids", classes=listed.size)

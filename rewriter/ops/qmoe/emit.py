@@ -48,6 +48,10 @@ def emit(build: Builder, plan: NodePlan, tensors: Sequence[Mapping[str, ir.Value
     result = build.cast(result, result_type)
     if total is not None:
         result = build.op("Mul", result, build.cast(total, result_type))
+    if total is not None and layer.fallback is not None:
+        dropped = build.op("Equal", total, build.number(0), dtype=ir.DataType.BOOL)
+        old = build.op("Reshape", build.cast(layer.fallback, result_type), build.op("Shape", result))
+        result = build.op("Add", result, build.op("Mul", old, build.cast(dropped, result_type)))
 
     if isinstance(shape, int) and not as_it_is:
         like = list(layer.region.dims)[shape] if layer.region else layer.x

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -11,11 +12,12 @@ import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.scheme import Array, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
-from onnx_qmoe.numerics.mixing import mixing_matrix
+from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix
 from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.qmoe import activations, emit
 from onnx_qmoe.ops.qmoe.routing import NodePlan
 from onnx_qmoe.ops.site import Projection, Replacement, Site
+from onnx_qmoe.ops.stored_codes import StoredGrid, stored_grid
 from onnx_qmoe.report.records import Cost, Layer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.moe.layer import Activation, Linear, MoeLayer
@@ -46,20 +48,23 @@ class MoeSite(Site):
         super().__init__(index, match, match.x, match.y, match.dtype, match.routing.scales_input)
         self.proof = proof
 
+    @functools.cached_property
+    def stored_grid(self) -> StoredGrid | None:
+        return stored_grid(linear.matrix for expert in self.match.experts for linear in expert.linears)
+
     @property
     def inputs(self) -> Sequence[ir.Value]:
         return [*self.watched[1:], *(self.match.region.dims if self.match.region else ())]
 
     @property
     def watched(self) -> Sequence[ir.Value]:
-        return list(dict.fromkeys((self.y, self.x, *self.match.routing.values, *self.match.addends)))
+        return list(dict.fromkeys((self.y, self.x, *self.match.routing.values, *self.match.others)))
 
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
         layer, y = self.match, arrays[self.y]
         x = arrays[self.x].reshape(-1, layer.hidden)
         mixing = mixing_matrix(layer.routing, arrays, len(x), len(layer.experts), self.proof.wraps)
-        addend = sum((arrays[value] for value in layer.addends), np.zeros_like(y))
-        return Traffic(x, mixing, y, addend.reshape(-1, layer.hidden))
+        return Traffic(x, mixing, y, from_elsewhere(layer, arrays, mixing))
 
     def linears(self, gated: bool) -> Sequence[Sequence[Sequence[Linear]]]:
         """What each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""

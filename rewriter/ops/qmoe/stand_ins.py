@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,8 @@ from onnx_qmoe.ops.qmoe.emit import INPUTS
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.site import StoredProjection
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, optional_operand, remembering
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, operands, optional_operand, remembering
+from onnx_qmoe.rules.moe.activations import match_activation
 from onnx_qmoe.rules.moe.assembly import fused_layer
 from onnx_qmoe.rules.moe.layer import Activation
 from onnx_qmoe.runtime.models import has_bfloat16, widen_bfloat16
@@ -31,6 +33,7 @@ FLOAT, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
 UNPACKED = "an unpacked copy"
 DECODED = "a float decode of its weights"
 SPELT_OUT = "a copy with its MoE nodes spelt out"
+_FUSED = ("MoE", "QMoE", "SwiGLU")
 
 
 def _host_has(activation: Activation, node: ir.Node) -> bool:
@@ -47,7 +50,7 @@ def host_has_kernel(found: QmoeNode) -> bool:
 
 
 def may_need_stand_in(model: ir.Model, provider: Provider) -> bool:
-    if provider in HOST.providers and any(node.op_type in ("MoE", "QMoE") for node in nodes_of(model.graph)):
+    if provider in HOST.providers and any(node.op_type in _FUSED for node in nodes_of(model.graph)):
         return True
     return "bfloat16" not in provider.types and has_bfloat16(model)
 
@@ -57,7 +60,7 @@ def adapt(model: ir.Model, provider: Provider, decode: bool = False) -> list[str
     done: list[str] = []
     with remembering():
         were_live, build = live_nodes(model), Builder(model, unused_prefix(model, "stand_in"))
-        for node in [node for node in nodes_of(model.graph) if node.op_type in ("MoE", "QMoE")][::-1]:
+        for node in [node for node in nodes_of(model.graph) if node.op_type in _FUSED][::-1]:
             with contextlib.suppress(Mismatch):  # the runtime will say what it makes of the node
                 done += _adapt_node(build, node, provider in HOST.providers, decode)
         if done:
@@ -74,6 +77,9 @@ def _adapt_node(build: Builder, node: ir.Node, on_host: bool, decode: bool) -> l
             return []
         _spell_out(build, node, len(layer.experts), lambda e: read_mlp(layer.experts[e], layer.activation), layer.dtype)
         return [SPELT_OUT]
+    if op_of(node) == "com.microsoft.SwiGLU" and on_host:
+        _spell_out_swiglu(build, node)
+        return ["a copy with its SwiGLU nodes spelt out"]
     if op_of(node) != "com.microsoft.QMoE":
         return []
     found = read_qmoe(node)
@@ -129,6 +135,17 @@ def _spell_out(build: Builder, node: ir.Node, experts: int, mlp_of: Callable[[in
     mixing = build.op("ScatterElements", build.op("Mul", scores, build.number(0)), ids, weights, axis=-1)
     result = build.op("Einsum", project(hidden, "down"), mixing, equation="eth,te->th")
     build.replace(node.outputs[0], build.op("Reshape", build.cast(result, dtype), build.op("Shape", x)))
+
+
+def _spell_out_swiglu(build: Builder, node: ir.Node) -> None:
+    found = match_activation(node.outputs, [])
+    assert found is not None
+    halves = [build.cast(value, FLOAT) for value in operands(node)]
+    if len(halves) == 1:
+        count: dict[str, Any] = {"num_outputs": 2} if build.model.opset_imports[""] >= 18 else {}
+        halves = build.ops("Split", halves[0], outputs=2, axis=-1, **count)
+    result = _activate(build, found.activation, *halves)
+    build.replace(node.outputs[0], build.op("CastLike", result, operand(node, 0)))
 
 
 def _activate(build: Builder, activation: Activation, gate: ir.Value | None, up: ir.Value) -> ir.Value:

@@ -38,7 +38,7 @@ def routing_mask(terms: Iterable[Term]) -> Mask | None:
     """Of the masks in these terms, the router's: a padding mask can look like one."""
     masks = [mask for term in terms for mask in weighting_of(term).masks]
     if len(masks) > 1:
-        masks.sort(key=lambda mask: mask.kind == "ids" and not is_chosen(mask.choice))
+        masks.sort(key=lambda mask: (mask.kind == "ids" and not is_chosen(mask.choice), mask.expert is None))
     return next(iter(masks), None)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch
+from onnx_qmoe.rules.moe.dispatch import Dispatch, token_mixer
 from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, claim_by_weights, routing_mask
 
 
@@ -20,4 +20,6 @@ def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
     mask = routing_mask(terms)
     if mask is not None:
         return claim_by_mask("dense", mask, place)
+    if token_mixer(dispatch):
+        return Miss("their rows are mixtures of tokens")
     return claim_by_weights("dense", terms, place) or Miss("no [tokens, experts] tensor weights them")

@@ -1,0 +1,65 @@
+"""The precision for experts that are block-quantized already, when the user asks for none."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.site import Replacement, Site
+from onnx_qmoe.ops.stored_codes import StoredGrid
+from onnx_qmoe.planning.settings import Settings
+from onnx_qmoe.rules.moe.traces import listing
+from onnx_qmoe.targets.formats import Precision
+from onnx_qmoe.targets.target import Target
+
+
+def grid_to_keep(site: Site, settings: Settings) -> StoredGrid | None:
+    """Asking for the source's own format asks for no other."""
+    grid = site.stored_grid
+    if grid is None or settings.asked - {"format"}:
+        return None
+    if settings.asked and settings.precision.format != grid.precision.format:
+        return None
+    return grid
+
+
+def lossless_precision(grid: StoredGrid, target: Target) -> Precision | None:
+    """Of the same width, with the largest block that holds the same numbers."""
+    own = grid.precision
+    blocks = sorted(target.blocks(own.format, own.zero_points), key=lambda block: -(block or 0))
+    return next(filter(grid.fits, (dataclasses.replace(own, block=block) for block in blocks)), None)
+
+
+def precision_for(grid: StoredGrid, target: Target, usual: Precision) -> Precision:
+    """Where the target cannot run the grid, at least no narrower than it."""
+    same_width = dataclasses.replace(usual, format=grid.precision.format)
+    if grid.bits > usual.format.bits and target.runs(same_width):
+        usual = same_width
+    return lossless_precision(grid, target) or usual
+
+
+def target_for(grids: Sequence[StoredGrid], automatic: Target) -> Target:
+    """`auto` gives up running everywhere if that saves requantizing, as it does for --zero-points."""
+    for target in (automatic, automatic.wider or automatic):
+        if all(lossless_precision(grid, target) for grid in grids):
+            return target
+    return automatic
+
+
+def notes_on_sources(replacements: Sequence[Replacement]) -> list[str]:
+    indices: dict[str, list[int]] = {}
+    for each in replacements:
+        grid = each.site.stored_grid
+        if grid is None:
+            if len(each.projections[0].linears[0][0].operand.views) == 1 or not isinstance(each.site, MoeSite):
+                continue
+            note = f"the experts are quantized already, and are requantized to {each.precision}"
+        elif grid.fits(each.precision):
+            note = f"the experts are quantized already, and keep their codes and scales as {each.precision}"
+        else:
+            note = f"requantized from {grid.precision} to {each.precision}, which adds a second rounding error"
+            if lossless_precision(grid, each.target) is None:
+                note += f"; the {each.target.name} target does not run the former"
+        indices.setdefault(note, []).append(each.site.index)
+    return [f"layer {listing(numbers)}: {note}" for note, numbers in indices.items()]
