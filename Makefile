@@ -5,6 +5,8 @@ HEAVY := .venv-heavy/$(BIN)/python
 WEBGPU := .venv-webgpu/$(BIN)/python
 # Mesa's software Vulkan driver stands in for a GPU. `make test-webgpu MESA=` takes this machine's own instead.
 MESA ?= .venv-mesa
+ON_MESA = ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 LP_NUM_THREADS=1 LD_LIBRARY_PATH="$(abspath $(MESA))/lib" \
+	VK_ICD_FILENAMES="$(abspath $(MESA))/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 # cuda12 or cuda13, as the driver says; nothing without a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*/,cuda\1/p' | head -n 1)
 # The development install links each file, so it is made again when one comes or goes.
@@ -41,13 +43,8 @@ test: .venv/ready
 test-heavy: .venv-heavy/ready
 	$(HEAVY) -m pytest --quiet -m heavy
 
-ifneq ($(MESA),)
-test-webgpu: export VK_ICD_FILENAMES = $(abspath $(MESA))/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
-test-webgpu: export LD_LIBRARY_PATH = $(abspath $(MESA))/lib
-test-webgpu: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
-endif
 test-webgpu: .venv-webgpu/ready $(MESA)
-	$(WEBGPU) -m pytest --quiet -m webgpu
+	$(if $(MESA),$(ON_MESA)) $(WEBGPU) -m pytest --quiet -m webgpu
 
 lint: .venv/ready
 	$(RUN) -m ruff check .
