@@ -5,7 +5,7 @@ HEAVY := .venv-heavy/$(BIN)/python
 WEBGPU := .venv-webgpu/$(BIN)/python
 # Mesa's software Vulkan driver stands in for a GPU. `make test-webgpu MESA=` takes this machine's own instead.
 MESA ?= .venv-mesa
-ON_MESA = ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 LP_NUM_THREADS=1 LD_LIBRARY_PATH="$(abspath $(MESA))/lib" \
+ON_MESA = ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 LD_LIBRARY_PATH="$(abspath $(MESA))/lib" \
 	VK_ICD_FILENAMES="$(abspath $(MESA))/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json"
 # cuda12 or cuda13, as the driver says; nothing without a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*/,cuda\1/p' | head -n 1)

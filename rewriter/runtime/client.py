@@ -17,6 +17,7 @@ import numpy as np
 
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.runtime.spilled import Held, Spilled
+from onnx_qmoe.targets import PROVIDERS
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import first_line
 
@@ -50,7 +51,9 @@ class Runtime:
         self._process: subprocess.Popen[bytes] | None = self._start()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {name: value for each in PROVIDERS.values() for name, value in each.environment.items()}
+        environment |= os.environ
+        environment |= {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)

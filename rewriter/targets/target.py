@@ -102,6 +102,7 @@ class Provider:
     rounds_activations: bool = False  # to int8, for some formats
     fixed_accuracy_level: int | None = None  # what its QMoE takes, whatever the node says
     limits: Limits | None = None
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # defaults for the runtime's process
     plugin: str | None = None  # the module that brings it, unless it is part of ONNX Runtime
     device: str = "cpu"  # where ONNX Runtime keeps its tensors
     free_memory: Callable[[], int] | None = None  # of its own; None if it uses the host's

@@ -69,6 +69,9 @@ PROVIDER = Provider(
     rounds_activations=True,
     fixed_accuracy_level=4,
     limits=Limits(experts=256, tensor_bytes=256 << 20, file_bytes=2 << 30),
+    # The plugin's router clears its counts in one workgroup while the others add to them. On Mesa's software driver
+    # a second thread sometimes gets there first, and its tokens come out as zeros.
+    environment={"LP_NUM_THREADS": "1"},
     plugin=_PLUGIN,
     why_absent=_why_absent,
     installation="it needs a GPU, and on Linux a Vulkan driver",

@@ -5,13 +5,14 @@ import os
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from helpers import errors_by_token, find_nodes, inputs_for, set_attributes
 from synthetic import Spec, make_model
 
 import onnx_qmoe
 from onnx_qmoe.files.load import load
-from onnx_qmoe.runtime.client import RuntimeFailure
+from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
 from onnx_qmoe.targets import PROVIDERS, webgpu
@@ -201,6 +202,17 @@ def test_the_glue_has_no_constant_of_shape_whether_written_or_repacked(without_p
     assert [len(find_nodes(onnx.load(path), "ConstantOfShape")) for path in paths] == [1, 0, 0]
     first, *others = (run(path, inputs_for(SIGMOID))["y"] for path in paths)
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(("own", "used"), [(None, "1"), ("4", "4")])
+def test_the_software_driver_gets_one_thread_unless_the_user_says(own, used, monkeypatch):
+    monkeypatch.delenv("LP_NUM_THREADS", raising=False)
+    if own:
+        monkeypatch.setenv("LP_NUM_THREADS", own)
+    others = set(psutil.Process().children())
+    with Runtime():
+        [child] = set(psutil.Process().children()) - others
+        assert child.environ()["LP_NUM_THREADS"] == used
 
 
 def test_without_the_plugin_the_stand_in_is_named(without_plugin, out):
