@@ -34,6 +34,8 @@ def lossless_precision(grid: StoredGrid, target: Target) -> Precision | None:
 def precision_for(grid: StoredGrid, target: Target, usual: Precision) -> Precision:
     """Where the target cannot run the grid, at least no narrower than it."""
     same_width = dataclasses.replace(usual, format=grid.precision.format)
+    if not target.runs(same_width):
+        same_width = dataclasses.replace(same_width, block=target.default_block(same_width.format))
     if grid.bits > usual.format.bits and target.runs(same_width):
         usual = same_width
     return lossless_precision(grid, target) or usual

@@ -120,3 +120,9 @@ def test_reordered_columns_are_refused():
     model.graph.initializer.append(numpy_helper.from_array(np.arange(128, dtype=np.int32) % 4, "order"))
     find_nodes(model, "MatMulNBits")[0].input.extend(["", "order"])
     assert "g_idx" in onnx_qmoe.inspect(model).layers[0].reason
+
+
+@pytest.mark.parametrize(("zeros", "block"), [(None, 16), ("packed", 64)])
+def test_int8_stays_int8_on_a_target_that_lacks_its_block(zeros, block):
+    [layer] = onnx_qmoe.inspect(quantized(8, 32, zeros)[0], target="webgpu").layers
+    assert (layer.format, layer.block_size) == ("int8", block)
