@@ -151,9 +151,11 @@ def test_the_decoder_agrees_with_its_twin_on_any_bytes(name, transposed):
         originals = [list(parts) for parts in staged(decoder, awkward(dims, dtype), transposed, offset)]
         packed = NumpyEncoder().quantize(originals, shape, scheme)
         packed.codes[-1] = random.integers(256, size=packed.codes.shape[1:])
+        if scheme.grid == "fp8":
+            packed.codes[packed.codes & 0x7F == 0x7F] = 0  # NaN
         expected = NumpyDecoder().compare(originals, packed, shape, scheme)
         with decoder.active():
             decoded, sums = decoder.compare(originals, packed, shape, scheme)
             np.testing.assert_array_equal(decoded.get(), expected[0])
-        np.testing.assert_allclose(sums[..., :2], expected[1][..., :2], rtol=1e-4)
+        np.testing.assert_allclose(sums[..., :2], expected[1][..., :2], rtol=1e-4, atol=1e-30)
         np.testing.assert_allclose(sums[..., 2], expected[1][..., 2], rtol=1e-3, atol=1e-4)

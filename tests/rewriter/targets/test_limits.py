@@ -65,7 +65,7 @@ def test_cuda_dequantizes_just_those(out, monkeypatch):
                 for shape in ((1, 1), (3, 100)):
                     runtime.run(inputs_for(spec, shape))
             except RuntimeFailure as failure:
-                dequantized[name] = "dense fallback" in str(failure)
+                dequantized[name] = "scratch" in str(failure)
     assert dequantized == {name: True for name, (_, _, cause) in INT2.items() if cause}
 
 
