@@ -71,7 +71,7 @@ class Command:
         """The models, and the settings with their final target."""
         target = AutoTarget(settings, self.runtime, self._background)
         models = [self.load(source) for source in sources]
-        return models, target.settle(self.report)
+        return models, target.settings(self.report)
 
     def plan(self, loaded: Loaded, settings: Settings, wide: Collection[int] = ()) -> Plan:
         Phase(self.progress, "finding and proving MoE layers")

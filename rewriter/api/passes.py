@@ -32,6 +32,8 @@ class QMoEPass(ir.passes.InPlacePass):
         super().__init__()
         if running := [name for name in ("calibration", "max_size", "inputs") if options.get(name) is not None]:
             raise UsageError(f"QMoEPass does not run the model, so it has no '{running[0]}'; use onnx_qmoe.rewrite")
+        if options.get("max_memory") is not None:
+            raise UsageError("QMoEPass leaves saving to its caller, so it has no 'max_memory'; use onnx_qmoe.rewrite")
         self._settings = resolve_options(options, ("plan", "run"))
         self.report: Report | None = None
 

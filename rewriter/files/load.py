@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.files.deserializing import deserialize
 from onnx_qmoe.files.inline import OWN_FILE, parse_without_weights
 from onnx_qmoe.files.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.files.tidy import tidy
@@ -124,7 +125,7 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
             raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
     try:
-        return ir.serde.deserialize_model(proto)
+        return deserialize(proto)
     except (ir.serde.SerdeError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{label} is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
 

@@ -13,7 +13,7 @@ from onnx_qmoe.targets import PREPACKING
 
 
 class AutoTarget:
-    """Asks in the background, while the graph loads. The runtime is busy until `settle` returns."""
+    """Asks in the background, while the graph loads. The runtime is busy until `settings` returns."""
 
     def __init__(self, settings: Settings, runtime: Runtime, background: Executor) -> None:
         self._settings = settings
@@ -21,7 +21,7 @@ class AutoTarget:
         if settings.target_is_auto:
             self._obstacle = background.submit(why_unusable, runtime, PREPACKING.providers[0])
 
-    def settle(self, report: Report) -> Settings:
+    def settings(self, report: Report) -> Settings:
         if self._obstacle is None:
             return self._settings
         obstacle = self._obstacle.result()

@@ -17,6 +17,7 @@ from onnx_qmoe.report.records import Report
 from onnx_qmoe.text import first_line
 
 _MOST_GPU_THREADS = 8
+_OUT_OF_MEMORY = 2  # CUDA's status
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +98,6 @@ def _cupy_problem(index: int, driver: Driver) -> str | None:
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.free(0)  # makes the context
     except Exception as error:
-        busy = "memory" in str(error).lower()
+        busy = getattr(error, "status", None) == _OUT_OF_MEMORY
         return f"CuPy cannot use the GPU ({first_line(error, 120)}): {'free some of its memory' if busy else install}"
     return None

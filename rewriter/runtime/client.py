@@ -105,11 +105,17 @@ class Runtime:
         return RuntimeCrash(f"ONNX Runtime aborted with status {status}: {last}")
 
     def open(
-        self, model: bytes | Path, provider: Provider, data_folder: Path | None = None, optimize: bool = True
+        self,
+        model: bytes | Path,
+        provider: Provider,
+        data_folder: Path | None = None,
+        optimize: bool = True,
+        prepack: bool = True,
     ) -> Placement:
         source = model if isinstance(model, bytes) else str(model.absolute())
         where = provider.runtime_name, provider.plugin, dict(provider.options), provider.device
-        return Placement(*self._call("open", source, *where, data_folder and str(data_folder.absolute()), optimize))
+        folder = data_folder and str(data_folder.absolute())
+        return Placement(*self._call("open", source, *where, folder, optimize, prepack))
 
     def run(
         self,

@@ -204,12 +204,16 @@ class _Tour:
         slot = index % len(self.runtimes)
         self.runtimes[slot].close()  # it may have mapped the file that is written next
         built = SegmentModel(self.model, self.segments[index], types, self.weights_folder / f"{slot}.data")
+        # On the host, packing a float matrix takes as long as 512 tokens through it, and then saves nothing.
+        is_quantized = any(node.op_type in ("QMoE", "MatMulNBits") for node in self.segments[index].nodes)
+        prepack = self.optimize or is_quantized or self.provider.device != "cpu"
         try:
-            return _Loaded(
-                types, self.runtimes[slot].open(built.serialized, self.provider, built.data_folder, self.optimize)
+            placement = self.runtimes[slot].open(
+                built.serialized, self.provider, built.data_folder, self.optimize, prepack
             )
         except RuntimeFailure as failure:
             raise LoadFailure(str(failure)) from failure
+        return _Loaded(types, placement)
 
     def _value(self, run: Run, value: ir.Value) -> Held | None:
         if value in run.values:

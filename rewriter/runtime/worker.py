@@ -48,6 +48,7 @@ class Worker:
         device: str,
         data_folder: str,
         optimize: bool,
+        prepack: bool,
     ) -> tuple[list[str], list[str]]:
         """Load a model, and say which operators the provider took and which it left."""
         self.close()
@@ -58,6 +59,8 @@ class Worker:
         if data_folder:
             folder = os.fsencode(data_folder)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if not prepack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if device != "cpu" and not self._has_gpu_libraries and hasattr(onnxruntime, "preload_dlls"):

@@ -9,7 +9,7 @@ _CUDA_MAJOR = 13
 _BLOCKS = (32, 64, 128)
 _ZEROS_SLOW = "zero points take CUDA off its one-token fast path; leave them out for the fastest decoding"
 _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens on; mxfp4 does not"
-_INT2_KERNEL = DirectKernel(_BLOCKS, most_experts=256, scratch_bytes=1 << 30)
+_INT2_KERNEL = DirectKernel(_BLOCKS, scratch_bytes=1 << 30)
 _PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
 
 

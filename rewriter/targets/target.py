@@ -23,12 +23,9 @@ class DirectKernel:
     """The SwiGLU layers that a format's own kernel takes. Any other is dequantized whole, on every call."""
 
     blocks: tuple[Block, ...]
-    most_experts: int
     scratch_bytes: int  # for the 16-bit copy; a larger one is an error
 
     def obstacle(self, precision: Precision, size: LayerSize) -> str | None:
-        if size.experts > self.most_experts:
-            return f"over {self.most_experts} experts"
         if not size.is_swiglu:
             return "any activation but SwiGLU"
         if precision.zero_points:

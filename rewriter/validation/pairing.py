@@ -89,15 +89,27 @@ def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: N
     return sorted(pairs, key=lambda pair: pair.site.index)
 
 
+def _counterpart(value: ir.Value, in_before: Namesakes) -> ir.Value | None:
+    """By its name or, where a tool renamed it, by a node that reads it in both models."""
+    if (namesake := in_before.get(value)) is not None:
+        return namesake
+    for reader, position in value.uses():
+        result = in_before.get(reader.outputs[0])
+        same = result.producer() if result else None
+        if same is not None and op_of(same) == op_of(reader) and len(same.inputs) == len(reader.inputs):
+            return same.inputs[position]
+    return None
+
+
 def pair_others(after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
     """The newly quantized operators outside the experts."""
     pairs: list[Pair] = []
     opaque = []
     for node in (node for node in nodes_of(after.graph) if node.op_type in _QUANTIZED):
         output, users = node.outputs[0], node.outputs[0].consumers()
-        if in_before.get(output) is None and len(users) == 1 and users[0].op_type == "Add":  # a Gemm's bias
+        if _counterpart(output, in_before) is None and len(users) == 1 and users[0].op_type == "Add":  # a Gemm's bias
             output = users[0].outputs[0]
-        original = in_before.get(output)
+        original = _counterpart(output, in_before)
         source = original.producer() if original else None
         if op_of(source) == op_of(output.producer()):
             continue

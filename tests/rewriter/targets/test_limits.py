@@ -20,7 +20,7 @@ INT2 = {
     "block 16": (SMALL, {"block_size": 16}, "blocks of 16"),
     "block 256": (SMALL, {"block_size": 256}, "blocks of 256"),
     "geglu": (dataclasses.replace(SMALL, activation="geglu"), {}, "any activation but SwiGLU"),
-    "many experts": (dataclasses.replace(SMALL, experts=257, hidden=64, inner=64), {}, "over 256 experts"),
+    "many experts": (dataclasses.replace(SMALL, experts=257, hidden=64, inner=64), {}, None),
 }
 
 
