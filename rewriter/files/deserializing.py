@@ -27,7 +27,7 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
             if value.name in plain:
                 sample = samples[plain[value.name]]
                 value.shape = sample.shape  # it is frozen, and so can be shared
-                if (kind := sample.type) is not None:
+                if (kind := sample.type) is not None and kind.dtype is not None:
                     value.type = ir.TensorType(kind.dtype, denotation=kind.denotation)
     return model
 

@@ -14,7 +14,7 @@ from onnx_qmoe.text import plural, quantity, size
 
 Table = list[list[str]]  # the header first
 
-_INPUTS = {"text": "a paragraph of text", "drawn": "random inputs", "given": "your inputs", None: None}
+_INPUTS = {"text": "text", "drawn": "random inputs", "given": "your inputs", None: None}
 _LISTED_OUTPUTS = 6  # more than this many, such as caches, are shown as their worst
 
 
@@ -121,7 +121,7 @@ def _narrowing(report: Report) -> str:
     measured = [layer.float16_headroom for each in validations for layer in each.layers if layer.float16_headroom]
     headroom = "the headroom was not measured"
     if measured:
-        headroom = f"the largest value seen has {quantity(min(measured))} times the room that it needs"
+        headroom = f"float16 holds {quantity(min(measured))} times the largest value seen"
     remedy = f"--target {HOST.name} keeps float32" + (
         ", but not for int3" if report.options.get("format") == "int3" else ""
     )

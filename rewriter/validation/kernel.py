@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -36,11 +36,13 @@ def noise_floor(found: QuantizedNode) -> float:
     return math.sqrt(found.projections[-1].shape[0]) * 2.0**-14 * (found.dtype == ir.DataType.FLOAT16)
 
 
-class KernelProbe(NamedTuple):
+@dataclasses.dataclass
+class KernelProbe:
     x: np.ndarray
     logits: np.ndarray
     mixing: np.ndarray
-    outputs: dict[Provider, np.ndarray]
+    outputs: dict[Provider, np.ndarray] = dataclasses.field(default_factory=dict)
+    failure: str | None = None
 
     @classmethod
     def covering(cls, found: QmoeNode) -> KernelProbe:
@@ -55,7 +57,7 @@ class KernelProbe(NamedTuple):
         if found.dtype == ir.DataType.FLOAT16:
             x = x.clip(-6e4, 6e4)
         rows, scores = (array.astype(found.dtype.numpy()).astype(np.float32) for array in (x, logits))
-        return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))), {})
+        return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))))
 
 
 def _alone(found: QmoeNode) -> ir.Model:

@@ -9,7 +9,7 @@ up to rounding.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +26,11 @@ from onnx_qmoe.runtime.client import Placement, RuntimeFailure
 from onnx_qmoe.runtime.room import TooLarge
 from onnx_qmoe.runtime.segments import Caches, Executor, Run
 from onnx_qmoe.runtime.spilled import Held
-from onnx_qmoe.runtime.taps import Taps
+from onnx_qmoe.runtime.taps import Override, Taps
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
+from onnx_qmoe.validation.matching import Matching
 from onnx_qmoe.validation.original import Step
 from onnx_qmoe.validation.outputs import Comparison
 from onnx_qmoe.validation.pairing import Opaque, Pair
@@ -39,6 +40,7 @@ _UNGUIDED_LIMIT = 0.75
 _OPAQUE_LIMIT = 0.6
 
 Outputs = Mapping[str | None, Held]
+Guide = Mapping[ir.Value, ir.Value]  # from each replaced value to what stands for it
 
 
 class Observed(NamedTuple):
@@ -50,75 +52,88 @@ class Observed(NamedTuple):
     free_logits: Held | None
 
 
+def _observe(
+    pair: Pair,
+    own: ir.Value,
+    logits: ir.Value | None,
+    steps: Sequence[Step],
+    free: Sequence[Run],
+    guided: Sequence[Run],
+) -> Iterator[Observed]:
+    for step, free_run, guided_run in zip(steps, free, guided, strict=True):
+        if own in guided_run.values and pair.site.y in step.values:  # else its branch was not taken
+            seen = [run.values.get(logits) if logits else None for run in (guided_run, free_run)]
+            yield Observed(step.values, guided_run.values[own], *seen)
+
+
 class QuantizedModel:
     """Changes `after`, which must be a private copy. Its findings go into `result`."""
 
     def __init__(
-        self, after: Loaded, samples: Samples, provider: Provider, executor: Executor, result: Validation, leeway: float
+        self,
+        after: Loaded,
+        samples: Samples,
+        matching: Matching,
+        provider: Provider,
+        executor: Executor,
+        result: Validation,
     ) -> None:
-        self.after, self.provider, self.executor, self.result = after, provider, executor, result
+        self.after, self.matching, self.provider = after, matching, provider
+        self.executor, self.result = executor, result
         self.maker, self.original_outputs = samples.maker, list(samples.loaded.model.graph.outputs)
-        self.leeway = leeway
         self.taps = Taps(after.model)
-        self.observed: dict[Pair, list[Observed]] = {}
         self._replaced: set[str | None] = set()  # the outputs that are a quantized operator's own result
 
     def fail(self, message: str) -> None:
         self.result.failures.append(Failure("model", message))
 
     def run(
-        self,
-        steps: Sequence[Step],
-        pairs: Sequence[Pair],
-        opaque: Sequence[Opaque],
-        guide: Mapping[ir.Value, ir.Value] | None,
-        decode: bool,
-        advance: Callable[[float], None],
-    ) -> None:
-        """`guide` gives what stands for each replaced value. `decode` replaces formats that this runtime lacks."""
+        self, steps: Sequence[Step], guide: Guide | None, decode: bool, advance: Callable[[float], None]
+    ) -> dict[Pair, list[Observed]]:
+        """`decode` replaces the formats that this runtime lacks."""
         model, result = self.after.model, self.result
-        with remembering():
-            types = {old: dtype_of(new) or dtype_of(old) or ir.DataType.FLOAT for old, new in (guide or {}).items()}
-        self._replaced = {new.name for new in (guide or {}).values() if new in model.graph.outputs}
-        overrides = {old: self.taps.override(new, types[old]) for old, new in (guide or {}).items()}
-        logits = {pair: pair.found.logits for pair in pairs if guide and pair.found.logits}
+        overrides = self._override(guide or {})
+        logits = {pair: pair.found.logits for pair in self.matching.pairs if guide and pair.found.logits}
         stand_ins = adapt(model, self.provider, decode)
         result.stand_ins += [f"the quantized model ran as {stand_in}" for stand_in in stand_ins]
 
         wanted = {*model.graph.outputs, *logits.values()}
         free = [Run({**step.feeds, **self.taps.feeds()}, wanted) for step in steps]
-        guided = []
-        for step in steps if guide else ():
-            given = {each.given: step.values[old] for old, each in overrides.items() if old in step.values}
-            guided.append(Run({**step.feeds, **self.taps.feeds(given)}, wanted | {o.own for o in overrides.values()}))
+        guided = [self._guided_run(step, overrides, wanted) for step in steps if guide]
         try:
             caches = Caches(in_place=self.maker.in_place)
             self._check_placement(self.executor.run(model, self.provider, [*free, *guided], caches, advance))
-            self.executor.release()
             self._compare_plainly(steps, list(map(self._outputs, free)), is_guided=bool(guide))
             self._run_whole(steps, list(map(self._outputs, free)), is_the_file=not stand_ins)
         except TooLarge as failure:
             result.skipped.append(f"the quantized model: {failure}")
-            return
+            return {}
         except RuntimeFailure as failure:
             self.fail(f"the quantized model does not run on {self.provider.name}: {failure}")
-            return
+            return {}
         if not guide:
             result.skipped.append("each layer inside the model: the two graphs' values cannot be matched up")
-            return
-        for pair, (step, freely, run) in itertools.product(pairs, zip(steps, free, guided, strict=True)):
-            if (own := run.values.get(overrides[pair.site.y].own)) is not None and pair.site.y in step.values:
-                seen = [each.values.get(logits[pair]) if pair in logits else None for each in (run, freely)]
-                self.observed.setdefault(pair, []).append(Observed(step.values, own, *seen))
-        for each in opaque:
-            assert each.original is not None
-            own_value = overrides[each.original].own
-            self._judge_opaque(
-                each,
-                [(r.values.get(own_value), s.values.get(each.original)) for s, r in zip(steps, guided, strict=True)],
-            )
-        limit = max(self.leeway, 3 * max(ROUNDING.get(pair.site.dtype, 0) for pair in pairs))
-        self._compare_guided(steps, list(map(self._outputs, guided)), limit)
+            return {}
+
+        for opaque in self.matching.opaque:
+            assert opaque.original is not None
+            got = [run.values.get(overrides[opaque.original].own) for run in guided]
+            self._judge_opaque(opaque, got, [step.values.get(opaque.original) for step in steps])
+        self._compare_guided(steps, list(map(self._outputs, guided)))
+        return {
+            pair: list(_observe(pair, overrides[pair.site.y].own, logits.get(pair), steps, free, guided))
+            for pair in self.matching.pairs
+        }
+
+    def _override(self, guide: Guide) -> dict[ir.Value, Override]:
+        with remembering():
+            types = {old: dtype_of(new) or dtype_of(old) or ir.DataType.FLOAT for old, new in guide.items()}
+        self._replaced = {new.name for new in guide.values() if new in self.after.model.graph.outputs}
+        return {old: self.taps.override(new, types[old]) for old, new in guide.items()}
+
+    def _guided_run(self, step: Step, overrides: Mapping[ir.Value, Override], wanted: set[ir.Value]) -> Run:
+        given = {each.given: step.values[old] for old, each in overrides.items() if old in step.values}
+        return Run({**step.feeds, **self.taps.feeds(given)}, wanted | {each.own for each in overrides.values()})
 
     def _outputs(self, run: Run) -> Outputs:
         return {value.name: run.values[value] for value in self.after.model.graph.outputs if value in run.values}
@@ -158,7 +173,9 @@ class QuantizedModel:
                         error = check.median_token_error
                         self.fail(f"its output '{name}' is {error:.0%} off, more than quantizing explains")
 
-    def _compare_guided(self, steps: Sequence[Step], outputs: Sequence[Outputs], limit: float) -> None:
+    def _compare_guided(self, steps: Sequence[Step], outputs: Sequence[Outputs]) -> None:
+        rounding = max(ROUNDING.get(pair.site.dtype, 0) for pair in self.matching.pairs)
+        limit = max(self.matching.leeway, 3 * rounding)
         for _, group in itertools.groupby(zip(steps, outputs, strict=True), lambda each: each[0].name):
             some_steps, some_outputs = zip(*group, strict=True)
             for value in (value for value in self.original_outputs if value.name not in self._replaced):
@@ -169,7 +186,8 @@ class QuantizedModel:
                     self.fail(f"its output '{value.name}' is {amount}, {cause}")
                     return
 
-    def _judge_opaque(self, opaque: Opaque, runs: Sequence[tuple[Held | None, Held | None]]) -> None:
+    def _judge_opaque(self, opaque: Opaque, results: Sequence[Held | None], originals: Sequence[Held | None]) -> None:
+        runs = zip(results, originals, strict=True)
         pairs = [(got, expected) for got, expected in runs if got is not None and expected is not None and got.size]
         if any(got.shape != expected.shape for got, expected in pairs):
             self.fail(f"the result of {describe(opaque.node)} differs in shape from the original's")
@@ -182,9 +200,10 @@ class QuantizedModel:
         model, room = self.after.model, self.executor.room
         needed = sum(map(room.footprint(self.provider), tensors_of(model)))
         if needed > room.for_weights(self.provider):
-            why = f"it needs {size(needed + room.activations)} more; --max-memory allows that"
-            self.result.stand_ins.append(f"the quantized model ran in segments and not whole, for which {why}")
+            why = f"whole, it takes {size(needed + room.activations)} of memory (see --max-memory)"
+            self.result.stand_ins.append(f"the quantized model ran in segments; {why}")
             return
+        self.executor.release()
         chosen = sorted({0, len(steps) - 1})
         file = self.after.path if is_the_file else None
         added = {} if file else self.taps.feeds()

@@ -68,11 +68,9 @@ class SiteChecker:
         """The tokens of each step that are judged, and what they were in the original."""
         used, parts, left = [], [], _MOST_NUMBERS
         for each in (each for each in observed if each.original[self.site.y].size):
-            y = each.original[self.site.y]
-            logits = each.guided_logits
-            if each.guided_y.size != y.size or (
-                logits is not None and logits.size * y.shape[-1] != y.size * self.found.experts
-            ):
+            y, logits = each.original[self.site.y], each.guided_logits
+            logits_fit = logits is None or logits.size == y.size // y.shape[-1] * self.found.experts
+            if each.guided_y.size != y.size or not logits_fit:
                 self.fail("wiring", "inside the model its output or its logits have another size than the original's")
                 return [], None
             if left <= 0 and self.found.logits is None:
@@ -101,9 +99,11 @@ class SiteChecker:
         )
         for expert, fault in faults:
             self.fail("quantization", fault, expert)
-        for provider, outputs in self.probe.outputs.items() if self.probe else ():
-            assert self.probe is not None
-            self._judge_kernel(provider, outputs, decoded.output[-len(self.probe.x) :], self.probe.mixing)
+        if (probe := self.probe) is not None:
+            for provider, outputs in probe.outputs.items():
+                self._judge_kernel(provider, outputs, decoded.output[-len(probe.x) :], probe.mixing)
+            if probe.failure:
+                self.fail("kernel", probe.failure)
         if self.traffic is not None:
             self._judge_wiring(self.traffic, decoded, leeway)
         return self.result
@@ -148,19 +148,16 @@ class SiteChecker:
             judged = self._judge_routing(traffic.mixing, judged)
         if not judged.any():
             return
-        got, original, addend = (
-            each[judged]
-            for each in (self._rows([o.guided_y for o, _ in self.observed], width), traffic.y, traffic.addend)
-        )
-        norms, lost = (np.linalg.norm(each.astype(np.float64), axis=1) for each in (original - addend, got - original))
+        got = self._rows([each.guided_y for each, _ in self.observed], width)[judged]
+        original, addend = traffic.y[judged], traffic.addend[judged]
+        norms = np.linalg.norm((original - addend).astype(np.float64), axis=1)
+        lost = np.linalg.norm((got - original).astype(np.float64), axis=1)
         check.output = float(np.median(lost / np.maximum(norms, 1e-300)))
         self.result.worst_token = float(lost.max() / (np.median(norms) or math.inf))
         errors = token_errors(got, decoded.output[:count, :width][judged] + addend)
         check.wiring = float(np.median(errors))
-        typical, largest = (
-            float(np.median(decoded.typical[:count][judged])),
-            float(decoded.largest[:count][judged].max()),
-        )
+        typical = float(np.median(decoded.typical[:count][judged]))
+        largest = float(decoded.largest[:count][judged].max())
         is_narrowed = self.found.dtype == ir.DataType.FLOAT16 != self.site.dtype
         if is_narrowed and largest:
             check.float16_headroom = _FLOAT16_RANGE[1] / largest
@@ -171,10 +168,8 @@ class SiteChecker:
                 self.fail("wiring", f"its activations ({typical:.1e} to {largest:.1e}) do not fit the node's float16")
             else:
                 amount = f"{min(errors.max(), 99):.1%} off its decoded weights under the original routing"
-                self.fail(
-                    "wiring",
-                    f"inside the model its output is up to {amount}: its input, logits or mixing weights are wrong",
-                )
+                cause = "its input, logits or mixing weights are wrong"
+                self.fail("wiring", f"inside the model its output is up to {amount}: {cause}")
         elif not self.result.failures and self._is_far_off(np.median(token_errors(got, original))):
             # This holds even if the weights were misread alike when they were written and when they were compared.
             self.fail(

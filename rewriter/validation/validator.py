@@ -3,49 +3,44 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import queue
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.files.metadata import recorded_options
-from onnx_qmoe.ops.qmoe.node import QmoeNode, qmoe_nodes, read_qmoe
-from onnx_qmoe.ops.qmoe.stand_ins import host_has_kernel
+from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.site import QuantizedNode, Replacement, Site
-from onnx_qmoe.planning.candidates import Survey
 from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.report.records import Failure, Validation
-from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import describe, remembering
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.report.records import Validation
+from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.runtime.cutting import reachable_graphs
-from onnx_qmoe.runtime.room import Room, TooLarge
+from onnx_qmoe.runtime.room import Room
 from onnx_qmoe.runtime.segments import Executor
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.validation.decoding import DecodingPool
-from onnx_qmoe.validation.kept import check_kept
-from onnx_qmoe.validation.kernel import KernelProbe, run_alone, why_unsupported
+from onnx_qmoe.validation.kernel import KernelProbe
+from onnx_qmoe.validation.kernel_runs import KernelRuns, lacking_formats
+from onnx_qmoe.validation.matching import Matching, match_models
 from onnx_qmoe.validation.needs import uncut_bytes, validation_needs
 from onnx_qmoe.validation.original import Reference, run_original
-from onnx_qmoe.validation.pairing import Namesakes, Opaque, Pair, pair_layers, pair_others
-from onnx_qmoe.validation.providers import claimed_providers, usable_providers
+from onnx_qmoe.validation.pairing import Opaque, Pair
+from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.quantized import Observed, QuantizedModel
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.sites import SiteChecker, SiteResult
 from onnx_qmoe.validation.weights import HEADROOM, HEADROOM_WITH_FEEDBACK
 
 _STANDS_OUT = 50  # times the median layer's worst token
-_KERNELS, _RUNNING, _WEIGHTS = "validating: kernels", "validating: running both models", "validating: weights"
-PHASES = ((_KERNELS, 0.15), (_RUNNING, 0.6), (_WEIGHTS, 0.4))  # and how long each takes, beside quantizing
+_RUNNING, _SITES = "validating: running both models", "validating: kernels and weights"
+PHASES = ((_RUNNING, 0.6), (_SITES, 0.5))  # and how long each takes, beside quantizing
+_SHARE_BESIDE_KERNELS = 4  # while they run, the weights are compared in this part of the room
 
 
 class Validator:
@@ -68,7 +63,6 @@ class Validator:
         self._background = ThreadPoolExecutor(1)
         self._reference: Future[Reference] | None = None
         self._runs_on: list[Provider] = []
-        self._leeway = 0.0  # how far known differences outside the sites may move a result
         self._running: Phase | None = None
 
     def __enter__(self) -> Self:
@@ -93,113 +87,22 @@ class Validator:
         self.result.stand_ins += notes
         self._executor.room = self.memory.room(*validation_needs(self.samples, nodes, self._runs_on))
 
-    def fail(self, check: Any, message: str, layer: int | None = None) -> None:
-        self.result.failures.append(Failure(check, message, layer))
-
     def run(self, after: Loaded, provider: str | None = None) -> Validation:
         """Changes `after`, which must be a private copy."""
         Phase(self.progress, "validating: matching the models")
-        with remembering(self.survey.memos):
-            layers = self._pair_layers(self.before.model, self.survey, after.model)
-            in_before = Namesakes(after.model, self.before.model)
-            others, opaque = pair_others(after.model, in_before)
-            self._leeway = check_kept(
-                self.before.model, after.model, in_before, [*layers, *others], opaque, self.result
-            )
-        claimed = claimed_providers(after.model, layers, provider)
+        matching = match_models(self.before.model, self.survey, after.model, provider, self.result)
         if not self._runs_on:
-            self._prepare(claimed, [pair.found for pair in (*layers, *others)])
-        pairs = [pair for pair in (*layers, *others) if self._node_holds(pair, claimed)]
+            self._prepare(matching.providers, [pair.found for pair in matching.pairs])
         if self._reference is not None:  # it has the runtime
             Phase(self.progress, "validating: running the original")
             self._reference.result()
 
-        lacking = self._lacking_formats(pairs)
-        probes = self._run_kernels(pairs, lacking)
-        observed: Mapping[Pair, Sequence[Observed]] = {}
-        if len(pairs) == self.result.qmoe_nodes + len(others):
-            observed = self._run_models(after, pairs, opaque, decode=bool(lacking))
-        self._executor.release()
+        formats = {pair.found.precision.format for pair in matching.pairs}
+        lacking = lacking_formats(formats, self._runs_on[0], self._executor, self.result)
+        observed = self._run_models(after, matching, decode=bool(lacking)) if matching.is_complete else {}
         calibrated = bool(recorded_options(after.model).get("calibration"))
-        return self._conclude(self._check_sites(pairs, probes, observed, calibrated), calibrated)
-
-    def _pair_layers(self, before: ir.Model, survey: Survey, after: ir.Model) -> list[Pair]:
-        sites = [layer.site for layer in survey.layers if layer.site]
-        # From an earlier, partial rewrite, or the source of a repack.
-        for index, node in enumerate(qmoe_nodes(before), len(survey.layers)):
-            try:
-                sites.append(read_qmoe(node).as_site(index))
-            except Mismatch as mismatch:
-                self.fail("node", f"the original's {describe(node)}: {mismatch.reason}")
-        found = []
-        for node in qmoe_nodes(after):
-            self.result.qmoe_nodes += 1
-            try:
-                found.append(read_qmoe(node))
-            except Mismatch as mismatch:
-                self.fail("node", f"{describe(node)}: {mismatch.reason}", self.result.qmoe_nodes - 1)
-        pairs = pair_layers(sites, found, Namesakes(before, after))
-        refusal = next((layer.refusal for layer in survey.layers if layer.refusal), None)
-        for each in found if len(found) == self.result.qmoe_nodes else ():
-            if all(pair.found is not each for pair in pairs):
-                why = f"; one of them is refused: {refusal.reason}" if refusal else ""
-                self.fail("structure", f"{describe(each.node)} stands for none of the original's MoE layers{why}")
-        return pairs
-
-    def _node_holds(self, pair: Pair, claimed: Sequence[Provider]) -> bool:
-        differences = list(pair.found.differences(pair.site))
-        for fault in (*pair.found.silent_faults(claimed), *differences):
-            self.result.failures.append(pair.failure("node", fault))
-        return not differences
-
-    def _lacking_formats(self, pairs: Sequence[Pair]) -> set[str]:
-        """Those that this build of the runtime has no kernel for."""
-        lacking, provider = set[str](), self._runs_on[0]
-        for chosen in {pair.found.precision.format for pair in pairs}:
-            if chosen.in_pypi_builds or chosen.name not in provider.formats:
-                continue
-            if why := why_unsupported(chosen, provider, self._executor):
-                self.result.stand_ins.append(f"the installed ONNX Runtime cannot run {chosen.name}: {why}")
-                lacking.add(chosen.name)
-        return lacking
-
-    def _run_kernels(self, pairs: Sequence[Pair], lacking: set[str]) -> dict[Pair, KernelProbe]:
-        """For QMoE only: every token of a run reaches all of any other node's weights."""
-        nodes = {pair: pair.found for pair in pairs if isinstance(pair.found, QmoeNode)}
-        phase, idle = Phase(self.progress, _KERNELS, len(nodes), "layers"), queue.SimpleQueue[Runtime]()
-        for runtime in self._executor.started:
-            idle.put(runtime)
-
-        def run(pair: Pair) -> KernelProbe:
-            runtime = idle.get()
-            try:
-                return self._run_kernel(pair, nodes[pair], lacking, runtime)
-            finally:
-                idle.put(runtime)
-                phase.advance()
-
-        pool = ThreadPoolExecutor(len(self._executor.started))
-        try:
-            return dict(zip(nodes, pool.map(run, nodes), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _run_kernel(self, pair: Pair, found: QmoeNode, lacking: set[str], runtime: Runtime) -> KernelProbe:
-        probe, chosen = KernelProbe.covering(found), found.precision.format
-        for provider in self._runs_on:
-            if chosen.name in lacking or (provider in HOST.providers and not host_has_kernel(found)):
-                continue
-            try:
-                probe.outputs[provider] = run_alone(found, probe, provider, self._executor, runtime)
-            except TooLarge as failure:
-                self.result.skipped.append(f"the QMoE kernel on {provider.label}: {failure}")
-            except RuntimeFailure as failure:
-                self.fail("kernel", f"it does not run on {provider.name}: {failure}", pair.layer)
-                return probe
-        if not probe.outputs:
-            what = f"{chosen.name} with {found.activation}" if chosen.in_pypi_builds else chosen.name
-            self.result.stand_ins.append(f"no QMoE kernel has checked {what}: only a float decode of the weights")
-        return probe
+        sites = self._check_sites(matching, observed, lacking, HEADROOM_WITH_FEEDBACK if calibrated else HEADROOM)
+        return self._conclude(sites, calibrated)
 
     def _watched(self, sites: Sequence[Site], opaque: Sequence[Opaque]) -> set[ir.Value]:
         """Empty unless every replaced value can be seen, and so put into the quantized model."""
@@ -217,9 +120,8 @@ class Validator:
         advance = functools.partial(self._advance, self.before.nbytes)
         return run_original(self.samples, watched, self._runs_on[0], self._executor, advance)
 
-    def _run_models(
-        self, after: Loaded, pairs: Sequence[Pair], opaque: Sequence[Opaque], decode: bool
-    ) -> Mapping[Pair, Sequence[Observed]]:
+    def _run_models(self, after: Loaded, matching: Matching, decode: bool) -> Mapping[Pair, Sequence[Observed]]:
+        pairs, opaque = matching.pairs, matching.opaque
         watched = self._watched([pair.site for pair in pairs], opaque)
         reference = None if self._reference is None else self._reference.result()
         is_ready = reference is not None and watched <= set(reference.watched)
@@ -234,27 +136,36 @@ class Validator:
         guide = {pair.site.y: pair.output for pair in pairs if pair.output}
         guide |= {each.original: each.output for each in opaque if each.original}
         is_guided = bool(watched) and len(guide) == len(pairs) + len(opaque)
-        quantized = QuantizedModel(after, self.samples, self._runs_on[0], self._executor, self.result, self._leeway)
+        quantized = QuantizedModel(after, self.samples, matching, self._runs_on[0], self._executor, self.result)
         advance = functools.partial(self._advance, after.nbytes)
-        quantized.run(reference.steps, pairs, opaque, guide if is_guided else None, decode, advance)
-        return quantized.observed
+        return quantized.run(reference.steps, guide if is_guided else None, decode, advance)
 
     def _check_sites(
-        self,
-        pairs: Sequence[Pair],
-        probes: Mapping[Pair, KernelProbe],
-        observed: Mapping[Pair, Sequence[Observed]],
-        calibrated: bool,
+        self, matching: Matching, observed: Mapping[Pair, Sequence[Observed]], lacking: set[str], headroom: float
     ) -> dict[Pair, SiteResult]:
-        phase, results, room = Phase(self.progress, _WEIGHTS, len(pairs), "sites"), {}, self._executor.room
+        """Only QMoE nodes run alone: every token of a run reaches all of any other node's weights."""
+        nodes = {pair: pair.found for pair in matching.pairs if isinstance(pair.found, QmoeNode)}
+        probes = {pair: KernelProbe.covering(found) for pair, found in nodes.items()}
+        phase, results = Phase(self.progress, _SITES, len(nodes) + len(matching.pairs), "checks"), {}
+        room = self._executor.room
         nbytes = min(room.host, room.gpu) if room.gpu and self.device.gpu is not None else room.host
-        with DecodingPool(self.device, nbytes, uncut_bytes(pair.found for pair in pairs)) as pool:
-            checkers = (SiteChecker(p, probes.get(p), observed.get(p, ()), self._runs_on[0], pool) for p in pairs)
-            # Each is started before the last is judged, so the threads do not wait for that.
-            for checker, _ in itertools.pairwise(itertools.chain(checkers, [None])):
-                assert checker is not None
-                results[checker.pair] = checker.finish(HEADROOM_WITH_FEEDBACK if calibrated else HEADROOM, self._leeway)
-                phase.advance()
+        with KernelRuns(self._runs_on, lacking, self._executor, self.result) as kernels:
+            runs = {pair: kernels.start(found, probes[pair]) for pair, found in nodes.items()}
+            for run in runs.values():
+                run.add_done_callback(lambda _: phase.advance())
+            if len(self._executor.started) > 1:  # there is room for both at once
+                nbytes //= _SHARE_BESIDE_KERNELS
+            else:
+                wait(runs.values())
+                self._executor.release()
+            with DecodingPool(self.device, nbytes, uncut_bytes(pair.found for pair in matching.pairs)) as pool:
+                provider = self._runs_on[0]
+                checkers = (SiteChecker(p, probes.get(p), observed.get(p, ()), provider, pool) for p in matching.pairs)
+                for checker in _one_ahead(checkers):
+                    if checker.pair in runs:
+                        runs[checker.pair].result()
+                    results[checker.pair] = checker.finish(headroom, matching.leeway)
+                    phase.advance()
         return results
 
     def _conclude(self, results: dict[Pair, SiteResult], calibrated: bool) -> Validation:
@@ -276,3 +187,12 @@ class Validator:
                 f"the usual; try --layer-format {index}=int8, or --calibration auto"
             )
         return result
+
+
+def _one_ahead(checkers: Iterator[SiteChecker]) -> Iterator[SiteChecker]:
+    """Starts the next before giving one, so the threads do not wait while it is judged."""
+    current = next(checkers, None)
+    while current is not None:
+        following = next(checkers, None)
+        yield current
+        current = following

@@ -19,7 +19,7 @@ def least_for(function, *arguments, **options):
     phases = []
     with pytest.raises(onnx_qmoe.UsageError, match="--max-memory is too small") as raised:
         function(*arguments, max_memory="1MB", progress=lambda state: phases.append(state.phase), **options)
-    assert not {"quantizing", "validating: kernels"} & set(phases)
+    assert not {"quantizing", "validating: kernels and weights"} & set(phases)
     return int(re.search(r"at least (\d+)MiB", str(raised.value))[1])
 
 
@@ -85,4 +85,4 @@ def test_a_model_larger_than_the_limit_passes_within_it(tmp_path, out):
         peak = max(peak, private_bytes(process))
         time.sleep(0.01)
     printed = process.stdout.read()
-    assert "passed" in printed and "in segments and not whole" in printed and least / 4 < peak <= least
+    assert "passed" in printed and "ran in segments" in printed and least / 4 < peak <= least

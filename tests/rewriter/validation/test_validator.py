@@ -24,7 +24,7 @@ import onnx_qmoe
 from onnx_qmoe.report import summary
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.targets import PROVIDERS
-from onnx_qmoe.validation import validator
+from onnx_qmoe.validation import kernel_runs
 
 SPEC = Spec(layers=2, experts=8, bias=True, router="softmax")
 CODES, SCALES, BIAS = (f"qmoe/layer1/fc1_{name}" for name in ("codes", "scales", "bias"))
@@ -295,13 +295,13 @@ def test_one_huge_weight_is_no_fault(name, method, out):
 
 
 def test_bfloat16_dot_products_are_rounding_for_the_4_bit_floats(before, rewritten, monkeypatch):
-    real, noise = validator.run_alone, np.random.default_rng(0).normal(1, 0.005, SPEC.hidden)
-    monkeypatch.setattr(validator, "run_alone", lambda *arguments: real(*arguments) * noise)
+    real, noise = kernel_runs.run_alone, np.random.default_rng(0).normal(1, 0.005, SPEC.hidden)
+    monkeypatch.setattr(kernel_runs, "run_alone", lambda *arguments: real(*arguments) * noise)
     assert onnx_qmoe.validate(before, rewritten("cpu", format="nvfp4")).ok
     assert not onnx_qmoe.validate(before, rewritten("cpu", block_size="channel")).ok
 
 
-@pytest.mark.parametrize("nth", [1, 2, 3], ids=["alone", "in segments", "whole"])
+@pytest.mark.parametrize("nth", [1, 2, 3], ids=["in segments", "whole", "alone"])
 def test_a_crash_on_the_quantized_model_is_a_failure(nth, out, monkeypatch):
     opened, real = [], Runtime.open
 
@@ -335,7 +335,7 @@ def test_float16_in_a_float32_model_is_named_with_its_headroom(out):
     model, feeds = make_model(Spec(residual=False)), inputs_for(Spec())
     report = onnx_qmoe.rewrite(model, out, target="portable", inputs=feeds)
     [note] = [line for line in summary.notes(report) if "float16" in line]
-    assert "--target cpu keeps float32" in note and "times the room" in note
+    assert "--target cpu keeps float32" in note and "times the largest value" in note
     # The activation is a product of two projections, so three times the input leaves about a ninth of the room.
     louder = onnx_qmoe.validate(model, out, inputs={"x": 3 * feeds["x"]})
     assert 6 < report.validation.layers[0].float16_headroom / louder.validation.layers[0].float16_headroom < 14
