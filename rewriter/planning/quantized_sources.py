@@ -49,13 +49,17 @@ def target_for(grids: Sequence[StoredGrid], automatic: Target) -> Target:
     return automatic
 
 
+def _is_scaled(each: Replacement) -> bool:
+    """Whether any of its weights are stored with scales, on whatever grid."""
+    linears = [linear for projection in each.projections for linear in projection.linears[0]]
+    return isinstance(each.site, MoeSite) and any(linear.operand.scales for linear in linears)
+
+
 def notes_on_sources(replacements: Sequence[Replacement]) -> list[str]:
     indices: dict[str, list[int]] = {}
-    for each in replacements:
+    for each in filter(_is_scaled, replacements):
         grid = each.site.stored_grid
         if grid is None:
-            if len(each.projections[0].linears[0][0].operand.views) == 1 or not isinstance(each.site, MoeSite):
-                continue
             note = f"the experts are quantized already, and are requantized to {each.precision}"
         elif grid.fits(each.precision):
             note = f"the experts are quantized already, and keep their codes and scales as {each.precision}"

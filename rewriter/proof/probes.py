@@ -59,6 +59,7 @@ class Probes:
             yield probe._replace(name="activations past the clamps", spread=2 * limit if limit < math.inf else 8.0)
         yield from self.lopsided()
         ids = next(self.every_pair()).ids
+        yield Probe("weights that are zero", ids, drops=True)
         if not routing.distinct:
             yield Probe("an expert listed twice", np.where(self._some((len(ids), 1), 0.3), ids[:, :1], ids))
         for stray in routing.stray_ids:

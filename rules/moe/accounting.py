@@ -11,14 +11,11 @@ it depends on.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterable, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.bounds import Interval, bounds
-from onnx_qmoe.rules.graph.constants import constant, filling, integers
+from onnx_qmoe.rules.graph.constants import filling, integers
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -26,10 +23,8 @@ from onnx_qmoe.rules.graph.nodes import (
     CUTS,
     GATHERS,
     MEASURES,
-    RESHAPES,
     SCATTERS,
     attribute,
-    axis_of,
     contents_read,
     data_inputs,
     describe,
@@ -39,8 +34,19 @@ from onnx_qmoe.rules.graph.nodes import (
     optional_operand,
     readers,
 )
-from onnx_qmoe.rules.graph.plumbing import TO_THE_END, is_no_op, keeps_order, only_moves, skip
+from onnx_qmoe.rules.graph.plumbing import is_no_op, only_moves
 from onnx_qmoe.rules.graph.shapes import dtype_of, fixed_sizes, size_along
+from onnx_qmoe.rules.moe.thresholds import (
+    ARITHMETIC,
+    REACHED,
+    cut_axes,
+    extremes,
+    is_reached,
+    is_regular_table,
+    is_small,
+    only_updates_a_scatter,
+    sizes_are_fixed,
+)
 from onnx_qmoe.rules.moe.traces import frozen_rows
 
 # What a value depends on, as bits.
@@ -50,9 +56,7 @@ _SIGNED = 64  # it can cross zero at a size that no probe reaches
 _RAGGED = 128  # its number of rows depends on the routing
 _EXTENT = SIZE | POSITION | COUNT
 
-_REACHED = 2  # every probe passes a threshold as small as this
 _KINKED = COMPARISONS | op_set("Min Max Clip Abs Sign Floor Ceil OneHot NonZero ReduceMin ReduceMax")
-_ARITHMETIC = op_set("Add Sub Mul Div Mod Neg Sum")
 _SUMS = op_set("ReduceSum CumSum")
 _REMOVE_LIMIT = "apply that limit to the router's weights instead, where it is kept; or " + LEAVE_IN_FLOAT
 
@@ -64,7 +68,7 @@ class Accounts:
         self, named: Collection[ir.Node], kept: Collection[ir.Node], feature_cuts: Collection[ir.Node], classes: int
     ) -> None:
         self._named, self._kept, self._feature_cuts = named, kept, feature_cuts
-        self._largest_period = max(classes + 1, _REACHED)
+        self._largest_period = max(classes + 1, REACHED)
         self._sorts: dict[ir.Value | None, int] = {}
         self._deciders: dict[ir.Value | None, Mismatch] = {}  # for kept values that hold a limit
 
@@ -142,7 +146,7 @@ class Accounts:
             self._check_kink(node, held)
             if dtype_of(node.outputs[0]) == ir.DataType.BOOL:  # which the probes see both true and false
                 return CHOICE | held & _RAGGED
-        if held & _EXTENT and (op in _ARITHMETIC or op in ("Concat", "Where")):
+        if held & _EXTENT and (op in ARITHMETIC or op in ("Concat", "Where")):
             return held | self._arithmetic(node)
         return held
 
@@ -174,7 +178,7 @@ class Accounts:
             return (held | index) & ~(CHOICE | _RAGGED) | COUNT
         if not held and filling(node.inputs[0]) is not None:
             return index & _RAGGED
-        if not held and index & _EXTENT and not _is_regular(operand(node, 0)):
+        if not held and index & _EXTENT and not is_regular_table(operand(node, 0)):
             raise _decides(node, "looks up a table by")
         return (held or index) & ~_RAGGED | index & _RAGGED
 
@@ -184,16 +188,16 @@ class Accounts:
         if op in ("Div", "Mod") and self._of(node.inputs[1]) & _EXTENT and not self._is_token_axis(operand(node, 1)):
             raise _decides(node, "takes its divisor from")
         for index, value in enumerate(node.inputs):
-            literal = None if self._of(value) else _extremes(value)
+            literal = None if self._of(value) else extremes(value)
             if literal is None or literal == (0, 0):
                 continue
             if literal != (1, 1) or op not in ("Mul", "Div"):
                 found |= _SCALED
             if op in ("Div", "Mod") and index == 1 and literal[1] > self._largest_period:
                 raise _decides(node, f"divides by {literal[1]:g}")
-            if literal[0] < -_REACHED or (op == "Mul" and literal[0] < 0):
+            if literal[0] < -REACHED or (op == "Mul" and literal[0] < 0):
                 found |= _SIGNED
-        if op == "Neg" or (op == "Sub" and not _is_small(node.inputs[1])):
+        if op == "Neg" or (op == "Sub" and not is_small(node.inputs[1])):
             found |= _SIGNED
         return found
 
@@ -218,7 +222,7 @@ class Accounts:
         if op in ("OneHot", "ReduceMin", "ReduceMax") or len(varying) > 1 or held & _SIGNED:
             raise _decides(node, "compares")
         names_an_expert = op == "Equal" and node in self._named and held & _EXTENT == POSITION
-        if not names_an_expert and not all(map(_is_small, thresholds)):
+        if not names_an_expert and not all(map(is_small, thresholds)):
             raise _decides(node, "compares")
 
     def _cut(self, node: ir.Node) -> int:
@@ -229,12 +233,12 @@ class Accounts:
             return _RAGGED if limits & COUNT else 0
         if limits & COUNT and not limits & (_SCALED | POSITION) and op != "Pad":  # between cumulated counts
             return _RAGGED
-        if node in self._feature_cuts and _cut_axes(node) == 1:
+        if node in self._feature_cuts and cut_axes(node) == 1:
             return 0
-        if not limits and _is_reached(node, self._largest_period, self._of(node.inputs[0]) & _EXTENT == COUNT):
+        if not limits and is_reached(node, self._largest_period, self._of(node.inputs[0]) & _EXTENT == COUNT):
             return 0
         by_sizes = op == "Slice" and limits & ~(_SCALED | _SIGNED) == SIZE
-        if by_sizes and (_only_updates_a_scatter(node.outputs[0]) or self._is_a_chunk(node)):
+        if by_sizes and (only_updates_a_scatter(node.outputs[0]) or self._is_a_chunk(node)):
             return 0
         if limits:
             raise _decides(node, "takes its bounds from")
@@ -244,7 +248,7 @@ class Accounts:
     def _is_a_chunk(self, node: ir.Node) -> bool:
         """Whether its bounds are fractions of its own axis, which is the experts' or the slots'."""
         axes = integers(optional_operand(node, 3)) or [0]
-        return all(size_along(operand(node, 0), axis) for axis in axes) and _sizes_are_fixed(node.inputs[1:3])
+        return all(size_along(operand(node, 0), axis) for axis in axes) and sizes_are_fixed(node.inputs[1:3])
 
 
 _NEEDS_A_LOOK = CUTS | GATHERS | SCATTERS | MEASURES | COMPARISONS | CASTS | {"NonZero"}
@@ -259,83 +263,3 @@ def _tests_for_zero(node: ir.Node) -> bool:
     if node.op_type in CASTS:
         return dtype_of(node.outputs[0]) == ir.DataType.BOOL
     return node.op_type in ("Greater", "Equal") and filling(node.inputs[1]) == 0
-
-
-def _extremes(value: ir.Value | None) -> Interval | None:
-    contents = constant(value)
-    if contents is not None and contents.size:
-        return float(contents.min()), float(contents.max())
-    fill = filling(value)
-    return None if fill is None else (fill, fill)
-
-
-def _is_small(value: ir.Value | None) -> bool:
-    if value is None or dtype_of(skip(_is_cast, value, [])) == ir.DataType.BOOL:
-        return True
-    low, high = _extremes(value) or bounds(value)
-    return low >= -_REACHED and high <= _REACHED
-
-
-def _is_cast(node: ir.Node) -> bool:
-    return op_of(node) in CASTS and dtype_of(node.outputs[0]) != ir.DataType.BOOL
-
-
-def _is_regular(table: ir.Value) -> bool:
-    """Whether a stored table is the same at every place, or `range(n)` with repeats, as fixed sizes fold it."""
-    contents = constant(table)
-    if contents is None:
-        return False
-    flat, places = contents.ravel(), np.arange(contents.size)
-    count = int(flat.max()) + 1
-    return count > 0 and any(np.array_equal(flat, each) for each in (places % count, places * count // flat.size))
-
-
-def _bounds_by_axis(node: ir.Node) -> list[tuple[int, int | None, int | None]]:
-    """Of a Slice: each axis that it does not take whole."""
-    starts, stops = integers(operand(node, 1)), integers(operand(node, 2))
-    axes = integers(optional_operand(node, 3)) or range(len(starts or stops or [0]))
-    found = itertools.zip_longest(axes, starts or (), stops or ())
-    return [(axis, start, stop) for axis, start, stop in found if start != 0 or stop is None or stop < TO_THE_END]
-
-
-def _cut_axes(node: ir.Node) -> int:
-    return len(_bounds_by_axis(node)) if node.op_type == "Slice" else 1
-
-
-def _is_reached(node: ir.Node, largest_index: int, of_counts: bool) -> bool:
-    """Whether the probes reach all that literal bounds can do: the axis has a fixed size, or they are small."""
-    source = operand(node, 0)
-    if node.op_type == "Pad":
-        return _is_small(node.inputs[1])
-    if node.op_type == "SplitToSequence":
-        sizes = optional_operand(node, 1)
-        return _is_small(sizes) or size_along(source, axis_of(node)) is not None
-    for axis, start, stop in _bounds_by_axis(node):
-        if size_along(source, axis) is not None:
-            continue
-        if start is None or stop is None:
-            return False
-        picks_experts = (of_counts or stop == start + 1) and 0 <= start < stop <= largest_index
-        if not picks_experts and any(_REACHED < abs(bound) < TO_THE_END for bound in (start, stop)):
-            return False
-    return True
-
-
-def _only_updates_a_scatter(value: ir.Value) -> bool:
-    """A scatter fails unless it has as many updates as indices, so cutting them drops nothing unseen."""
-    for node in readers(value):
-        is_update = node.op_type in SCATTERS and node.inputs[2] is value and value not in node.inputs[:2]
-        if not is_update and not (keeps_order(node) and _only_updates_a_scatter(node.outputs[0])):
-            return False
-    return bool(readers(value))
-
-
-def _sizes_are_fixed(values: Iterable[ir.Value | None]) -> bool:
-    """Whether each is arithmetic on literals and on the sizes of fixed axes."""
-    for value in values:
-        node = value and value.producer()
-        if not node or constant(value) is not None or fixed_sizes(value):
-            continue
-        if op_of(node) not in _ARITHMETIC | RESHAPES | CASTS or not _sizes_are_fixed(data_inputs(node)):
-            return False
-    return True

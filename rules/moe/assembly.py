@@ -10,20 +10,22 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, operand, operands
+from onnx_qmoe.rules.graph.plumbing import is_sort
 from onnx_qmoe.rules.graph.products import Product
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.moe.accounting import CHOICE, REAL, Accounts
+from onnx_qmoe.rules.moe.branches import Branch, Mixing
 from onnx_qmoe.rules.moe.combine import Combine, combine_of
 from onnx_qmoe.rules.moe.dispatch import dispatch_of
 from onnx_qmoe.rules.moe.forms import fused
 from onnx_qmoe.rules.moe.ids import slots_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
-from onnx_qmoe.rules.moe.mixing import Branch, Mixing, mixing_by_places, mixing_of
+from onnx_qmoe.rules.moe.mixing import mixing_of
 from onnx_qmoe.rules.moe.region import Input, Region, region_of
 from onnx_qmoe.rules.moe.roster import Member, Roster, check_alike, roster_of
 from onnx_qmoe.rules.moe.routers import check_router, router_nodes, with_shortcuts
 from onnx_qmoe.rules.moe.routing import Routing
-from onnx_qmoe.rules.moe.traces import listing
+from onnx_qmoe.rules.moe.traces import check_repeated_rows, listing
 
 
 def anchors_of(products: Iterable[Product]) -> list[ir.Value]:
@@ -59,8 +61,7 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
         _branch(member, index, number, combine)
         for index, (member, number) in enumerate(zip(members, roster.numbers, strict=True))
     ]
-    read = mixing_of if members[0].dispatch.places is None else mixing_by_places
-    mixing = read(branches, claim, roster.classes, x)
+    mixing = mixing_of(branches, claim, roster.classes, x)
     routing = _routing(mixing.routing, roster)
     products = {product.node: product for core in cores for product in core.products}
     last = combine.y.producer()
@@ -82,7 +83,7 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
 
 
 def _combine(members: Sequence[Member]) -> Combine:
-    core, _, claim = members[0]
+    core, dispatch, claim = members[0]
     if len(members) == 1 and core.sums_experts:
         return Combine(core.output, [], [], [bias.operand.anchor for bias in core.down.biases], [])
     for member in members:
@@ -90,7 +91,10 @@ def _combine(members: Sequence[Member]) -> Combine:
             node = member.core.down.biases[0].node
             raise Mismatch(f"{describe(node)} adds a bias that the router's weights do not reach", LEAVE_IN_FLOAT, node)
     in_slots = claim.kind == "ids" and slots_of(claim.choice) != 1
-    return combine_of([member.core.output for member in members], in_slots)
+    combine = combine_of([member.core.output for member in members], in_slots)
+    if in_slots and any(map(is_sort, dispatch.origins)) and not dispatch.selections:
+        check_repeated_rows(dispatch.nodes, combine.nodes)
+    return combine
 
 
 def _branch(member: Member, index: int, number: int | None, combine: Combine) -> Branch:

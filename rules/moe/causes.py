@@ -76,14 +76,16 @@ def _convolutions(found: Lookalike) -> Mismatch | None:
             reason = f"its experts are {size} convolutions, which mix neighbouring positions; QMoE takes one at a time"
             return Mismatch(reason, LEAVE_IN_FLOAT, node)
     for node in kernels:
-        remedy = "write them as nn.Linear on the input with its channels moved last, and export again"
+        remedy = "write them and their router as nn.Linear on the input with its channels moved last, and export again"
         return Mismatch("its experts are 1x1 convolutions, with the channels first", remedy, node)
     return None
 
 
 def _quantized_activations(found: Lookalike) -> Mismatch | None:
     for node in found.nodes:
-        if node.op_type in _QUANTIZED_ACTIVATIONS and not is_static(operand(node, 0)):
+        if node.op_type not in _QUANTIZED_ACTIVATIONS or is_static(operand(node, 0)):
+            continue
+        if node in found.weights or operand(node, 0).producer() in found.weights:
             reason = f"its experts' activations are quantized too, at {describe(node)}, and QMoE quantizes only weights"
             return Mismatch(reason, "start from the float export, or from one with only its weights quantized", node)
     return None

@@ -14,6 +14,7 @@ from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     GATHERS,
     RESHAPES,
+    attribute,
     axis_of,
     data_inputs,
     maker,
@@ -33,7 +34,7 @@ from onnx_qmoe.rules.graph.plumbing import (
     skip,
     through_no_ops,
 )
-from onnx_qmoe.rules.graph.shapes import is_last_axis, width
+from onnx_qmoe.rules.graph.shapes import dtype_of, is_last_axis, width
 
 _DEEPEST = 12
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -48,6 +49,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
+    "Div": np.divide,
+    "Mod": np.mod,
     "Min": np.minimum,
     "Max": np.maximum,
     "Where": np.where,
@@ -190,19 +193,29 @@ def _mapped_from(value: ir.Value, depth: int = _DEEPEST) -> ir.Value | None:
 
 def _mapped(value: ir.Value | None, source: ir.Value, picks: np.ndarray, depth: int) -> np.ndarray | None:
     """What the value is for each of these picks."""
-    if value is not None and source in (value, ids_behind(value)):
+    if value is None:
+        return None
+    if source in (value, ids_behind(value)):
         return picks
-    number, node = filling(value), value and value.producer()
+    number, node = filling(value), value.producer()
     if number is not None:
         return np.array(number)
-    if not node or not depth:
+    if node is None or not depth:
         return None
     inputs = [_mapped(each, source, picks, depth - 1) for each in data_inputs(node)]
-    if any(each is None for each in inputs):
+    if not inputs or any(each is None for each in inputs):
         return None
-    if op_of(node) in _ELEMENTWISE and len(inputs) == _ARITY.get(node.op_type, 2):
-        return _ELEMENTWISE[node.op_type](*inputs).astype(np.float64)
-    return inputs[0] if only_moves(node) else None
+    if only_moves(node) or op_of(node) in CASTS:
+        return _in_type_of(value, inputs[0])
+    function = _ELEMENTWISE.get(op_of(node))
+    if function is None or len(inputs) != getattr(function, "nin", 3) or attribute(node, "fmod"):
+        return None
+    with np.errstate(all="ignore"):
+        return _in_type_of(value, function(*inputs))
 
 
-_ARITY = {"Not": 1, "Where": 3}
+def _in_type_of(value: ir.Value, numbers: Any) -> np.ndarray | None:
+    dtype = dtype_of(value)
+    if dtype is None or not np.isfinite(numbers).all():
+        return None
+    return np.asarray(numbers).astype(dtype.numpy()).astype(np.float64)

@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, fixed_tensor, is_overridable, overridden
+from onnx_qmoe.rules.graph.inference import Dims
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
-from onnx_qmoe.rules.graph.nodes import MEASURES, contents_read, describe, op_of, operand
+from onnx_qmoe.rules.graph.nodes import MEASURES, contents_read, describe, op_of, operand, operands
 from onnx_qmoe.rules.graph.plumbing import INDEX_OPS
 from onnx_qmoe.rules.graph.products import Operand, Product
-from onnx_qmoe.rules.graph.shapes import Dims, dims, dtype_of
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.combine import used_elsewhere
 
@@ -115,6 +116,8 @@ def region_of(
     for node in walk.nodes:
         if node in products or not inner.keys().isdisjoint(contents_read(node)):
             inner.update(dict.fromkeys(node.outputs))
+            if node in kept:  # it would keep the float experts alive
+                raise used_elsewhere(next(value for value in operands(node) if value in inner), node)
     _check_nothing_leaks(filter(None, inner), ends[0], walk.nodes)
     outside = [*inputs, *walk.measured]
     return Region(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import axis_of, describe, op_of, operand, readers
+from onnx_qmoe.rules.graph.nodes import GATHERS, SCATTERS, attribute, axis_of, describe, op_of, operand, readers
+from onnx_qmoe.rules.graph.plumbing import through_moves
 from onnx_qmoe.rules.graph.shapes import size_along
 
 EXPORT_AGAIN = (
@@ -73,3 +75,15 @@ def frozen_choice(nodes: Iterable[ir.Node], held: int) -> Mismatch | None:
                 )
                 return Mismatch(reason, EXPORT_AGAIN, node)
     return None
+
+
+def check_repeated_rows(dispatch: Sequence[ir.Node], combine: Sequence[ir.Node]) -> None:
+    """For sorted rows, k to a token. TorchScript writes index_add as a scatter that does not add."""
+    if any(node.op_type in ("Expand", "Tile") for node in dispatch):
+        return
+    tokens = {through_moves(operand(node, 1), []) for node in dispatch if op_of(node) in GATHERS}
+    for joined, node in itertools.product((node for node in combine if node.op_type == "Concat"), combine):
+        overwrites = op_of(node) in SCATTERS and attribute(node, "reduction", "none") == "none"
+        if overwrites and len(joined.inputs) > 1 and through_moves(operand(node, 1), []) in tokens:
+            reason = f"{describe(node)} keeps only one of each token's k results, where the model meant to add them"
+            raise Mismatch(reason, "export again with torch.onnx.export(..., dynamo=True)", node)

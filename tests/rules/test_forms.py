@@ -1,12 +1,13 @@
 """Each form with other activations, routers, sizes and opsets than the real exports have."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import onnx
 import pytest
 from helpers import errors_by_token, find_nodes, inputs_for, insert_after, rewrite_exactly
-from synthetic import FORMS, GATED, PLAIN, Spec, make_model
+from synthetic import FORMS, GATED, PLAIN, Spec, Writer, make_model
 
 import onnx_qmoe
 
@@ -169,3 +170,23 @@ def test_after_onnxruntimes_optimizer(spec, level, run, out, tmp_path):
     onnxruntime.InferenceSession(make_model(spec).SerializeToString(), options, ["CPUExecutionProvider"])
     rewrite_exactly(optimized, out)
     assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, optimized))).max() < 0.04
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_weights_that_are_stored_again_for_each_slot(same, run, out):
+    class EachSlot(Writer):
+        def masked_loop(self, x):
+            op, (_, ids, weights), terms = self.op, self.route(x), []
+            for slot, e in itertools.product(range(self.spec.k), range(self.spec.experts)):
+                self.random = np.random.default_rng(e if same or e != 2 else 9 + slot)
+                own_ids, own_weights = (op("Gather", each, self.constant([slot]), axis=-1) for each in (ids, weights))
+                mask = op("Cast", op("Equal", own_ids, self.constant(e)), to=self.type)
+                terms.append(op("Mul", self.mlp(x, f"slot.{slot}.{e}"), op("Mul", mask, own_weights)))
+            return op("Sum", *terms)
+
+    model = make_model(spec := Spec(bias=True, residual=False), writer=EachSlot)
+    if same:
+        assert rewrite_exactly(model, out).layers[0].experts == spec.experts
+        assert errors_by_token(*(run(each, inputs_for(spec))["y"] for each in (out, model))).max() < 0.04
+    else:
+        assert "different branches are routed as expert 2" in onnx_qmoe.inspect(model).layers[0].reason

@@ -9,6 +9,10 @@ import onnx_qmoe
 
 REWRITTEN = [name for name, case in WILD_CASES.items() if case["expect"] == "rewrite"]
 REASONS = {
+    "baked_numpy-ts": "trace fixed how many tokens each expert gets.*Slice .* cuts the sorted rows at 0, 34",
+    "baked_unique-ts": "trace fixed which experts run",
+    "soft_moe-ts": "mixes the tokens",
+    "sort_tensor_slices-ts": "keeps only one of each token's k results",
     "conv1x1-dynamo": "1x1 convolutions",
     "conv3x3-ts": "3x3 convolutions, which mix neighbouring positions",
     "deepseekref-ts": r"trace fixed how many tokens each expert gets.*Reshape .* the shape \[64\]",

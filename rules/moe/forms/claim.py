@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     expert: int | None = None  # None: the core holds every expert, in order
     classes: int | None = None  # how many the routing has room for, where it says
     ranked: bool = False  # `expert` only orders the cores
+    places: bool = False  # `choice` is a one-hot [.., E, capacity] tensor
     soft: bool = False  # nothing shows that the weights are sparse, or even that they route
     hit_list: ir.Node | None = None  # if set, `expert` is a place in this list of the experts that got a token
     flaw: Mismatch | None = None  # for a form that is known to be broken

@@ -16,4 +16,4 @@ def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
     place = first_steps(core.output).place
     if place is None and len(core.down.products) == 1:
         place = picked_index(through_moves(core.up.products[0].data, []))
-    return Claim("one-hot-dispatch", dispatch.places, "mask", place, size_along(dispatch.places, -2))
+    return Claim("one-hot-dispatch", dispatch.places, "mask", place, size_along(dispatch.places, -2), places=True)
