@@ -16,7 +16,8 @@ MIB = 1 << 20
 IDLE_RUNTIME = 120 * MIB  # a child process
 IDLE_GPU_RUNTIME = 900 * MIB  # one that has started a GPU: this much on the host, and as much there
 _USUAL_SEGMENT = 700 * MIB  # larger ones are no faster
-_MOST_WORKERS = 3
+_WAITING_GPU_RUNTIME = 550 * MIB  # one that has loaded a segment and not yet run it
+_MOST_WORKERS = 5
 
 
 class TooLarge(RuntimeFailure):
@@ -59,5 +60,6 @@ class Room:
             raise TooLarge(f"one node needs {needed} of memory, and {size(max(0, room + self.activations))} are free")
         if provider.free_memory is None:  # loading is quick there, and running takes every core
             return 1
-        each = IDLE_GPU_RUNTIME + self.activations + heaviest
-        return int(max(1, min(_MOST_WORKERS, self.gpu // each, self.host // each)))
+        on_the_gpu = (room - heaviest) // (_WAITING_GPU_RUNTIME + heaviest)
+        on_the_host = (self.host - self.activations - heaviest / 2) // (_WAITING_GPU_RUNTIME + heaviest / 2)
+        return 1 + int(max(0, min(_MOST_WORKERS - 1, on_the_gpu, on_the_host)))

@@ -77,9 +77,9 @@ class Executor:
         self._runtimes += [Runtime() for _ in range(count - len(self._runtimes))]
         return self._runtimes[:count]
 
-    def release(self) -> None:
-        """Give back the memory of the extra processes, and of the first one's session."""
-        while len(self._runtimes) > 1:
+    def release(self, kept: int = 1) -> None:
+        """Give back the memory of the other processes, and of the first one's session."""
+        while len(self._runtimes) > kept:
             self._runtimes.pop().__exit__()
         self._runtimes[0].close()
 

@@ -40,7 +40,7 @@ from onnx_qmoe.validation.weights import HEADROOM, HEADROOM_WITH_FEEDBACK
 _STANDS_OUT = 50  # times the median layer's worst token
 _RUNNING, _SITES = "validating: running both models", "validating: kernels and weights"
 PHASES = ((_RUNNING, 0.6), (_SITES, 0.5))  # and how long each takes, beside quantizing
-_SHARE_BESIDE_KERNELS = 4  # while they run, the weights are compared in this part of the room
+_KERNEL_WORKERS = 2  # that run kernels while the weights are compared
 
 
 class Validator:
@@ -147,18 +147,17 @@ class Validator:
         nodes = {pair: pair.found for pair in matching.pairs if isinstance(pair.found, QmoeNode)}
         probes = {pair: KernelProbe.covering(found) for pair, found in nodes.items()}
         phase, results = Phase(self.progress, _SITES, len(nodes) + len(matching.pairs), "checks"), {}
-        room = self._executor.room
-        nbytes = min(room.host, room.gpu) if room.gpu and self.device.gpu is not None else room.host
+        is_roomy = len(self._executor.started) >= 2 * _KERNEL_WORKERS  # then each gets half of the room
+        self._executor.release(kept=_KERNEL_WORKERS)
         with KernelRuns(self._runs_on, lacking, self._executor, self.result) as kernels:
             runs = {pair: kernels.start(found, probes[pair]) for pair, found in nodes.items()}
             for run in runs.values():
                 run.add_done_callback(lambda _: phase.advance())
-            if len(self._executor.started) > 1:  # there is room for both at once
-                nbytes //= _SHARE_BESIDE_KERNELS
-            else:
+            if not is_roomy:
                 wait(runs.values())
                 self._executor.release()
-            with DecodingPool(self.device, nbytes, uncut_bytes(pair.found for pair in matching.pairs)) as pool:
+            least = uncut_bytes(pair.found for pair in matching.pairs)
+            with DecodingPool(self.device, self._executor.room, 0.5 if is_roomy else 1, least) as pool:
                 provider = self._runs_on[0]
                 checkers = (SiteChecker(p, probes.get(p), observed.get(p, ()), provider, pool) for p in matching.pairs)
                 for checker in _one_ahead(checkers):

@@ -372,7 +372,9 @@ def slow_model(tmp_path_factory):
 
 
 @posix_only
-@pytest.mark.parametrize(("phase", "stop"), [("quantizing", signal.SIGINT), ("validating: kernels and weights", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("phase", "stop"), [("quantizing", signal.SIGINT), ("validating: kernels and weights", signal.SIGTERM)]
+)
 def test_an_interrupt_cleans_up_and_stops_the_child(phase, stop, slow_model, out):
     import psutil
 
