@@ -28,7 +28,7 @@ def read_documents(path: Path, text_column: str | None = None, model_folder: Pat
     rendered = iter(chats.render([each for each in found if not isinstance(each, str)], model_folder))
     texts = [_tidied(each if isinstance(each, str) else next(rendered)) for each in found]
     if not any(texts):
-        raise InputError(f"{path} holds no text within its first {MOST_CHARACTERS:,} characters, which are read")
+        raise InputError(f"{path} holds no text; of a large file, only the first {MOST_CHARACTERS:,} characters count")
     return [text for text in texts if text]
 
 

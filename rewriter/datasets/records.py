@@ -28,6 +28,7 @@ FORMS = ".txt, .md, .json, .jsonl, .ndjson, .csv, .tsv or .parquet"
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
 _PARQUET_ROWS = 64  # that are decoded at a time
+_WRAPPER = re.compile(r"\s*\{[^\[]*\[")  # as in {"data": [ ...
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte order marks
 
 
@@ -101,9 +102,13 @@ def _json_values(start: _Start, path: Path) -> Iterator[Record]:
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            if start.is_cut and _runs_to_the_end(error, text):
+            if not start.is_cut or not _runs_to_the_end(error, text):
+                raise InputError(f"{path}, line {line}: this is not JSON ({first_line(error, 80)})") from None
+            wrapper = _WRAPPER.match(text)
+            if wrapper is None or position > wrapper.end() or in_array:
                 return
-            raise InputError(f"{path}, line {line}: this is not JSON ({first_line(error, 80)})") from None
+            in_array, position = True, wrapper.end()
+            continue
         yield Record(f"{path}, line {line}", value)
     if in_array and not start.is_cut:
         raise InputError(f"{path} ends before its JSON array does; it may have been cut short")
@@ -138,7 +143,7 @@ def _table_rows(start: _Start, path: Path, known_columns: Collection[str]) -> li
             counts = f"{len(row)} cells under a header of {len(header)}"
             raise InputError(f"{path}, line {line}: there are {counts}; put quotes around text that has '{delimiter}'")
         if row != header:
-            records.append(Record(f"{path}, line {line}", dict(zip(header, row, strict=False))))
+            records.append(Record(f"{path}, line {line}", dict(itertools.zip_longest(header, row[: len(header)]))))
     return records
 
 

@@ -119,11 +119,12 @@ def test_an_ambiguous_column_must_be_named(tmp_path):
         read_documents(tmp_path / "a.csv", "content")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt.gz"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "wrapped.json", "a.csv", "a.txt.gz"])
 def test_only_the_start_of_a_huge_file_is_read(name, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "MOST_CHARACTERS", 1000)
     rows = ROWS * 2000
-    text = {"a.jsonl": lines(rows).decode(), "a.csv": table(rows)}.get(name, json.dumps(rows, indent=1))
+    forms = {"a.jsonl": lines(rows).decode(), "a.csv": table(rows), "wrapped.json": json.dumps({"data": rows})}
+    text = forms.get(name, json.dumps(rows, indent=1))
     content = text.encode() + b"\xff\xff"  # reading that far would fail
     found = read(tmp_path, name, gzip.compress(content) if name.endswith(".gz") else content)
     assert 200 < sum(map(len, found)) <= 1000 and (name == "a.txt.gz" or set(found) == set(TEXTS))
