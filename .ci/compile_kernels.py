@@ -7,7 +7,7 @@ import ctypes
 import sys
 from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, Variant, text_of
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, Variant, text_of
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
 
 VARIANTS = [
@@ -22,6 +22,8 @@ VARIANTS = [
     Variant(Scheme(grid="nvfp4", block=16), FLOAT16, transposed=False),
     Variant(Scheme(grid="fp8", bits=8, block=128), FLOAT32, transposed=False),
     Variant(Scheme(grid="fp8", bits=8, block=None, search=False), FLOAT16, transposed=True),
+    FeedbackVariant(Scheme(zero_points=True)),
+    FeedbackVariant(Scheme(grid="nvfp4", block=16)),
 ]
 
 

@@ -42,7 +42,7 @@ from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.session import Session
+from onnx_qmoe.runtime.models import open_model
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
 from onnx_qmoe.targets import HOST
 
@@ -170,9 +170,11 @@ class Runner:
         decode_to_float_moe(model := load(path).model)
         adapt(model, provider := HOST.providers[0])
         with tempfile.TemporaryDirectory() as scratch, Command("validate", path, None, None) as command:
-            session = Session(command.runtime, model, provider, {}, Path(scratch))
+            open_model(command.runtime, model, provider, Path(scratch))
             for row in self.ids:
-                yield log_softmax(session.run(self.maker.make(row[None]), ["logits"])["logits"][0].astype(np.float32))
+                yield log_softmax(
+                    command.runtime.run(self.maker.make(row[None]), wanted=["logits"])["logits"][0].astype(np.float32)
+                )
 
     def tokens_a_second(self, path: Path) -> float:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

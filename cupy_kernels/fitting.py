@@ -1,64 +1,107 @@
-"""Tries several roundings of some matrices, and keeps for each the one that does best on held-out tokens."""
+"""Rounds matrices with their inputs in mind, and keeps plain search for those where that loses on held-out tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels import feedback
-from onnx_qmoe.cupy_kernels.feedback import Grid, Rounded
-from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme
+from onnx_qmoe.cupy_kernels.cpu.integer import block_sums
+from onnx_qmoe.cupy_kernels.feedback import Feedback, factorize, round_with_feedback
+from onnx_qmoe.cupy_kernels.grids import Rounded, fit_grid, round_to_nearest, to_host
+from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
 
-# The share of the Hessian's diagonal that is added again. Held-out tokens choose for each matrix: an
-# expert that serves a few near-identical tokens wants the least, one that saw few tokens the most.
-SHRINKAGES = (0.01, 0.3, 1.5)
+F = np.float32
+# An attention sink's token has millions of times the energy of others, and would have its expert fitted to it alone.
+_LOUDEST_TOKEN = 300  # times the energy that nine in ten stay below
+_SHRINKAGE = 0.5  # of a typical input's energy, with as many tokens as inputs; it falls with the root of their number
+_LEAST_DAMPING = 1e-3  # of each input's own energy, which keeps a Hessian positive definite in float32
+_JUDGED_ROWS = 128  # a sample of at least so many decides for its matrix
 _MOST_DRIFT = 2.0  # times plain search's weight error; beyond that a matrix is fitted to its data alone
-_DAMPING = 1e-3  # of the median input's energy
+
+
+class Statistics(NamedTuple):
+    """What is known of the inputs of some matrices. Every row of a matrix shares it."""
+
+    importance: Array  # [B, K]
+    feedback: Feedback | None
+    judges: Sequence[Array]  # for each matrix, the weighted [T, K] inputs that were held out
 
 
 class Fitted(NamedTuple):
-    packed: Packed
-    decoded: Array  # [K, N]
-    beats_plain_search: bool
+    rounded: Rounded
+    decoded: Array  # [B, K, N]
+    beats_plain_search: np.ndarray  # [B]
 
 
-def best_rounding(
-    weights: Array,
-    scheme: Scheme,
-    hessians: Array,
-    judges: Sequence[int],
-    loss: Callable[[int, Array], Array],
-    with_feedback: bool,
-) -> list[Fitted]:
-    """For [B, K, N] NumPy or CuPy weights. `loss` judges a member's decoded weights on its number of `judges`."""
-    count = len(weights)
-    diagonal = np.arange(hessians.shape[1], like=weights)
-    hessians = np.nan_to_num(hessians, posinf=0, neginf=0)
+def weighted(inputs: Array, weights: Array) -> Array:
+    """The [T, K] inputs times their [T] weights, with the loudest turned down."""
+    if not len(inputs):
+        return inputs
+    energy = block_sums(inputs.T, inputs.T, None) * np.square(weights)
+    ceiling = np.sort(energy)[len(energy) * 9 // 10] * F(_LOUDEST_TOKEN)
+    is_loud = (energy > ceiling) & (ceiling > 0)
+    return inputs * np.where(is_loud, weights * np.sqrt(ceiling / energy), weights)[:, None]
+
+
+def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], with_feedback: bool) -> Statistics:
+    """Overwrites the [B, K, K] second moments, which were taken over that many `tokens` each.
+
+    Correlations seen in few tokens are mostly noise, so the diagonal is raised. It goes by a typical input, since
+    the mean belongs to a few massive ones.
+    """
+    columns = hessians.shape[1]
+    diagonal = np.arange(columns, like=hessians)
     energy = hessians[:, diagonal, diagonal]
-    typical = np.sort(energy, axis=1)[:, len(diagonal) * 3 // 4, None]
-    hessians[:, diagonal, diagonal] = energy = (
-        energy + _DAMPING * typical + 1e-8 * energy.max(axis=1, keepdims=True) + 1e-30
-    )
-    grid = feedback.fit_grid(weights, scheme, energy / energy.max(axis=1, keepdims=True))
-    plain = feedback.round_to_nearest(weights, feedback.fit_grid(weights, scheme), scheme)
+    largest = energy.max(axis=1)
+    is_usable = np.isfinite(largest) & (largest > 1e-30)
+    for member in np.flatnonzero(~to_host(is_usable)).tolist():
+        hessians[member], energy[member], largest[member] = 0, 1, 1
+    shrinkage = np.asarray(_SHRINKAGE * np.sqrt(columns / np.maximum(tokens, 1)), F, like=hessians)
+    floor = shrinkage * np.sort(energy, axis=1)[:, columns * 5 // 8] + largest * F(1e-8)
+    hessians[:, diagonal, diagonal] = importance = energy * F(1 + _LEAST_DAMPING) + floor[:, None]
+    feedback = None
     if with_feedback:
-        tiled = [np.concatenate([array] * len(SHRINKAGES)) for array in (weights, hessians, *grid)]
-        shrinkage = np.asarray(SHRINKAGES, np.float32, like=weights).repeat(count)
-        tried = feedback.round_with_feedback(tiled[0], tiled[1], shrinkage, Grid(*tiled[2:]), scheme)
+        feedback = factorize(hessians)
+        importance = feedback.costs
+    return Statistics(importance / importance.max(axis=1, keepdims=True), feedback, judges)
+
+
+def plain_rounding(weights: Array, scheme: Scheme) -> Fitted:
+    """What the encoders give."""
+    rounded = round_to_nearest(weights, fit_grid(weights, scheme), scheme)
+    return Fitted(rounded, rounded.weights(), np.zeros(len(weights), bool))
+
+
+def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics) -> Fitted:
+    """For [B, K, N] NumPy or CuPy weights."""
+    grid = fit_grid(weights, scheme, statistics.importance)
+    if statistics.feedback is None:
+        rounded = round_to_nearest(weights, grid, scheme)
     else:
-        tried = feedback.round_to_nearest(weights, grid, scheme)
-    results = []
-    for member in range(count):
-        options: list[Rounded] = [plain.member(member), *map(tried.member, range(member, len(tried.steps), count))]
-        decoded = [option.weights()[0] for option in options]
-        drifts = [np.square(each - weights[member]).sum() for each in decoded]
-        losses, drifts = feedback.to_host(
-            np.stack([np.stack([loss(member, each) for each in decoded]), np.stack(drifts)])
-        )
-        losses = np.where(np.isfinite(losses) & (drifts <= _MOST_DRIFT**2 * drifts[0]), losses, np.inf)
-        losses[0] *= 1 - max(judges[member], 1) ** -0.5  # the fewer the tokens, the clearer a win must be
-        best = int(np.argmin(np.nan_to_num(losses, posinf=np.inf)))
-        results.append(Fitted(options[best].packed(scheme), decoded[best], best > 0))
-    return results
+        rounded = round_with_feedback(weights, statistics.feedback, grid, scheme)
+    decoded = rounded.weights()
+    wins = _beats_plain_search(decoded, weights, scheme, statistics.judges)
+    if not wins.all():
+        losers = np.asarray(np.flatnonzero(~wins), like=weights)
+        plain = plain_rounding(weights[losers], scheme)
+        decoded[losers], rounded.steps[losers] = plain.decoded, plain.rounded.steps
+        for array, plain_array in zip(grid, plain.rounded.grid, strict=True):
+            if array is not None:
+                array[losers] = plain_array
+    return Fitted(rounded, decoded, wins)
+
+
+def _beats_plain_search(decoded: Array, weights: Array, scheme: Scheme, judges: Sequence[Array]) -> np.ndarray:
+    step = max(1, weights.shape[2] // _JUDGED_ROWS - 1) | 1  # odd, since gate and up rows alternate
+    sample = weights[:, :, ::step].copy()
+    changes, plain_changes = decoded[:, :, ::step] - sample, plain_rounding(sample, scheme).decoded - sample
+    sums = []
+    for member, inputs in enumerate(judges):
+        losses = inputs @ changes[member], inputs @ plain_changes[member]
+        sizes = decoded[member] - weights[member], weights[member], plain_changes[member], sample[member]
+        sums += [array.ravel() @ array.ravel() for array in (*losses, *sizes)]
+    loss, plain_loss, drift, size, plain_drift, sample_size = to_host(np.stack(sums)).reshape(len(judges), -1).T
+    margin = 1 - np.maximum([len(inputs) for inputs in judges], 1) ** -0.5  # few tokens need a clear win
+    return (loss < plain_loss * margin) & (drift / size <= _MOST_DRIFT**2 * plain_drift / sample_size)

@@ -21,15 +21,18 @@ def _sm80_axes(bits: int, columns: int) -> tuple[int, ...]:
     return (-1, 4, columns // 64, 2, 4, 4, 2) if bits == 4 else (-1, 2, columns // 64, 4, 2, 4, 2)
 
 
-def pack_bits(codes: np.ndarray, bits: int) -> np.ndarray:
+def pack_bits(codes: Array, bits: int) -> Array:
     """Join the codes of the last axis into bytes, low bits first, with zeros to fill the last byte."""
     if bits == 8:
         return codes
-    if bits == 4 and codes.shape[-1] % 2 == 0:
-        pairs = np.ascontiguousarray(codes).view("<u2")
+    *leading, count = codes.shape
+    if bits == 4 and count % 2 == 0:
+        pairs = codes.ravel().view(np.uint16).reshape(*leading, count // 2)
         return (pairs | pairs >> 4).astype(np.uint8)
-    planes = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
-    return np.packbits(planes.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
+    eights = np.zeros((*leading, -(-count // 8), 8), np.uint8, like=codes)
+    eights.reshape(*leading, -1)[..., :count] = codes
+    words: Array = sum(eights[..., place, None].astype(np.uint32) << (bits * place) for place in range(8))
+    return words.view(np.uint8)[..., :bits].reshape(*leading, -1)[..., : -(-count * bits // 8)].copy()
 
 
 def unpack_bits(data: np.ndarray, bits: int, count: int) -> np.ndarray:
@@ -42,7 +45,7 @@ def unpack_bits(data: np.ndarray, bits: int, count: int) -> np.ndarray:
     return np.packbits(planes.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
 
 
-def pack(codes: np.ndarray, scheme: Scheme) -> np.ndarray:
+def pack(codes: Array, scheme: Scheme) -> Array:
     """[..., N, K] unsigned codes as the scheme's bytes."""
     if scheme.layout == "n-packed":
         codes = codes.swapaxes(-1, -2)

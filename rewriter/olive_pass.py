@@ -29,7 +29,7 @@ logger = logging.getLogger("olive.onnx_qmoe")  # under Olive's own, so that its 
 
 _TARGETS = {key: each.name for each in reversed(PROVIDERS.values()) for key in (each.runtime_name, each.accelerator)}
 _NAMES = [name for name in OPTIONS if name != "force"]  # Olive owns the output's place
-_PATHS = ("calibration", "inputs", "report")
+_PATHS = ("calibration", "checkpoint", "inputs", "report")
 
 
 class OnnxQMoERewrite(Pass):  # type: ignore[misc]

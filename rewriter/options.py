@@ -56,6 +56,10 @@ class Options(TypedDict, total=False):
         str | None,
         Option("The column or key that holds the text, where there are several.", metavar="NAME", scope="run"),
     ]
+    checkpoint: Annotated[
+        PathLike | None,
+        Option("Keep calibration's work here, so that a stopped run continues.", metavar="DIR", scope="run"),
+    ]
     max_size: Annotated[
         int | str | None,
         Option("The largest output, such as 12GB; calibration mixes formats to fit.", metavar="SIZE", scope="run"),

@@ -7,14 +7,15 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
 
-from onnx_qmoe.calibration.calibrator import Calibrated, calibrate
+from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
+from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.files.claims import Destination
 from onnx_qmoe.files.folders import SideFiles, Source
 from onnx_qmoe.files.load import Loaded, load
 from onnx_qmoe.files.metadata import record
 from onnx_qmoe.files.staging import require_room
-from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.ops.splice import Splice, sharing_weights
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.limits import shard_note
 from onnx_qmoe.planning.memory import Memory, Needs
@@ -29,6 +30,8 @@ from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
+_CALIBRATION_WORK = 40  # times that of writing its codes
+
 
 @dataclasses.dataclass
 class Pipeline:
@@ -37,6 +40,7 @@ class Pipeline:
     device: Future[Device]
     side_files: SideFiles = dataclasses.field(init=False)
     memory: Memory = dataclasses.field(init=False)
+    calibration: Calibration = dataclasses.field(init=False)
 
     def run(self, source: Source, destination: Destination) -> None:
         command, report = self.command, self.command.report
@@ -51,9 +55,11 @@ class Pipeline:
         )
         graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
         command.check(destination, [*graphs, *side_files.places(destination.path)])
+        self.calibration = Calibration(self.settings, chosen, self.device.result(), command.runtime)
         self._share_memory(chosen, models)
-        with command.publishing(destination) as stage:
-            require_room(stage.scratch, side_files.nbytes + sum(plan.output_bytes() for plan in chosen))
+        checkpoint = self.calibration.checkpointed([source.folder, destination.path], command.progress)
+        with checkpoint, command.publishing(destination) as stage:
+            require_room(stage.scratch, side_files.nbytes + sum(map(self._disk_bytes, chosen)))
             try:
                 for plan, part in chosen.items():
                     part.output = str(source.place(plan.loaded, destination.path))
@@ -62,6 +68,11 @@ class Pipeline:
                 sum_up(report, side_files.nbytes)
             side_files.copy_to(stage.result)
             report.notes += side_files.notes + source.provider_warnings(report.options["target"])
+
+    def _disk_bytes(self, plan: Plan) -> int:
+        """Calibration's codes wait beside the output, unless a checkpoint has them."""
+        keeps_codes = self.settings.calibration is not None and self.settings.checkpoint is None
+        return plan.output_bytes() + keeps_codes * sum(group[0].nbytes for group in sharing_weights(plan.replacements))
 
     def _samples(self, plan: Plan) -> Samples:
         return Samples(plan.loaded, plan.survey, given_feeds(self.settings.inputs, plan.loaded))
@@ -72,6 +83,9 @@ class Pipeline:
         needs = [Needs(uncut_bytes(plan.replacements)) for plan in plans]
         for plan in plans:
             phases = [("quantizing", 1), *(PHASES if self.settings.validate else ())]
+            if self.settings.calibration is not None:
+                phases.insert(0, (PHASE, _CALIBRATION_WORK))
+            needs += self.calibration.needs(plan)
             self.command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
             if self.settings.validate and self.memory.limit is not None:
                 providers, _ = usable_providers(self.command.runtime, plan.settings.target.providers)
@@ -93,7 +107,7 @@ class Pipeline:
         device = dataclasses.replace(self.device.result(), room=self.memory.room().host)
         device.describe_in(report)
 
-        calibrated = calibrate(plan, device, runtime, scratch, progress)
+        calibrated = self.calibration.run(plan, self.memory, scratch, progress)
         plan.describe_in(report)
         calibrated.describe_in(report)
 

@@ -64,7 +64,7 @@ def _quantize_rows(matrix: np.ndarray, scheme: Scheme, out: dict[str, np.ndarray
     block = scheme.block or columns
     codes = np.empty(matrix.shape, np.uint8)
     if scheme.grid != "int":
-        out["global_scales"][...] = minifloat.global_scale(matrix, scheme)
+        out["global_scales"][...] = minifloat.global_scales(matrix[None], scheme)[0]
     step = max(1, CACHED_WEIGHTS // columns)
     for first in range(0, len(matrix), step):
         rows = slice(first, first + step)

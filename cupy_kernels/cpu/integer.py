@@ -1,4 +1,4 @@
-"""integer.cu in NumPy. Blocks are columns here, so that every reduction adds whole rows.
+"""integer.cu in NumPy. Blocks run down the columns of [..., block, count], so that every reduction adds whole rows.
 
 Calibration runs the same functions on CuPy arrays.
 """
@@ -27,12 +27,20 @@ def to_steps(blocks: Array, ratio: Array, zero: Array, scheme: Scheme, out: Arra
     """Each weight as a whole number of steps from the zero point."""
     steps = np.multiply(blocks, ratio, out=out)
     np.rint(steps, out=steps)
-    return np.clip(steps, -zero, F(scheme.top_code) - zero, out=steps)
+    return steps.clip(-zero, F(scheme.top_code) - zero, out=steps)
 
 
-def _dots(left: Array, right: Array, importance: Array) -> Array:
-    weighted = left if importance is None else left * importance
-    return np.einsum("ij,ij->j", weighted, right) if isinstance(left, np.ndarray) else (weighted * right).sum(axis=0)
+def block_sums(left: Array, right: Array, importance: Array) -> Array:
+    """Of the products within each block. `importance` is [..., 1, block], or None."""
+    if importance is not None:
+        return (importance @ (left * right))[..., 0, :]
+    if isinstance(left, np.ndarray):
+        return np.einsum("...ij,...ij->...j", left, right)
+    return (left * right).sum(axis=-2)
+
+
+def _over_block(values: Array) -> Array:
+    return values[..., None, :] if values.ndim else values
 
 
 def choose_scales(
@@ -43,7 +51,7 @@ def choose_scales(
     The search minimises the squared error, weighted by `importance` if that is given. A least-squares scale
     shrinks every block by its squared error, which adds up over a model's layers; `unshrunk` undoes that.
     """
-    low, high = np.minimum(blocks.min(axis=0), F(0)), np.maximum(blocks.max(axis=0), F(0))
+    low, high = np.minimum(blocks.min(axis=-2), F(0)), np.maximum(blocks.max(axis=-2), F(0))
     if scheme.zero_points:
         extent = high - low
     elif scheme.signed_scales:
@@ -61,24 +69,24 @@ def choose_scales(
         for reach in scheme.candidates:
             ratio = per_extent * F(reach)
             candidate_zero = _zero_point(low, ratio, reach, scheme)
-            to_steps(blocks, ratio, candidate_zero, scheme, steps)
+            to_steps(blocks, _over_block(ratio), _over_block(candidate_zero), scheme, steps)
             if scheme.bits == 8:  # the candidates differ by less than float32 resolves, so sum what is left instead
-                residual = blocks * ratio - steps
-                overlap = _dots(steps, residual, importance)
-                correction = overlap / _dots(steps, steps, importance)
-                merit = (overlap * correction - _dots(residual, residual, importance)) / F(reach**2)
+                residual = blocks * _over_block(ratio) - steps
+                overlap = block_sums(steps, residual, importance)
+                correction = overlap / block_sums(steps, steps, importance)
+                merit = (overlap * correction - block_sums(residual, residual, importance)) / F(reach**2)
                 refit = (1 + correction) / ratio
             else:
-                overlap = _dots(steps, blocks, importance)
-                refit = overlap / _dots(steps, steps, importance)
+                overlap = block_sums(steps, blocks, importance)
+                refit = overlap / block_sums(steps, steps, importance)
                 merit = (overlap * per_extent) * (refit * per_extent)
             better = merit > best
             best, scale = np.where(better, merit, best), np.where(better, refit, scale)
             if scheme.zero_points:
                 zero = np.where(better, candidate_zero, zero)
         if unshrunk and scheme.bits < 8:
-            np.multiply(blocks, per_extent, out=steps)
-            scale = np.where(best > 0, scale * (_dots(steps, steps, importance) / best), scale)
+            np.multiply(blocks, _over_block(per_extent), out=steps)
+            scale = np.where(best > 0, scale * (block_sums(steps, steps, importance) / best), scale)
     return store_scales(np.where(spoilt, F("nan"), scale), empty, scheme), zero
 
 

@@ -1,4 +1,4 @@
-"""minifloat.cu in NumPy: MXFP4, NVFP4 and FP8."""
+"""minifloat.cu in NumPy: MXFP4, NVFP4 and FP8. Calibration runs the 4-bit search on CuPy arrays too."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import E4M3_VALUES
-from onnx_qmoe.cupy_kernels.scheme import E4M3, E8M0, SMALLEST_SCALE, Scheme
+from onnx_qmoe.cupy_kernels.scheme import E4M3, E8M0, SMALLEST_SCALE, Array, Scheme
 
 F = np.float32
 
@@ -23,15 +23,18 @@ class Minifloat(NamedTuple):
         exponent = np.maximum(magnitude, F(self.smallest_normal)).view(np.int32) & 0x7F800000
         return (exponent + ((23 - self.mantissa_bits) << 23)).view(F)
 
-    def squared_error(self, magnitude: np.ndarray) -> np.ndarray:
+    def nearest(self, magnitude: np.ndarray) -> np.ndarray:
         clipped = np.minimum(magnitude, F(self.largest))
         shifter = self._shifter(clipped)
-        return np.square(magnitude - ((clipped + shifter) - shifter))
+        return (clipped + shifter) - shifter
+
+    def squared_error(self, magnitude: np.ndarray) -> np.ndarray:
+        return np.square(magnitude - self.nearest(magnitude))
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         clipped = np.fmin(np.abs(values), F(self.largest))
         shifter = self._shifter(clipped)
-        first = self._shifter(np.zeros(1, F)).view(np.int32)
+        first = self._shifter(np.zeros(1, F)).view(np.int32)[0]
         steps = (clipped + shifter).view(np.int32) - shifter.view(np.int32)
         codes = steps + ((shifter.view(np.int32) - first) >> (23 - self.mantissa_bits))
         return codes.astype(np.uint8) | (((values < 0) & (codes != 0)).view(np.uint8) << (self.bits - 1))
@@ -45,17 +48,18 @@ def scale_for_peak(peak: np.ndarray, largest: float) -> np.ndarray:
     return np.where(np.isfinite(peak), np.maximum(peak * F(1 / largest), F(SMALLEST_SCALE)), F("nan"))
 
 
-def global_scale(matrix: np.ndarray, scheme: Scheme) -> np.ndarray:
-    """NVFP4's factor that brings every block's scale into the range of e4m3."""
+def global_scales(matrices: Array, scheme: Scheme) -> Array:
+    """For each matrix, NVFP4's factor that brings every block's scale into the range of e4m3."""
     if scheme.grid == "mxfp4":
-        return np.array(1, F)
-    return scale_for_peak(np.abs(matrix).max(), FP4.largest * FP8.largest)
+        return np.ones_like(matrices[:, 0, 0])
+    return scale_for_peak(np.abs(matrices).max(axis=(1, 2)), FP4.largest * FP8.largest)
 
 
-def quantize_fp4_blocks(blocks: np.ndarray, factor: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
-    """Codes in the shape of `blocks`, and each column's scale."""
+def choose_fp4_scales(blocks: Array, factor: Array, scheme: Scheme, importance: Array = None) -> tuple[Array, Array]:
+    """The code and the value of each column's scale. `importance`, [..., 1, block], weighs the squared errors."""
     magnitude = np.abs(blocks)
-    peak = magnitude.max(axis=0)
+    peak = magnitude.max(axis=-2)
+    e4m3_values = np.asarray(E4M3_VALUES, like=blocks)
     if scheme.grid == "mxfp4":
         # The smallest power of two that does not clip: 6 is 1.5 * 2^2.
         first = ((peak.view(np.int32) + 0x3FFFFF) >> 23) - 2
@@ -65,7 +69,7 @@ def quantize_fp4_blocks(blocks: np.ndarray, factor: np.ndarray, scheme: Scheme) 
         lowest, highest = 1, 126
 
     def value_of(code: np.ndarray) -> np.ndarray:
-        return (code << 23).view(F) if scheme.grid == "mxfp4" else E4M3_VALUES[code] * factor
+        return (code << 23).view(F) if scheme.grid == "mxfp4" else e4m3_values[code] * factor
 
     chosen = np.clip(first, lowest, highest)
     if scheme.search:
@@ -74,12 +78,17 @@ def quantize_fp4_blocks(blocks: np.ndarray, factor: np.ndarray, scheme: Scheme) 
         for offset in scheme.candidates:
             code = np.clip(first + int(offset), lowest, highest)
             scale = value_of(code)
-            error = FP4.squared_error(magnitude * (F(1) / scale)).sum(axis=0) * np.square(scale * per_unit)
+            errors = FP4.squared_error(magnitude * (F(1) / scale)[..., None, :])
+            total = errors.sum(axis=-2) if importance is None else (importance @ errors)[..., 0, :]
+            error = total * np.square(scale * per_unit)
             chosen, least = np.where(error < least, code, chosen), np.fmin(error, least)
-    codes = FP4.encode(blocks * (F(1) / value_of(chosen)))
-    return codes, np.where(np.isfinite(peak), chosen, 255).astype(np.uint8).view(
-        E8M0 if scheme.grid == "mxfp4" else E4M3
-    )
+    return np.where(np.isfinite(peak), chosen, 255).astype(np.uint8), value_of(chosen)
+
+
+def quantize_fp4_blocks(blocks: np.ndarray, factor: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in the shape of `blocks`, and each column's scale."""
+    stored, scales = choose_fp4_scales(blocks, factor, scheme)
+    return FP4.encode(blocks * (F(1) / scales)), stored.view(E8M0 if scheme.grid == "mxfp4" else E4M3)
 
 
 def quantize_fp8_tile(tile: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:

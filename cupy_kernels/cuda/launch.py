@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, THREADS, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, PANEL, THREADS, FeedbackVariant, Variant
 from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
@@ -19,12 +19,12 @@ MOST_PIECES = 65535  # the grid's second dimension
 
 
 @functools.cache
-def _module(variant: Variant) -> Any:
+def _module(variant: Variant | FeedbackVariant) -> Any:
     return cupy.RawModule(code=variant.source(), options=OPTIONS)
 
 
 @functools.cache
-def _kernel(variant: Variant, name: str, device: int) -> Any:
+def _kernel(variant: Variant | FeedbackVariant, name: str, device: int) -> Any:
     with compiling, cupy.cuda.Device(device):
         return _module(variant).get_function(name)
 
@@ -106,6 +106,17 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
                 return None
             arrays[name] = bits.view(dtype) if dtype.type in (np.float16, np.float32) else bits
         return Packed(**arrays)
+
+
+def round_panel(sweep: Any, first: int, stop: int) -> None:
+    """Runs feedback.cu on `PANEL` columns of a `Sweep` of contiguous arrays."""
+    grid, (count, columns, rows) = sweep.grid, sweep.targets.shape
+    zeros = grid.scales if grid.zeros is None else grid.zeros
+    arrays = (sweep.targets, sweep.errors, sweep.shares, sweep.blocks, grid.scales, zeros)
+    assert stop - first == PANEL and all(array.flags.c_contiguous for array in arrays)
+    kernel = _kernel(FeedbackVariant(sweep.scheme), "round_panel", sweep.targets.device.id)
+    sizes = map(np.int32, (columns, rows, grid.scales.shape[1], first))
+    kernel((-(-rows // THREADS), count), (THREADS,), (*arrays, *sizes))
 
 
 class CudaEncoder(Workspace):

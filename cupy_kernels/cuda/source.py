@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from importlib import resources
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx_qmoe.cupy_kernels.scheme import GROUP, SOURCE_TYPES, Scheme
 
 OPTIONS = ("--std=c++17",)
 THREADS = 256
+PANEL = GROUP  # columns that one launch of the feedback kernel rounds
 _LONGEST_SHORT_ROW = 1024
 
 
@@ -68,9 +70,27 @@ class Variant:
             constants["SIGNED_SCALES"] = scheme.signed_scales
         else:
             constants["GRID"] = ("mxfp4", "nvfp4", "fp8").index(scheme.grid)
-        lines = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
+        lines = _declarations(constants)
         candidates = ", ".join(f"{float(np.float32(value)).hex()}f" for value in scheme.candidates)
         lines.append(f"#define CANDIDATES {{{candidates}}}")
-        for name in ("tile.cu", "integer.cu" if scheme.grid == "int" else "minifloat.cu"):
-            lines += [f'#line 1 "{name}"', text_of(name)]
+        lines += map(_file, ("tile.cu", "integer.cu" if scheme.grid == "int" else "minifloat.cu"))
         return "\n".join(lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeedbackVariant:
+    scheme: Scheme
+
+    def source(self) -> str:
+        scheme = self.scheme
+        constants = {"THREADS": THREADS, "PANEL": PANEL, "BITS": scheme.bits}
+        constants |= {"FP4": scheme.grid != "int", "ZERO_POINTS": scheme.zero_points}
+        return "\n".join([*_declarations(constants), _file("feedback.cu")])
+
+
+def _declarations(constants: Mapping[str, int]) -> list[str]:
+    return [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
+
+
+def _file(name: str) -> str:
+    return f'#line 1 "{name}"\n{text_of(name)}'

@@ -19,6 +19,8 @@ from onnx_qmoe.report.records import Report
 
 logger = logging.getLogger(__name__)
 
+_NEED_A_RUN = ("calibration", "text_column", "checkpoint", "max_size", "inputs")
+
 
 class QMoEPass(ir.passes.InPlacePass):
     """Replaces a model's MoE layers with QMoE nodes whose weights are quantized when they are first read.
@@ -30,7 +32,7 @@ class QMoEPass(ir.passes.InPlacePass):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
-        if running := [name for name in ("calibration", "max_size", "inputs") if options.get(name) is not None]:
+        if running := [name for name in _NEED_A_RUN if options.get(name) is not None]:
             raise UsageError(f"QMoEPass does not run the model, so it has no '{running[0]}'; use onnx_qmoe.rewrite")
         if options.get("max_memory") is not None:
             raise UsageError("QMoEPass leaves saving to its caller, so it has no 'max_memory'; use onnx_qmoe.rewrite")

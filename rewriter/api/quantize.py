@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.feedback import to_host
+from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Scheme, Shape
 from onnx_qmoe.errors import InputError, UsageError

@@ -1,61 +1,91 @@
-"""The user's calibration data, as batches of feeds."""
+"""The calibration set: the user's text or feeds, or our own text, as batches of feeds."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx_qmoe.datasets.documents import read_documents
 from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.planning.settings import Settings
+from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.runtime.client import Feeds
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker, read_npz
 
 MOST_TOKENS = 1 << 14
-SEQUENCE_LENGTHS = (512, 128, 32)
-HELD_OUT_EVERY = 6  # sequences
+_USUAL_LEAST_TOKENS = 1 << 13
+_TOKENS_A_COLUMN = 3  # for the average expert; twice as many lower its error by a twentieth
+HELD_OUT_EVERY = 12  # batches
+PROBE_TOKENS = 8192  # over all measured sites, unless that leaves each too few
+_SEQUENCE_LENGTHS = (256, 128, 32)  # the shorter ones are for a model that fails on the longer
 _FEWEST_TOKENS = 16
+_PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
 
 
-def _from_text(text: TokenizedText, maker: FeedMaker, longest: int) -> list[Feeds]:
-    length = min(longest, max(_FEWEST_TOKENS, len(text) // HELD_OUT_EVERY))
+class Batches(NamedTuple):
+    feeds: Sequence[Feeds]
+    origin: str
+    probe: Feeds  # held-out tokens, on which each site's damage is measured
+
+
+def is_held_out(batch: int, batches: int) -> bool:
+    """Whole batches are held out, since neighbouring tokens are alike."""
+    return batches > 1 and batch % HELD_OUT_EVERY == min(HELD_OUT_EVERY, batches) // 2
+
+
+def of_feeds(feeds: Sequence[Feeds], origin: str) -> Batches:
+    return Batches(feeds, origin, feeds[min(HELD_OUT_EVERY, len(feeds)) // 2])
+
+
+def _enough_tokens(plan: Plan) -> int:
+    layers = [each.site.match for each in plan.layers]
+    wanted = max(max(each.hidden, each.intermediate) * len(each.experts) // each.routing.k for each in layers)
+    return min(MOST_TOKENS, max(_USUAL_LEAST_TOKENS, _TOKENS_A_COLUMN * wanted))
+
+
+def load_batches(plan: Plan, maker: FeedMaker) -> list[Batches]:
+    """Each asks less of the model than the one before. There are none for `auto`, if the model cannot read our text."""
+    settings, folder = plan.settings, plan.loaded.folder
+    source = settings.calibration
+    if not isinstance(source, str):
+        return [_given(source, "calibration", maker)]
+    if source == "auto":
+        with contextlib.suppress(InputError):
+            own = resources.files(__package__).joinpath("builtin.txt").read_text(encoding="utf-8")
+            return _of_text(TokenizedText([own], source, maker, folder), "the built-in text", maker, plan)
+        return []
+    if Path(source).suffix.lower() == ".npz":
+        return [_given([read_npz(source)], source, maker)]
+    documents = read_documents(Path(source), settings.text_column, folder)
+    return _of_text(TokenizedText(documents, source, maker, folder), "the given data", maker, plan)
+
+
+def _of_text(text: TokenizedText, origin: str, maker: FeedMaker, plan: Plan) -> list[Batches]:
+    longest = max(_FEWEST_TOKENS, len(text) // HELD_OUT_EVERY)
     try:
-        return [maker.make(ids) for ids in text.batches(length, MOST_TOKENS)]
+        cuts = [text.batches(min(length, longest), _enough_tokens(plan)) for length in _SEQUENCE_LENGTHS]
+        attempts = [of_feeds([maker.make(ids) for ids in batches], origin) for batches in cuts]
+        attempts[0] = attempts[0]._replace(probe=maker.make(_probe_ids(cuts[0], maker, len(plan.layers))))
     except CannotMakeInput as error:
         raise InputError(f"calibration: {error}; give feeds in an .npz file") from None
+    return attempts
 
 
-def _in_batches(feeds: Mapping[str, Any], maker: FeedMaker) -> Iterator[Mapping[str, Any]]:
-    """Cuts many samples along their first axis into runs of about one sequence's worth of tokens."""
-    shapes = [np.shape(array) for array in feeds.values()]
-    if not shapes or any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
-        yield feeds
-        return
-    rows = maker.batch_shape(
-        max(1, min(SEQUENCE_LENGTHS[0] // max(1, shapes[0][1]), shapes[0][0] // HELD_OUT_EVERY)), 1
-    )[0]
-    for first in range(0, shapes[0][0], rows):
-        yield {name: np.asarray(array)[first : first + rows] for name, array in feeds.items()}
+def _probe_ids(batches: Sequence[np.ndarray], maker: FeedMaker, sites: int) -> np.ndarray:
+    """The beginnings of several sequences, since a sequence's first token may decide much."""
+    held_out = [ids for number, ids in enumerate(batches) if is_held_out(number, len(batches))]
+    rows = np.concatenate(held_out or batches)
+    count = min(len(rows), _MOST_PROBE_ROWS, max(1, PROBE_TOKENS // sites // _PROBE_LENGTH))
+    count, length = maker.batch_shape(count, _PROBE_LENGTH)
+    return rows[np.linspace(0, len(rows) - 1, count).astype(int), :length]
 
 
-def token_count(feeds: Feeds, maker: FeedMaker) -> int:
-    shape = feeds[maker.ids_name].shape if maker.ids_name else next(iter(feeds.values())).shape[:-1]
-    return math.prod(shape)
-
-
-def load_batches(
-    settings: Settings, maker: FeedMaker, folder: Path | None, longest: int = SEQUENCE_LENGTHS[0]
-) -> list[Feeds]:
-    source = settings.calibration
-    if isinstance(source, str) and Path(source).suffix.lower() != ".npz":
-        documents = read_documents(Path(source), settings.text_column, folder)
-        return _from_text(TokenizedText(documents, source, maker, folder), maker, longest)
-    label, samples = (source, [read_npz(source)]) if isinstance(source, str) else ("calibration", source)
+def _given(samples: Sequence[Any], label: str, maker: FeedMaker) -> Batches:
     batches, tokens = [], 0
     for sample in samples:
         if not isinstance(sample, Mapping) or not sample:
@@ -63,7 +93,20 @@ def load_batches(
         for feeds in _in_batches(sample, maker):
             if tokens < MOST_TOKENS:
                 batches.append(maker.complete(feeds, label))
-                tokens += token_count(batches[-1], maker)
+                tokens += maker.token_count(batches[-1])
     if not tokens:
         raise InputError(f"{label} holds no tokens")
-    return batches
+    return of_feeds(batches, "the given data")
+
+
+def _in_batches(feeds: Mapping[str, Any], maker: FeedMaker) -> Iterator[Mapping[str, Any]]:
+    """Cuts many samples along their first axis into runs of about one sequence's worth of tokens."""
+    shapes = [np.shape(array) for array in feeds.values()]
+    are_alike = all(len(shape) > 1 and shape[0] == shapes[0][0] for shape in shapes)
+    if not are_alike or not all(map(maker.leads_with_the_batch, feeds)):
+        yield feeds
+        return
+    samples, length = shapes[0][:2]
+    rows, _ = maker.batch_shape(max(1, min(_SEQUENCE_LENGTHS[0] // max(1, length), samples // HELD_OUT_EVERY)), 1)
+    for first in range(0, samples, rows):
+        yield {name: np.asarray(array)[first : first + rows] for name, array in feeds.items()}

@@ -1,137 +1,263 @@
-"""Quantizes a site's experts with their inputs in mind, keeping only what wins on held-out tokens."""
+"""Fits a site's experts to the tokens that reach them, and computes what the fitted site makes of those tokens."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from onnx_qmoe.calibration.activations import Tokens
-from onnx_qmoe.cupy_kernels import feedback
-from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder, assemble
-from onnx_qmoe.cupy_kernels.fitting import Fitted, best_rounding
+from onnx_qmoe.calibration.matrices import read_bias, read_matrices
+from onnx_qmoe.calibration.workspace import LARGEST_RESULT, Workspace, pieces
+from onnx_qmoe.cupy_kernels import fitting
+from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
+from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.scheme import Array, Packed
-from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Array, Packed
+from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Replacement
-from onnx_qmoe.quantization.stream import not_finite
 
 _PRIOR_TOKENS = 256  # how many tokens' worth of the whole layer's inputs each expert's statistics get
-_SAMPLED_TOKENS = 512  # that stand for the layer where an expert has to be run on them
-_HELD_OUT_PRIOR = 1 / 16  # the same for the held-out tokens, as a share of the above
+_JUDGES = 128  # the most held-out tokens of its own that judge an expert
+_PRIOR_JUDGES = 32  # those of the whole layer, which count half
+
+# Takes (projection, first expert, first row, the codes).
+CodeSink = Callable[[int, int, int, Packed], None]
 
 
-class Quantized(NamedTuple):
-    packed: list[Packed]  # one a projection
-    improved: int  # how many of them beat plain search
-    tokens: np.ndarray  # those of the measured batches that use this expert
-    change: np.ndarray  # what quantizing adds to the layer's result for them
+class Tokens(NamedTuple):
+    """What reaches a site. The masks are [T]."""
+
+    x: np.ndarray  # [T, H]
+    mixing: np.ndarray  # [T, E]
+    fitted: np.ndarray  # those that it is fitted to
+    held_out: np.ndarray  # those that judge the fit
+    quantized: np.ndarray  # those for which the quantized site's result is wanted
+    exact: np.ndarray  # those for which the float site's is
+
+
+class Outcome(NamedTuple):
+    quantized: np.ndarray  # a row for each token that wants it
+    exact: np.ndarray
+    improved: int  # matrices that beat plain search
+
+
+class _Total:
+    """The sum over experts, for the tokens of one mask."""
+
+    def __init__(self, wanted: np.ndarray, mixing: np.ndarray, width: int, workspace: Workspace, folder: Path) -> None:
+        self._rows, self._mixing, self._xp = np.cumsum(wanted) - 1, mixing, workspace.xp
+        shape = int(wanted.sum()), width
+        if mixing.shape[1] == 1 and 4 * shape[0] * width > LARGEST_RESULT:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                for _ in range(shape[0]):  # a hole in a mapped file would be a crash once the disk is full
+                    file.write(bytes(4 * width))
+                file.flush()
+                self.array: Array = np.memmap(file, np.float32, shape=shape)
+        else:
+            self.array = self._xp.zeros(shape, np.float32)
+
+    def add(self, expert: int, tokens: np.ndarray, first_column: int, values: Array) -> None:
+        columns = self.array[:, first_column : first_column + values.shape[1]]
+        values *= self._xp.asarray(self._mixing[tokens, expert, None])
+        values, rows = values[:, : columns.shape[1]], self._rows[tokens]
+        if not isinstance(columns, np.ndarray):
+            columns[self._xp.asarray(rows)] += values
+            return
+        values, step = to_host(values), max(1, CACHED_WEIGHTS // max(1, values.shape[1]))
+        for first in range(0, len(rows), step):
+            columns[rows[first : first + step]] += values[first : first + step]
 
 
 @dataclasses.dataclass
-class _Rows:
-    """Tokens that one expert is run on, and the square root of what each one's error counts."""
+class _Flow:
+    """Tokens on their way through one expert's projections."""
 
-    x: Array
-    weights: Array
+    expert: int
+    tokens: np.ndarray
+    rows: Array
 
 
-class SiteQuantizer:
-    """`xp` is CuPy or NumPy. `measured` marks the tokens for which the change in the result is wanted."""
+class _Share(NamedTuple):
+    """Some columns of one expert's result."""
 
-    def __init__(self, replacement: Replacement, tokens: Tokens, measured: np.ndarray, method: str, xp: Any) -> None:
-        self.replacement, self.tokens, self.measured, self.method, self.xp = replacement, tokens, measured, method, xp
-        self.x = xp.asarray(np.pad(tokens.x, ((0, 0), (0, replacement.projections[0].shape[1] - tokens.x.shape[1]))))
-        real, random = tokens.mixing.any(axis=1), np.random.default_rng(0)
-        self.typical = float(np.square(tokens.mixing).sum() / max(1, np.count_nonzero(tokens.mixing))) or 1.0
-        fitted, held = (np.flatnonzero(real & (tokens.held_out == side)) for side in (False, True))
-        self.samples = {
-            False: random.permutation(fitted)[:_SAMPLED_TOKENS],
-            True: random.permutation(held)[: _SAMPLED_TOKENS // 8],
-        }
-        rows = self.x[xp.asarray(fitted)]
-        self.prior = rows.T @ rows * np.float32(_PRIOR_TOKENS * self.typical / max(1, len(fitted)))
+    total: _Total
+    expert: int
+    tokens: np.ndarray
+    first_column: int
+    values: Array
 
-    def _rows(self, expert: int, held_out: bool, with_prior: bool = True) -> _Rows:
-        mixing = self.tokens.mixing[:, expert]
-        own = np.flatnonzero((mixing != 0) & (self.tokens.held_out == held_out))
-        sample = self.samples[held_out][: None if with_prior else 0]
-        worth = _PRIOR_TOKENS * self.typical * (_HELD_OUT_PRIOR if held_out else 1) / max(1, len(sample))
-        weights = np.concatenate([mixing[own], np.full(len(sample), worth**0.5, np.float32)])
-        return _Rows(self.x[self.xp.asarray(np.concatenate([own, sample]))], self.xp.asarray(weights[:, None]))
 
-    def _read(self, expert: int, which: int) -> tuple[np.ndarray, np.ndarray]:
-        """The padded [N, K] matrix and its [N, 1] bias."""
-        _, every, shape, scheme = self.replacement.projections[which]
-        linears = every[expert]
-        matrix = assemble([read_weight(linear.matrix) for linear in linears], shape, scheme)
-        if not np.isfinite(matrix).all():
-            raise not_finite([linear.matrix for linear in linears])
-        biases = [
-            np.zeros((0, 1), np.float32) if each.bias is None else read_weight(each.bias)[:, None] for each in linears
-        ]
-        return matrix, assemble(biases, (shape[0], 1), scheme)
+class SiteFitter:
+    """Each projection is fitted to, and judged on, what the quantized ones before it really give it."""
 
-    def _through(self, rows: Array, matrices: Sequence[Array], biases: Sequence[Array], first: int = 0) -> Array:
-        """Through the projections from number `first` on. The last bias is the same before and after, so left out."""
-        for which, matrix in enumerate(matrices, first):
-            rows = rows @ matrix
-            if which + 1 < len(self.replacement.projections):
-                rows = self.replacement.activate(rows + biases[which])
-        return rows
+    def __init__(
+        self, replacement: Replacement, tokens: Tokens, method: str, workspace: Workspace, folder: Path
+    ) -> None:
+        self._replacement, self._tokens, self._method, self._workspace = replacement, tokens, method, workspace
+        self._xp = xp = workspace.xp
+        padding = replacement.projections[0].shape[1] - tokens.x.shape[1]
+        self._x = xp.asarray(np.pad(tokens.x, ((0, 0), (0, padding))) if padding else tokens.x)
+        self._quantized = _Total(tokens.quantized, tokens.mixing, replacement.width, workspace, folder)
+        self._exact = _Total(tokens.exact, tokens.mixing, replacement.width, workspace, folder)
+        self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
+        self._learns = method != "rtn" and replacement.projections[0].scheme.grid != "fp8" and tokens.fitted.any()
 
-    def quantize(self, experts: Sequence[int]) -> list[Quantized]:
-        xp, projections = self.xp, self.replacement.projections
-        read = [[self._read(expert, which) for expert in experts] for which in range(len(projections))]
-        stacks = [xp.stack([xp.asarray(matrix).T for matrix, _ in each]).copy() for each in read]
-        biases = [[xp.asarray(each[member][1].T) for each in read] for member in range(len(experts))]
-        if projections[0].scheme.grid == "int" and self.method != "rtn":
-            results = self._calibrated(experts, stacks, biases)
+        # A sample of the layer's tokens stands in for those that an expert has not seen.
+        random, has_prior = np.random.default_rng(0), self._learns and replacement.experts > 1
+        self._sample = random.permutation(np.flatnonzero(tokens.fitted))[: _PRIOR_TOKENS * has_prior]
+        self._judges = random.permutation(np.flatnonzero(tokens.held_out))[: _PRIOR_JUDGES * has_prior]
+        weights = tokens.mixing[tokens.fitted]
+        self._typical_weight = float(np.square(weights).sum() / max(1, np.count_nonzero(weights))) ** 0.5
+        with threadpool_limits(thread_count(), "blas"):
+            self._prior = self._layer_hessian() if has_prior else None
+
+    @np.errstate(all="ignore")
+    def _layer_hessian(self) -> Array:
+        tokens, total = np.flatnonzero(self._tokens.fitted), np.float32(0)
+        weight = self._typical_weight * (_PRIOR_TOKENS / len(tokens)) ** 0.5
+        for some in np.array_split(tokens, -(-len(tokens) // 4096)):
+            rows = fitting.weighted(self._x[self._xp.asarray(some)], self._xp.full(len(some), weight, np.float32))
+            total = rows.T @ rows + total
+        return total
+
+    def run(self, sink: CodeSink | None, advance: Callable[[int], None]) -> Outcome:
+        """Without a `sink` nothing is quantized, and only the exact result is computed."""
+        loads = np.count_nonzero(self._tokens.mixing, axis=0) + len(self._sample) + len(self._judges)
+        groups, threads = self._workspace.share_out(self._replacement, len(self._x), loads.tolist())
+        if threads == 1:
+            with threadpool_limits(thread_count(), "blas"):
+                return self._gather(groups, (self._group(group, sink) for group in groups), advance)
+
+        @np.errstate(all="ignore")
+        def work(group: range) -> list[_Share]:
+            return list(self._group(group, sink))
+
+        pool = ThreadPoolExecutor(threads)
+        try:
+            with threadpool_limits(thread_count() // threads, "blas"):
+                return self._gather(groups, pool.map(work, groups), advance)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @np.errstate(all="ignore")  # a candidate that overflows loses on the held-out tokens
+    def _gather(
+        self, groups: Sequence[range], results: Iterable[Iterable[_Share]], advance: Callable[[int], None]
+    ) -> Outcome:
+        """In the experts' order, so that every run gives the same sums."""
+        for group, shares in zip(groups, results, strict=True):
+            for share in shares:
+                share.total.add(share.expert, share.tokens, share.first_column, share.values)
+            advance(len(group))
+        return Outcome(to_host(self._quantized.array), to_host(self._exact.array), int(self._wins.sum()))
+
+    def _flow(self, expert: int, wanted: np.ndarray, with_samples: bool = False) -> _Flow:
+        """In this order: the layer's sample, the fitted tokens, the others, and the layer's judges."""
+        routed = wanted & (self._tokens.mixing[:, expert] != 0)
+        parts = [np.flatnonzero(routed & self._tokens.fitted), np.flatnonzero(routed & ~self._tokens.fitted)]
+        tokens = np.concatenate([self._sample, *parts, self._judges] if with_samples else parts)
+        return _Flow(expert, tokens, self._x[self._xp.asarray(tokens)])
+
+    def _group(self, experts: range, sink: CodeSink | None) -> Iterator[_Share]:
+        tokens, inner = self._tokens, range(len(self._replacement.projections) - 1)
+        wanted = tokens.fitted | tokens.held_out | tokens.quantized
+        flows = [self._flow(expert, wanted, with_samples=True) for expert in experts] if sink else []
+        exact = [self._flow(expert, tokens.exact) for expert in experts]
+        for which in inner:
+            statistics = self._statistics(flows, is_first=which == 0)
+            by_piece = [products for _, products in self._project(experts, which, flows, exact, statistics, sink)]
+            for flow, products in zip([*flows, *exact], zip(*by_piece, strict=True), strict=True):
+                flow.rows = self._activate(products)
+            del by_piece
+        statistics = self._statistics(flows, is_first=not inner)
+        flows = list(map(self._only_wanted, flows))
+        totals = [self._quantized] * len(flows) + [self._exact] * len(exact)
+        for piece, results in self._project(experts, len(inner), flows, exact, statistics, sink):
+            for total, flow, values in zip(totals, [*flows, *exact], results, strict=True):
+                yield _Share(total, flow.expert, flow.tokens, piece.start, values)
+
+    def _project(
+        self,
+        experts: range,
+        which: int,
+        flows: Sequence[_Flow],
+        exact: Sequence[_Flow],
+        statistics: fitting.Statistics | None,
+        sink: CodeSink | None,
+    ) -> Iterator[tuple[range, list[Array]]]:
+        """For each piece of rows: what it makes of the `flows` once it is rounded, and of the `exact` ones as it is."""
+        projection = self._replacement.projections[which]
+        biases = {expert: read_bias(projection, expert, self._xp) for expert in experts}
+        for piece in pieces(projection):
+            weights = read_matrices(projection, experts, piece, self._xp)
+            matrices = list(weights)
+            if sink is not None:
+                packed, decoded, wins = self._round(weights, which, statistics)
+                sink(which, experts.start, piece.start, packed)
+                self._wins[which, experts] &= wins
+                matrices = [*decoded, *matrices]
+            products = []
+            for flow, matrix in zip([*flows, *exact], matrices, strict=True):
+                products.append(flow.rows @ matrix)
+                if biases[flow.expert] is not None:
+                    products[-1] += biases[flow.expert][piece.start : piece.stop]
+            yield piece, products
+
+    def _only_wanted(self, flow: _Flow) -> _Flow:
+        own = slice(len(self._sample), len(flow.tokens) - len(self._judges))
+        tokens, rows = flow.tokens[own], flow.rows[own]
+        kept = np.flatnonzero(self._tokens.quantized[tokens])
+        if len(kept) == len(tokens):
+            return _Flow(flow.expert, tokens, rows)
+        return _Flow(flow.expert, tokens[kept], rows[self._xp.asarray(kept)])
+
+    def _activate(self, products: Sequence[Array]) -> Array:
+        product = products[0] if len(products) == 1 else np.concatenate(products, axis=1)
+        step = max(1, CACHED_WEIGHTS // 2 // product.shape[1])
+        if self._xp is not np or len(product) <= step:
+            return self._replacement.activate(product)
+        return np.concatenate([self._replacement.activate(product[n : n + step]) for n in range(0, len(product), step)])
+
+    def _statistics(self, flows: Sequence[_Flow], is_first: bool) -> fitting.Statistics | None:
+        """Tokens count by their routing weight. The first projection takes its prior from the whole layer."""
+        if not self._learns or not flows:
+            return None
+        xp, tokens, sampled = self._xp, self._tokens, len(self._sample)
+        columns = flows[0].rows.shape[1]
+        hessians, counts, judges = xp.empty((len(flows), columns, columns), np.float32), [], []
+        for member, flow in enumerate(flows):
+            own = np.arange(sampled, len(flow.tokens) - len(self._judges))
+            weights = tokens.mixing[flow.tokens, flow.expert]
+            weights[:sampled] = self._typical_weight * (_PRIOR_TOKENS / max(1, sampled)) ** 0.5
+            weights[sampled + len(own) :] = self._typical_weight * 0.5**0.5
+            fitted = slice(sampled * is_first, sampled + np.count_nonzero(tokens.fitted[flow.tokens[own]]))
+            rows = fitting.weighted(flow.rows[fitted], xp.asarray(weights[fitted]))
+            hessians[member] = rows.T @ rows
+            counts.append(int(fitted.stop))
+            held_out = own[tokens.held_out[flow.tokens[own]]]
+            spread = held_out[:: max(1, -(-len(held_out) // _JUDGES))]
+            chosen = np.concatenate([spread, np.arange(sampled + len(own), len(flow.tokens))])
+            judges.append(fitting.weighted(flow.rows[xp.asarray(chosen)], xp.asarray(weights[chosen])))
+        if is_first and self._prior is not None:
+            hessians += self._prior
+        return fitting.learn(hessians, counts, judges, with_feedback=self._method == "gptq")
+
+    def _round(
+        self, weights: Array, which: int, statistics: fitting.Statistics | None
+    ) -> tuple[Packed, Array, np.ndarray]:
+        """The codes, the weights that they stand for, and which matrices beat plain search."""
+        _, _, shape, scheme = self._replacement.projections[which]
+        if scheme.grid == "fp8":  # its square blocks are the encoder's alone
+            packed = NumpyEncoder().quantize([[matrix.T] for matrix in to_host(weights)], shape, scheme)
+            decoded = self._xp.asarray(decode(packed, shape, scheme)).swapaxes(1, 2)
+            return packed, decoded, np.zeros(len(weights), bool)
+        if statistics is None:
+            fitted = fitting.plain_rounding(weights, scheme)
         else:
-            results = [self._plain([matrix for matrix, _ in each], which) for which, each in enumerate(read)]
-        quantized = []
-        for member, expert in enumerate(experts):
-            packed, decoded, wins = zip(*(result[member] for result in results), strict=True)
-            tokens = np.flatnonzero(self.measured & (self.tokens.mixing[:, expert] != 0))
-            x, originals = self.x[xp.asarray(tokens)], [stack[member] for stack in stacks]
-            change = self._through(x, decoded, biases[member]) - self._through(x, originals, biases[member])
-            change = feedback.to_host(change)[:, : self.replacement.width] * self.tokens.mixing[tokens, expert, None]
-            quantized.append(Quantized(list(packed), sum(wins), tokens, change))
-        return quantized
-
-    def _plain(self, matrices: Sequence[np.ndarray], which: int) -> list[Fitted]:
-        _, _, shape, scheme = self.replacement.projections[which]
-        packed = [NumpyEncoder().quantize([[matrix]], shape, scheme) for matrix in matrices]
-        return [Fitted(each, self.xp.asarray(decode(each, shape, scheme)[0].T), False) for each in packed]
-
-    def _calibrated(
-        self, experts: Sequence[int], stacks: Sequence[Array], biases: Sequence[Sequence[Array]]
-    ) -> list[list[Fitted]]:
-        """Each projection is fitted to, and judged on, what the quantized ones before it really give it."""
-        held = [self._rows(expert, held_out=True) for expert in experts]
-        wanted = [self._through(rows.x, [stack[m] for stack in stacks], biases[m]) for m, rows in enumerate(held)]
-        results: list[list[Fitted]] = []
-
-        def reaching(member: int, x: Array) -> Array:
-            return self._through(x, [each[member].decoded for each in results], biases[member])
-
-        def hessian(member: int) -> Array:
-            rows = self._rows(experts[member], held_out=False, with_prior=bool(results))
-            weighted = reaching(member, rows.x) * rows.weights
-            return weighted.T @ weighted if results else weighted.T @ weighted + self.prior
-
-        def loss(member: int, matrix: Array) -> Array:
-            matrices = [matrix, *(stack[member] for stack in stacks[len(results) + 1 :])]
-            result = self._through(inputs[member], matrices, biases[member], len(results))
-            return np.square((result - wanted[member]) * held[member].weights).sum()
-
-        with_feedback = self.method == "gptq"
-        for stack, projection in zip(stacks, self.replacement.projections, strict=True):
-            inputs = [reaching(member, rows.x) for member, rows in enumerate(held)]
-            hessians = self.xp.stack([hessian(member) for member in range(len(experts))])
-            results.append(
-                best_rounding(stack, projection.scheme, hessians, [len(rows.x) for rows in held], loss, with_feedback)
-            )
-        return results
+            fitted = fitting.best_rounding(weights, scheme, statistics)
+        return fitted.rounded.packed(scheme), fitted.decoded, fitted.beats_plain_search

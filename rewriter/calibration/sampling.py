@@ -1,78 +1,97 @@
-"""`--calibration auto`: the model writes its own calibration text."""
+"""`--calibration auto` for a model without a tokenizer: a quick int4 rewrite writes the text, or inputs are drawn."""
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.calibration.data import HELD_OUT_EVERY
-from onnx_qmoe.datasets.sequences import start_of_text
+from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, of_feeds
+from onnx_qmoe.files.tensors import tensors_of
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.quantization.writer import write_model
+from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.runtime.session import Session
-from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
+from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.runtime.room import TooLarge
+from onnx_qmoe.runtime.segments import Executor
+from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.target import Target
 
 _SEQUENCES, _LENGTH = 96, 128  # many short ones sample quickly, and cover more topics
-_ROWS_A_BATCH = 4
+SAMPLED_TOKENS = _SEQUENCES * _LENGTH
+_ROWS_A_BATCH = 2
+SAMPLED_RUN = _ROWS_A_BATCH * _LENGTH
 _MOST_STEPS = 1024
-# Random first tokens lead a model into its rarest registers; half of the sequences start with an ordinary word.
-_OPENINGS = "The In A It When This We On After How What As For I If Many There One By To At She Why New".split()  # noqa: SIM905
-
-
-def _first_tokens(maker: FeedMaker, folder: Path | None, random: np.random.Generator) -> np.ndarray:
-    first = random.integers(maker.vocabulary or 2, size=(_SEQUENCES, 1))
-    if (tokenizer := find_tokenizer(folder)) is None:
-        return first
-    start = start_of_text(tokenizer, maker.vocabulary)
-    words = [
-        ids[len(start)]
-        for word in _OPENINGS
-        if len(ids := encode(tokenizer, word, maker.vocabulary) or []) > len(start)
-    ]
-    first[: _SEQUENCES // 2 * bool(words), 0] = np.resize(words, _SEQUENCES // 2 * bool(words))
-    return np.hstack([np.full((_SEQUENCES, len(start)), start or 0), random.permutation(first)])
-
-
-def _continued(
-    session: Session, maker: FeedMaker, ids: np.ndarray, added: Feeds, phase: Phase, random: np.random.Generator
-) -> np.ndarray:
-    """Samples at temperature 1 until the rows are full. The caches stay in the runtime."""
-    for position in range(_LENGTH - 1):
-        feeds = maker.make(ids[:, position : position + 1], position, with_caches=not position)
-        try:
-            logits = session.run(feeds | added, ["logits"], maker.carry)["logits"][:, -1, : maker.vocabulary]
-        except RuntimeFailure:
-            if position < _LENGTH // 8:
-                raise
-            return ids  # a model with a short context
-        if position + 1 == ids.shape[1]:
-            noisy = np.nan_to_num(logits.astype(np.float32), nan=-np.inf) - np.log(
-                random.standard_exponential(logits.shape, np.float32) + 1e-30
-            )
-            ids = np.hstack([ids, noisy.argmax(axis=1)[:, None]])
-        phase.advance(len(ids))
-    return ids
+_QUICK = Precision(FORMATS["int4"], 32)
 
 
 def make_batches(
-    session: Session, maker: FeedMaker, folder: Path | None, added: Feeds, progress: ProgressCallback | None
-) -> tuple[list[Feeds], str]:
-    """The batches, and how they were made."""
+    plan: Plan, maker: FeedMaker, target: Target, device: Device, executor: Executor, progress: ProgressCallback | None
+) -> Batches:
     random = np.random.default_rng(0)
     batch, length = maker.batch_shape(_SEQUENCES, 1)
     rows = maker.batch_shape(_ROWS_A_BATCH, 1)[0]
     if maker.has_cache and maker.ids_name and length == 1 and batch <= _SEQUENCES:
-        first = _first_tokens(maker, folder, random)[: batch * min(_SEQUENCES // batch, _MOST_STEPS // _LENGTH)]
-        phase = Phase(progress, "calibrating: sampling text", len(first) * (_LENGTH - 1), "tokens")
+        groups = min(_SEQUENCES // batch, _MOST_STEPS // _LENGTH)
+        phase = Phase(progress, "calibrating: sampling text", groups * batch * (_LENGTH - 1), "tokens")
+        with (
+            contextlib.suppress(RuntimeFailure, Mismatch, CannotMakeInput, IndexError, ValueError),  # it cannot decode
+            tempfile.TemporaryDirectory(dir=executor.scratch, ignore_cleanup_errors=True) as folder,
+            contextlib.closing(executor.started[0]),
+        ):
+            step = _open_quick_rewrite(plan, maker, target, device, executor, Path(folder))
+            texts = [_sampled(step, maker, batch, phase, random) for _ in range(groups)]
+            feeds = [maker.make(ids[row : row + rows]) for ids in texts for row in range(0, len(ids), rows)]
+            return of_feeds(feeds, "text that the model wrote")
+    seeds = range(max(HELD_OUT_EVERY, _SEQUENCES // rows))
+    return of_feeds([maker.make(maker.draw_ids(rows, _LENGTH, random), seed=seed) for seed in seeds], "random inputs")
+
+
+def _open_quick_rewrite(
+    plan: Plan, maker: FeedMaker, target: Target, device: Device, executor: Executor, folder: Path
+) -> Callable[[Feeds], np.ndarray]:
+    """Gives one decoding step's logits; the caches stay in the runtime. Raises TooLarge if it does not fit whole."""
+    provider, room, runtime = target.providers[0], executor.room, executor.started[0]
+    layers = [each.site.plan(target, _QUICK, False, each.site.index in plan.wide) for each in plan.layers]
+    splice = Splice(plan.loaded.model, layers, device)
+    splice.apply(plan.survey.memos)
+    if sum(map(room.footprint(provider), tensors_of(splice.model))) > room.for_weights(provider):
+        raise TooLarge("the model does not fit whole")
+    write_model(splice.model, splice.jobs, folder / "quick.onnx", device, None)
+    adapt(splice.model, provider)
+    types = {value.name: value.dtype.numpy() for value in splice.model.graph.inputs if value.dtype}
+    open_model(runtime, splice.model, provider, folder)
+
+    def step(feeds: Feeds) -> np.ndarray:
+        cast = {name: array.astype(types[name]) for name, array in feeds.items()}
+        return runtime.run(cast, maker.in_place, ["logits"], maker.carry)["logits"][:, -1, : maker.vocabulary]
+
+    return step
+
+
+def _sampled(
+    step: Callable[[Feeds], np.ndarray], maker: FeedMaker, rows: int, phase: Phase, random: np.random.Generator
+) -> np.ndarray:
+    """At temperature 1, from drawn first tokens."""
+    ids = maker.draw_ids(rows, 1, random)
+    for position in range(_LENGTH - 1):
         try:
-            groups = [
-                _continued(session, maker, ids, added, phase, random) for ids in np.split(first, len(first) // batch)
-            ]
-            batches = [maker.make(ids[row : row + rows]) for ids in groups for row in range(0, len(ids), rows)]
-            return batches, "text that the model wrote"
-        except (RuntimeFailure, CannotMakeInput, IndexError, ValueError):
-            pass  # it cannot decode, so its inputs are drawn
-    count = max(HELD_OUT_EVERY, _SEQUENCES // rows)
-    return [maker.make(maker.draw_ids(rows, _LENGTH, random), seed=seed) for seed in range(count)], "random inputs"
+            logits = step(maker.make(ids[:, -1:], position, with_caches=not position))
+        except RuntimeFailure:
+            if position < _LENGTH // 8:
+                raise
+            break  # a model with a short context
+        noise = -np.log(random.standard_exponential(logits.shape, np.float32) + 1e-30)
+        chosen = (np.nan_to_num(logits.astype(np.float32), nan=-np.inf) + noise).argmax(axis=1)
+        ids = np.hstack([ids, chosen[:, None]])
+        phase.advance(rows)
+    return ids

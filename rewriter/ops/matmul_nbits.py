@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
@@ -53,11 +54,22 @@ class MatMulSite(Site):
     def watched(self) -> Sequence[ir.Value]:
         return [self.y, *self.inputs]
 
+    @property
+    def columns(self) -> int:
+        return self.match.matrix.shape[1]
+
+    def routed(self, arrays: Mapping[ir.Value, ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
+        x = np.asarray(arrays[self.x]).reshape(-1, self.columns)
+        return x, np.ones((len(x), 1), np.float32)
+
+    def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
+        product = mixed.reshape(*np.shape(arrays[self.x])[:-1], mixed.shape[1])
+        return product + np.asarray(arrays[self.match.bias], np.float32) if self.match.bias else product
+
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
-        rows, columns = self.match.matrix.shape
-        x, y = arrays[self.x].reshape(-1, columns), arrays[self.y]
+        x, mixing = self.routed(arrays)
         bias = arrays[self.match.bias] if self.match.bias else np.float32(0)
-        return Traffic(x, np.ones((len(x), 1), np.float32), y, np.broadcast_to(bias, (len(x), rows)))
+        return Traffic(x, mixing, arrays[self.y], np.broadcast_to(bias, (len(x), self.match.matrix.shape[0])))
 
     def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
         (rows, columns), block = self.match.matrix.shape, precision.block or 0

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack_bits
 from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
@@ -60,6 +61,19 @@ class Site(abc.ABC):
     @abc.abstractmethod
     def watched(self) -> Sequence[ir.Value]:
         """The values that `traffic` needs."""
+
+    @property
+    @abc.abstractmethod
+    def columns(self) -> int:
+        """The length of one token's row of x."""
+
+    @abc.abstractmethod
+    def routed(self, arrays: Mapping[ir.Value, ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
+        """From its `inputs`: x as [T, columns], and the [T, E] mixing weights."""
+
+    @abc.abstractmethod
+    def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
+        """y in the graph's own shape, from its `inputs` and the [T, N] sum over the experts."""
 
     @abc.abstractmethod
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +68,11 @@ class Budget:
     @property
     def has_a_choice(self) -> bool:
         return any(len(each) > 1 for each in self._options.values())
+
+    @property
+    def measured(self) -> Collection[Site]:
+        """The sites whose damage `spend` goes by."""
+        return self._options.keys() if self.has_a_choice else ()
 
     def spend(self, damage: Mapping[Site, float]) -> dict[Site, Precision]:
         """Start from each site's smallest choice, and keep taking the step that mends most damage for each byte."""

@@ -31,6 +31,7 @@ class Settings:
     method: str
     calibration: Any
     text_column: str | None
+    checkpoint: Path | None
     max_size: int | None
     matmul_precision: Precision | None
     exclude: tuple[str, ...]
@@ -148,6 +149,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         method=_method(value_of["method"], calibration is not None, precision),
         calibration=_calibration(calibration),
         text_column=value_of["text_column"],
+        checkpoint=None if value_of["checkpoint"] is None else Path(value_of["checkpoint"]),
         max_size=_max_size(value_of["max_size"], calibration is not None),
         matmul_precision=value_of["dense"] and Precision(FORMATS[value_of["dense"]], matmul_block),
         exclude=tuple(_listed(value_of["exclude"])),
@@ -174,9 +176,10 @@ def _calibration(source: Any) -> Any:
 def _method(request: str | None, calibrated: bool, precision: Precision) -> str:
     if request == "gptq" and not calibrated:
         raise UsageError("--method gptq needs statistics; add --calibration FILE or --calibration auto")
-    if request == "gptq" and precision.format.grid != "int":
-        raise UsageError(f"--method gptq works on the integer formats, not on {precision.format.name}; use search")
-    return request or ("gptq" if calibrated and precision.format.grid == "int" else "search")
+    has_feedback = precision.format.grid != "fp8"
+    if request == "gptq" and not has_feedback:
+        raise UsageError(f"--method gptq does not work on {precision.format.name}; use search")
+    return request or ("gptq" if calibrated and has_feedback else "search")
 
 
 def _max_size(request: int | str | None, calibrated: bool) -> int | None:

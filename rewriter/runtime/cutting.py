@@ -80,12 +80,21 @@ def _can_cross(value: ir.Value) -> bool:
 
 
 class Cutter:
-    """`kept` values come out of their segment. `fed` are the initializers that a run overrides."""
+    """`kept` values come out of their segment. `fed` are the initializers that a run overrides.
+
+    Each node of `apart` is a segment by itself, with all its inputs brought to it.
+    """
 
     def __init__(
-        self, model: ir.Model, kept: Collection[ir.Value], footprint: Footprint, fed: Collection[str] = ()
+        self,
+        model: ir.Model,
+        kept: Collection[ir.Value],
+        footprint: Footprint,
+        fed: Collection[str] = (),
+        apart: Collection[ir.Node] = (),
     ) -> None:
-        self._model, self._kept, self._footprint, self._fed = model, set(kept), footprint, fed
+        self._model, self._footprint, self._fed, self._apart = model, footprint, fed, apart
+        self._kept = {*kept, *(value for node in apart for value in (*node.outputs, *_sources(node)))}
         self._constant: set[ir.Value] = set()
 
     def heaviest(self) -> float:
@@ -113,7 +122,9 @@ class Cutter:
             sources = _sources(node)
             changing = [value for value in sources if value not in self._constant]
             step = _Step(node, changing, [v for v in sources if v in self._constant], node.outputs, guard)
-            if node.op_type == "If" and self._must_open(step, limit):
+            if node in self._apart:
+                steps.append(_Step(node, sources, [], node.outputs, guard))
+            elif node.op_type == "If" and self._must_open(step, limit):
                 steps += self._opened(node, guard, limit)
             elif changing or "Random" in node.op_type or any(map(self._leaves_its_graph, node.outputs)):
                 steps.append(step)
@@ -178,8 +189,10 @@ class Cutter:
         for index in itertools.count(start):
             if index == len(steps) or steps[index].guard != first.guard or (index > start and not steps[index].node):
                 return index
-            if first.node is None:
+            if first.node is None or first.node in self._apart:
                 return start + 1
+            if steps[index].node in self._apart:
+                return index
             added = self._gather([steps[index]], nodes, weights)
             if added and totals[-1] and totals[-1] + added > limit and min(crossing[start + 1 : index + 1]) < math.inf:
                 break

@@ -135,6 +135,11 @@ class FeedMaker:
             return 1, fixed[0] or length
         return fixed[0] or batch, fixed[1] or length
 
+    def leads_with_the_batch(self, name: str) -> bool:
+        """Not so the positions of a model with several for each token: their first axis is fixed."""
+        first = (self._shapes.get(name) or [None])[0]
+        return first in (None, self.batch_shape(0, 0)[0])
+
     def draw_ids(self, batch: int, length: int, random: np.random.Generator) -> np.ndarray:
         return random.integers(self.vocabulary or _UNKNOWN_VOCABULARY, size=self.batch_shape(batch, length))
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -48,6 +48,32 @@ class Caches(NamedTuple):
 
 
 _NO_CACHES = Caches()
+
+
+class Visit(NamedTuple):
+    """A run that has reached a delegated node."""
+
+    run: Run
+    inputs: Sequence[Held]
+    needs_result: bool
+
+
+class Delegate(Protocol):
+    """Computes some nodes in the runtime's stead, for all runs at once. Every run goes on to the last of them."""
+
+    resumes_after: ir.Node | None  # the runs then bring the values that they had there
+
+    @property
+    def nodes(self) -> Collection[ir.Node]: ...
+
+    def compute(self, node: ir.Node, visits: Sequence[Visit]) -> Sequence[Run]:
+        """Put the node's result among each run's values. Returns new runs, which begin at this node."""
+
+    def passed(self, node: ir.Node) -> None:
+        """Every run is now past it."""
+
+    def finish(self, run: Run) -> None:
+        """It has just left the last segment, so its outputs need not wait for the others'."""
 
 
 class _Loaded(NamedTuple):
@@ -98,6 +124,7 @@ class Executor:
         advance: Callable[[float], None] | None = None,
         whole: bool = False,
         runtime: Runtime | None = None,
+        delegate: Delegate | None = None,
     ) -> Placement:
         """Fill each run's `values`. `advance` is told the share of the model that each segment is.
 
@@ -107,15 +134,22 @@ class Executor:
         outputs = {value.name: value for value in model.graph.outputs}
         carried = {inputs[past]: outputs[present] for present, past in caches.carried.items() if present in outputs}
         wanted = {value for run in runs for value in run.wanted}
-        cutter = Cutter(model, wanted, self.room.footprint(provider), {name for run in runs for name in run.feeds})
+        fed = {name for run in runs for name in run.feeds}
+        cutter = Cutter(model, wanted, self.room.footprint(provider), fed, delegate.nodes if delegate else ())
         segments = cutter.cut(float("inf") if whole else self.room.segment_limit(provider), carried)
         workers = self.room.workers(provider, max((segment.footprint for segment in segments), default=0))
         for run in runs:
-            run.values = {inputs[name]: array for name, array in run.feeds.items() if name in inputs}
+            if delegate is None or delegate.resumes_after is None:
+                run.values = {inputs[name]: array for name, array in run.feeds.items() if name in inputs}
+            else:
+                run.position = 1 + [segment.nodes for segment in segments].index([delegate.resumes_after])
+        if delegate is not None:  # while it works, it needs the memory that other processes would hold
+            workers = 1
         runtimes = [runtime] if runtime else self.runtimes(min(workers, len(segments)) or 1)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as spills:
             tour = _Tour(model, provider, segments, runtimes, Path(spills), self.scratch, self._stopped, whole)
             tour.carried, tour.in_place, tour.advance = carried, caches.in_place, advance
+            tour.delegate = delegate
             tour.run(runs)
         for run in runs:
             constants = {v: v.const_value.numpy() for v in run.wanted if v.const_value and v not in run.values}
@@ -153,7 +187,9 @@ class _Tour:
     carried: Mapping[ir.Value, ir.Value] = dataclasses.field(default_factory=dict)
     in_place: Mapping[str, str] = dataclasses.field(default_factory=dict)
     advance: Callable[[float], None] | None = None
+    delegate: Delegate | None = None
     placements: dict[int, Placement] = dataclasses.field(default_factory=dict)
+    needed: dict[frozenset[ir.Value], set[ir.Value]] = dataclasses.field(default_factory=dict)
 
     @property
     def placement(self) -> Placement:
@@ -178,7 +214,7 @@ class _Tour:
         for runtime in self.runtimes:
             runtime.close()
 
-    def _pass(self, runs: Sequence[Run], loaders: ThreadPoolExecutor, ahead: dict[int, Future[_Loaded]]) -> None:
+    def _pass(self, runs: list[Run], loaders: ThreadPoolExecutor, ahead: dict[int, Future[_Loaded]]) -> None:
         total = sum(segment.footprint for segment in self.segments) or 1
         for index in range(min((run.position for run in runs), default=0), len(self.segments)):
             for later in range(index + 1, min(index + len(self.runtimes), len(self.segments))):
@@ -187,11 +223,54 @@ class _Tour:
             loaded = None
             if (early := ahead.pop(index, None)) is not None and early.exception() is None:
                 loaded = early.result()
+            if self._is_delegated(self.segments[index]):
+                runs += self._hand_over(self.segments[index], runs)
             for run in runs:
                 if run.position == index and run.failure is None:
                     loaded = self._visit(index, run, loaded)
+                    if self.delegate is not None and run.position == len(self.segments):
+                        self.delegate.finish(run)
             if self.advance is not None:
                 self.advance(self.segments[index].footprint / total)
+
+    def _is_delegated(self, segment: Segment) -> bool:
+        return self.delegate is not None and len(segment.nodes) == 1 and segment.nodes[0] in self.delegate.nodes
+
+    def _needs(self, run: Run, segment: Segment) -> bool:
+        """Whether any of its outputs leads to a value that the run wants, or to a delegated node."""
+        wanted = frozenset(run.wanted)
+        if wanted not in self.needed:
+            needed = self.needed[wanted] = set(wanted)
+            for each in reversed(self.segments):
+                if self._is_delegated(each) or not needed.isdisjoint(each.outputs):
+                    needed.update(each.inputs, (condition for condition, _ in each.guard))
+        return not self.needed[wanted].isdisjoint(segment.outputs)
+
+    def _hand_over(self, segment: Segment, runs: Sequence[Run]) -> Sequence[Run]:
+        assert self.delegate is not None
+        node, visits = segment.nodes[0], []
+        new: Sequence[Run] = ()
+        for run in (run for run in runs if self._takes(run, segment)):
+            inputs = [array for value in node.inputs if value and (array := self._value(run, value)) is not None]
+            if len(inputs) < len(node.inputs):
+                raise RuntimeFailure(f"an input of '{node.name}' is not a tensor that can leave the runtime")
+            visits.append(Visit(run, inputs, self._needs(run, segment)))
+        if visits:
+            self.runtimes[0].close()
+            new = self.delegate.compute(node, visits)
+        for run in (*runs, *new):
+            self._leave(segment, run)
+        self.delegate.passed(node)
+        return new
+
+    def _takes(self, run: Run, segment: Segment) -> bool:
+        return all(np.asarray(self._value(run, condition)).item() == taken for condition, taken in segment.guard)
+
+    def _leave(self, segment: Segment, run: Run) -> None:
+        for value in segment.last_read:
+            if value not in run.wanted:
+                run.values.pop(value, None)
+        run.position += 1
 
     def _guessed_types(self, segment: Segment) -> dict[ir.Value, ir.DataType] | None:
         with remembering():
@@ -224,7 +303,7 @@ class _Tour:
 
     def _visit(self, index: int, run: Run, loaded: _Loaded | None) -> _Loaded | None:
         segment = self.segments[index]
-        if all(np.asarray(self._value(run, condition)).item() == taken for condition, taken in segment.guard):
+        if (self.delegate is None or self._needs(run, segment)) and self._takes(run, segment):
             arrays = {value: array for value in segment.inputs if (array := self._value(run, value)) is not None}
             if missing := [value for value in segment.inputs if value not in arrays]:
                 if run.follows is not None and run.follows.position < len(self.segments):
@@ -234,10 +313,7 @@ class _Tour:
                 loaded = self._compute(index, run, arrays, loaded)
             else:
                 run.values |= {new: arrays[old] for old, new in zip(segment.inputs, segment.outputs, strict=True)}
-        for value in segment.last_read:
-            if value not in run.wanted:
-                run.values.pop(value, None)
-        run.position += 1
+        self._leave(segment, run)
         return loaded
 
     def _compute(self, index: int, run: Run, arrays: dict[ir.Value, Held], loaded: _Loaded | None) -> _Loaded:

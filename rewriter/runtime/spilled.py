@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import tempfile
 import weakref
 from pathlib import Path
 from typing import TypeAlias
@@ -23,6 +24,13 @@ class Spilled:
 
 
 Held: TypeAlias = np.ndarray | Spilled
+
+
+def spill(array: np.ndarray, folder: Path) -> Spilled:
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        spilled = Spilled(file.name, array.dtype, array.shape)
+        file.write(array.ravel().view(np.uint8).data)
+    return spilled
 
 
 def token_rows(array: Held, rows: slice) -> np.ndarray:

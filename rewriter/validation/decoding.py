@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.feedback import to_host
+from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.scheme import Array, Decoder
 from onnx_qmoe.files.handles import keeping_open
 from onnx_qmoe.ops.site import QuantizedNode, Site

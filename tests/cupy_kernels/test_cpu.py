@@ -9,7 +9,6 @@ from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.cpu.minifloat import FP4, FP8
-from onnx_qmoe.cupy_kernels.fitting import best_rounding
 from onnx_qmoe.cupy_kernels.layout import decode, pack, pack_bits, unpack, unpack_bits
 from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Scheme
 
@@ -105,11 +104,3 @@ def test_any_shape_round_trips_with_exact_zero_padding(name, dtype, search, part
         allowed = 1.2 * step * clipping * (peaks[index] if scheme.grid == "int" else peaks[0])
         assert (np.abs(got[:rows, :columns] - part) <= allowed + scheme.middle_code * scheme.smallest_scale).all()
         assert np.vdot(got[:rows, :columns], part) > 0.5 * np.vdot(part, part)
-
-
-def test_calibrations_plain_search_is_the_search_without_calibration():
-    weights, scheme = gaussian((64, 128)), Scheme()
-    hessian = np.eye(128, dtype=np.float32)[None]
-    [fitted] = best_rounding(weights.T[None].copy(), scheme, hessian, [1], lambda *_: np.float32(1), with_feedback=True)
-    assert not fitted.beats_plain_search
-    np.testing.assert_array_equal(fitted.decoded.T, round_trip(weights, scheme))

@@ -11,7 +11,7 @@ import onnx_qmoe
 from onnx_qmoe.files.load import load
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.session import Session
+from onnx_qmoe.runtime.models import open_model
 from onnx_qmoe.targets import PROVIDERS
 
 REWRITTEN = [name for name, case in CASES.items() if case["expect"] == "rewrite"]
@@ -28,9 +28,10 @@ def first_output(runtime, path, name, provider, scratch):
     model = load(path).model
     feeds = dict(np.load(EXPORTS / name / "feeds.npz"))
     in_place, stand_ins = FeedMaker(model, path.parent).in_place, adapt(model, PROVIDERS[provider])
-    session = Session(runtime, model, PROVIDERS[provider], in_place, scratch, None if stand_ins else path)
-    assert (provider == "cpu" or not stand_ins) and "QMoE" not in session.placed.fallen
-    return next(iter(session.run(feeds).values()))
+    where = PROVIDERS[provider]
+    placed = open_model(runtime, model, where, scratch) if stand_ins else runtime.open(path, where)
+    assert (provider == "cpu" or not stand_ins) and "QMoE" not in placed.fallen
+    return next(iter(runtime.run(FeedMaker(model, path.parent).typed(feeds), in_place).values()))
 
 
 def assert_computes_the_same(name, first_output_of, out, original):

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from onnx_qmoe.cupy_kernels.scheme import Array, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
@@ -60,11 +61,26 @@ class MoeSite(Site):
     def watched(self) -> Sequence[ir.Value]:
         return list(dict.fromkeys((self.y, self.x, *self.match.routing.values, *self.match.others)))
 
+    @property
+    def columns(self) -> int:
+        return self.match.hidden
+
+    def routed(self, arrays: Mapping[ir.Value, ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
+        layer, x = self.match, np.asarray(arrays[self.x]).reshape(-1, self.columns)
+        routing = {value: np.asarray(arrays[value]) for value in layer.routing.values}
+        return x, mixing_matrix(layer.routing, routing, len(x), len(layer.experts), self.proof.wraps)
+
+    def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
+        layer, shape = self.match, self.proof.output_shape
+        if isinstance(shape, int):
+            shape = np.shape(arrays[list(layer.region.dims)[shape] if layer.region else layer.x])
+        others = {value: np.asarray(arrays[value], np.float32) for value in layer.others}
+        rest = from_elsewhere(layer, others | {self.y: mixed.reshape(shape)}, self.routed(arrays)[1])
+        return (mixed + rest).reshape(shape)
+
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
-        layer, y = self.match, arrays[self.y]
-        x = arrays[self.x].reshape(-1, layer.hidden)
-        mixing = mixing_matrix(layer.routing, arrays, len(x), len(layer.experts), self.proof.wraps)
-        return Traffic(x, mixing, y, from_elsewhere(layer, arrays, mixing))
+        x, mixing = self.routed(arrays)
+        return Traffic(x, mixing, arrays[self.y], from_elsewhere(self.match, arrays, mixing))
 
     def linears(self, gated: bool) -> Sequence[Sequence[Sequence[Linear]]]:
         """What each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""

@@ -1,15 +1,23 @@
 import json
+import re
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
-from helpers import change_tensor, save, snapshot
+from helpers import EXPORTS, change_tensor, errors_by_token, save, snapshot
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.cupy_kernels import feedback
-from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.calibration import data, experts, sampling, workspace
+from onnx_qmoe.calibration.damage import Probes
+from onnx_qmoe.files.load import load
+from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.planning.budget import Budget
+from onnx_qmoe.runtime.feeds import FeedMaker
+from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.targets import HOST
 
 SPEC = Spec("gathered-weights", hidden=128, inner=64, bias=True, residual=False)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,30 +42,12 @@ def error_of(run, model, out, feeds, **options):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected), report
 
 
-def test_feedback_equals_gptq_as_published():
-    random, scheme = np.random.default_rng(0), Scheme(scale_type=np.dtype(np.float32))
-    x = random.standard_normal((400, 160)) @ random.standard_normal((160, 160)) * np.linspace(30, 1, 160) ** 2
-    weights, hessian = random.standard_normal((1, 160, 12), np.float32), x.T @ x
-    grid = feedback.fit_grid(weights, scheme)
-    got = feedback.round_with_feedback(
-        weights, hessian[None].astype(np.float32), np.float32([0.1]), grid, scheme
-    ).steps[0]
-
-    order = np.argsort(-np.diag(hessian))
-    inverse = np.linalg.inv((hessian + 0.1 * np.diag(np.diag(hessian)))[np.ix_(order, order)])
-    upper, left, scales = (
-        np.linalg.cholesky(inverse).T,
-        weights[0][order].astype(np.float64),
-        grid.spread(160).scales[0][order],
-    )
-    for column in range(160):
-        steps = np.rint(left[column] / scales[column]).clip(-8, 7)
-        assert (steps == got[order[column]]).all()
-        left[column:] -= np.outer(upper[column, column:] / upper[column, column], left[column] - steps * scales[column])
-
-
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("options", [{}, {"format": "int3"}, {"zero_points": True, "block_size": 64}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"format": "int3"}, {"format": "mxfp4"}, {"format": "nvfp4"}, {"zero_points": True, "block_size": 64}],
+    ids=str,
+)
 def test_gptq_beats_search_on_new_inputs(options, device, run, out):
     model, options = make_model(SPEC), options | {"device": device}
     plain, _ = error_of(run, model, out, inputs(4, 1), **options)
@@ -122,9 +112,93 @@ def language_model(export, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_auto_samples_from_the_model(device, language_model, out):
+@pytest.mark.parametrize("origin", ["the built-in text", "text that the model wrote", "random inputs"])
+def test_auto_makes_do_with_what_there_is(origin, device, language_model, out, monkeypatch):
+    monkeypatch.setattr(data, "MOST_TOKENS", 1024)
+    monkeypatch.setattr(sampling, "_SEQUENCES", 8)
+    monkeypatch.setattr(sampling, "_LENGTH", 32)
+    if origin != "the built-in text":
+        language_model.with_name("tokenizer.json").unlink()
+    if origin == "random inputs":  # as if the model did not fit whole
+        monkeypatch.setattr(
+            sampling, "tensors_of", lambda model: [ir.LazyTensor(None, ir.DataType.FLOAT, ir.Shape([1 << 40]))]
+        )
     report = onnx_qmoe.rewrite(language_model, out, calibration="auto", device=device)
-    assert any("text that the model wrote" in note for note in report.notes) and report.validation.verdict == "passed"
+    assert any(origin in note for note in report.notes) and report.validation.verdict == "passed"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3moe-optimum_merged-fp32",  # an If whose branches share their weights
+        "llama4_text-dynamo-realrope-fp32",  # the router scales the input
+        "gptoss-genai_cpu-fp32",  # biases, and caches that are updated in place
+        "mixtral-hfonnx-default-bf16",
+        "qwen35moe-genai_cpu-fp32",  # a shared expert, and three positions for each of three sequences
+    ],
+)
+def test_the_sites_see_what_they_see_in_the_model(name, device, export, runtime, out, monkeypatch):
+    """In int8, the output that the probe reaches through the holes is the original's."""
+    outputs, finish = [], Probes.finish
+
+    def keep_output(probes, finished):
+        outputs.append(np.asarray(probes.base.values[probes._output], np.float32))
+        finish(probes, finished)
+
+    monkeypatch.setattr(Probes, "finish", lambda probes, run: run in probes.forks and keep_output(probes, run))
+    monkeypatch.setattr(Budget, "has_a_choice", True)
+    feeds = dict(np.load(EXPORTS / name / "feeds.npz"))
+    options = {"format": "int8", "dense": "int8", "device": device, "target": "cpu", "no_validate": True}
+    onnx_qmoe.rewrite(export(name), out, calibration=[feeds, feeds], **options)
+    original = load(export(name)).model
+    adapt(original, HOST.providers[0])
+    open_model(runtime, original, HOST.providers[0], out.parent)
+    maker = FeedMaker(original, None)
+    expected = next(iter(runtime.run(maker.typed(feeds), maker.in_place).values()))
+    assert np.median(errors_by_token(outputs[0], expected[: len(outputs[0])])) < 0.04
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_head_is_fitted_in_pieces(device, run, out, monkeypatch):
+    model, head = make_model(SPEC), np.random.default_rng(1).standard_normal((SPEC.hidden, 1000), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(head, "head"))
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["x", "head"], ["logits"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, None))
+    monkeypatch.setattr(workspace, "_PIECE_WEIGHTS", 128 * SPEC.hidden)
+    monkeypatch.setattr(experts, "LARGEST_RESULT", 1000)
+    errors, fresh = [], inputs(4, 1)
+    for options in ({}, {"calibration": [inputs(30, 2)], "max_size": "1MB"}):
+        report = onnx_qmoe.rewrite(model, out, dense="int4", target="cpu", device=device, force=True, **options)
+        errors.append(np.linalg.norm(run(out, fresh)["logits"] - fresh["x"] @ head, axis=(0, 1)))
+    assert report.validation.verdict == "passed" and np.quantile(errors[1] / errors[0], 0.95) < 0.7
+
+
+def test_damage_is_what_quantizing_one_layer_alone_does(run, out):
+    model, given = make_model(Spec("fused-moe", layers=3, k=4, hidden=128, inner=64, gains=(1, 0.1))), inputs(1, 2)
+    change_tensor(model, "layers.1.experts.down", lambda array: array * 4)
+    report = onnx_qmoe.rewrite(model, out, target="portable", calibration=[given], method="rtn", max_size="1MB")
+    for layer in report.layers:
+        others = [str(other.index) for other in report.layers if other is not layer]
+        alone, _ = error_of(run, model, out, given, method="rtn", exclude=others, no_validate=True)
+        assert layer.calibration.damage == pytest.approx(alone**2, rel=0.15)
+
+
+def test_the_least_memory_counts_calibration_and_changes_no_byte(tmp_path):
+    model = make_model(Spec("fused-moe", hidden=1024, inner=64))
+    given = [{"x": np.random.default_rng(0).standard_normal((64, 256, 1024), np.float32)}]
+
+    def least(**options):
+        with pytest.raises(onnx_qmoe.UsageError, match="at least") as raised:
+            onnx_qmoe.rewrite(model, tmp_path / "none.onnx", max_memory="1MB", no_validate=True, **options)
+        return int(re.search(r"at least (\d+)MiB", str(raised.value))[1])
+
+    needed = least(calibration=given, device="cpu")
+    assert needed > least(device="cpu") + 100
+    for name, limit in (("tight", f"{needed}MiB"), ("roomy", None)):
+        output = tmp_path / name / "model.onnx"
+        onnx_qmoe.rewrite(model, output, calibration=given, device="cpu", max_memory=limit, no_validate=True)
+    assert snapshot(tmp_path / "tight") == snapshot(tmp_path / "roomy")
 
 
 def test_text_in_any_dress_gives_the_same_bytes(language_model, tmp_path):

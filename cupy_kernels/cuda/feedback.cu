@@ -1,0 +1,38 @@
+// GPTQ's inner loop. `round_panel` of feedback.py is its oracle, and says what the arrays hold.
+//
+// Rows do not depend on each other, so a thread takes one row through a panel's columns, with their errors in registers.
+
+typedef long long i64;
+
+__device__ __forceinline__ float nearest_step(float units, float zero) {
+  if (!FP4) return fminf(fmaxf(rintf(units), -zero), float((1 << BITS) - 1) - zero);
+  const float magnitude = fminf(fabsf(units), 6.f);
+  const float spacing = magnitude < 2.f ? 0.5f : magnitude < 4.f ? 1.f : 2.f;
+  return copysignf(rintf(magnitude / spacing) * spacing, units);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+round_panel(float* targets, float* errors, const float* shares, const i64* blocks, const float* scales,
+            const float* zeros, int columns, int rows, int block_count, int first) {
+  __shared__ float panel[PANEL][PANEL];
+  const i64 matrix = blockIdx.y, first_column = matrix * columns + first;
+  for (int i = threadIdx.x; i < PANEL * PANEL; i += THREADS)
+    panel[i / PANEL][i % PANEL] = shares[(first_column + i / PANEL) * columns + first + i % PANEL];
+  __syncthreads();
+  const int row = blockIdx.x * THREADS + threadIdx.x;
+  if (row >= rows) return;
+
+  float error[PANEL];
+#pragma unroll
+  for (int column = PANEL - 1; column >= 0; --column) {
+    const i64 weight = (first_column + column) * rows + row;
+    const i64 block = (matrix * block_count + blocks[first_column + column]) * rows + row;
+    float target = targets[weight];
+#pragma unroll
+    for (int done = column + 1; done < PANEL; ++done) target = fmaf(panel[column][done], error[done], target);
+    const float scale = scales[block], ratio = scale == 0.f ? 0.f : 1.f / scale;
+    const float step = nearest_step(target * ratio, ZERO_POINTS ? zeros[block] : float(1 << (BITS - 1)));
+    targets[weight] = step;
+    errors[weight] = error[column] = errors[weight] - __fmul_rn(step, scale);
+  }
+}

@@ -1,0 +1,154 @@
+"""Calibration for one command: its data, its memory and its checkpoint, and where each model runs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from onnx_qmoe.calibration import checkpoint, sampling
+from onnx_qmoe.calibration.calibrator import Calibrated, Calibrator
+from onnx_qmoe.calibration.data import Batches, load_batches
+from onnx_qmoe.calibration.skeleton import Skeleton
+from onnx_qmoe.calibration.store import Store
+from onnx_qmoe.calibration.workspace import expert_bytes, open_workspace, site_bytes
+from onnx_qmoe.errors import InputError, UsageError
+from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.options import flag
+from onnx_qmoe.planning.budget import Budget
+from onnx_qmoe.planning.memory import Memory, Needs
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.planning.settings import Settings
+from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.runtime.cutting import Cutter
+from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.runtime.models import why_unusable
+from onnx_qmoe.runtime.room import TooLarge, footprint
+from onnx_qmoe.runtime.segments import Executor, LoadFailure
+from onnx_qmoe.targets import HOST, PREPACKING
+from onnx_qmoe.targets.target import Target
+from onnx_qmoe.version import __version__
+
+_BYTES_A_TOKEN = 256 << 10  # of a run's activations, beside the model's outputs
+_BYTES_A_LOGIT = 12
+
+
+class _Model:
+    """What stays the same when a model is planned again."""
+
+    def __init__(self, plan: Plan, number: int) -> None:
+        self.number, self.maker = number, FeedMaker(plan.loaded.model, plan.loaded.folder)
+        self.attempts = load_batches(plan, self.maker)
+
+
+class Calibration:
+    """Reads the calibration set at once, so that a bad file is refused before any work."""
+
+    def __init__(self, settings: Settings, plans: Collection[Plan], device: Device, runtime: Runtime) -> None:
+        self._settings, self._device, self._runtime = settings, device, runtime
+        calibrated = () if settings.calibration is None else plans
+        self._models = {plan.loaded.model: _Model(plan, number) for number, plan in enumerate(calibrated)}
+
+    @functools.cached_property
+    def _targets(self) -> list[Target]:
+        """Where to run what lies between the sites. The host runs more, if slowly."""
+        if self._device.gpu is not None and why_unusable(self._runtime, PREPACKING.providers[0]) is None:
+            return [PREPACKING, HOST]
+        return [HOST]
+
+    def needs(self, plan: Plan) -> list[Needs]:
+        if not self._models:
+            return []
+        model, provider = self._models[plan.loaded.model], self._targets[0].providers[0]
+        tokens, probe, run = sampling.SAMPLED_TOKENS, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
+        if model.attempts:
+            counts = list(map(model.maker.token_count, model.attempts[0].feeds))
+            tokens, probe, run = sum(counts), model.maker.token_count(model.attempts[0].probe), max(counts)
+        tokens += probe * (len(plan.layers) + 1)
+        fitting = 0
+        for each in plan.replacements:
+            matrix = max(projection.scheme.nbytes(1, projection.shape) for projection in each.projections)
+            on_host = expert_bytes(each, tokens) if self._device.gpu is None else site_bytes(each, tokens)
+            fitting = max(fitting, site_bytes(each, tokens) + on_host, 2 * matrix)
+        skeleton = Skeleton(plan, provider)
+        heaviest = Cutter(skeleton.model, (), functools.partial(footprint, provider)).heaviest()
+        activations = run * _BYTES_A_TOKEN + probe * _BYTES_A_LOGIT * (model.maker.vocabulary or 0)
+        return [Needs(math.ceil(fitting), provider, heaviest, activations)]
+
+    @contextlib.contextmanager
+    def checkpointed(self, models: Collection[Path | None], progress: ProgressCallback | None) -> Iterator[None]:
+        """`models` are the input folder and the output."""
+        folder = self._settings.checkpoint
+        if folder is None or not self._models:
+            yield
+            return
+        for place in filter(None, models):
+            if folder.resolve().is_relative_to(place.resolve()):
+                raise UsageError(f"--checkpoint: {folder} would become part of the model {place}; name another folder")
+        Phase(progress, "calibrating: checking the checkpoint")
+        identity: dict[str, Any] = {
+            "version of onnx-qmoe": __version__,
+            "model": list(map(checkpoint.model_digest, self._models)),
+            "calibration set": [checkpoint.data_digest(each.attempts) for each in self._models.values()],
+            "--device": self._device.gpu is not None,
+            **{flag(name): value for name, value in self._settings.recorded().items()},
+        }
+        with checkpoint.claimed(folder, identity):
+            yield
+
+    def run(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
+        """Changes the plan, if some sites get another format."""
+        if not self._models:
+            unused = "--checkpoint keeps calibration's work, and there is none without --calibration"
+            return Calibrated(notes=[unused] if self._settings.checkpoint else [])
+        budget = Budget(plan, sharing_weights(plan.layers))
+        Phase(progress, "calibrating: preparing the model")
+        room, scratch = memory.room(*self.needs(plan)), Path(tempfile.mkdtemp(dir=scratch))
+        self._device = dataclasses.replace(self._device, room=room.host)
+        with Executor(self._runtime, room, scratch) as executor:
+            try:
+                return self._first_that_runs(plan, budget, executor, progress)
+            except TooLarge as failure:
+                raise UsageError(f"calibration has no room to run the model: {failure}") from None
+            except LoadFailure as failure:
+                raise InputError(f"calibration has to run the model, which does not load: {failure}") from None
+            except (RuntimeFailure, CannotMakeInput) as failure:
+                remedy = "give valid feeds as an .npz"
+                raise InputError(f"the model fails on the calibration data: {failure}; {remedy}") from None
+
+    def _first_that_runs(
+        self, plan: Plan, budget: Budget, executor: Executor, progress: ProgressCallback | None
+    ) -> Calibrated:
+        model = self._models[plan.loaded.model]
+        failures: list[RuntimeFailure] = []
+        attempts = model.attempts or [
+            sampling.make_batches(plan, model.maker, self._targets[0], self._device, executor, progress)
+        ]
+        for target in self._targets:
+            skeleton = Skeleton(plan, target.providers[0])
+            for batches in attempts:
+                store = self._store(plan, target, batches, executor.scratch)
+                try:
+                    with open_workspace(self._device, executor.room.host) as workspace:
+                        calibrator = Calibrator(plan, budget, store, workspace, executor.scratch, progress)
+                        return calibrator.run(skeleton, batches, executor, model.maker)
+                except (LoadFailure, TooLarge) as failure:
+                    failures.append(failure)
+                    break
+                except RuntimeFailure as failure:
+                    failures.append(failure)
+        raise failures[-1]
+
+    def _store(self, plan: Plan, runs_on: Target, batches: Batches, scratch: Path) -> Store:
+        """Each attempt has its own."""
+        number, digest = self._models[plan.loaded.model].number, checkpoint.data_digest([batches])
+        name = f"model{number}-{plan.settings.target.name}{len(plan.wide)}-on-{runs_on.name}-{digest[:12]}"
+        folder = self._settings.checkpoint
+        return Store((folder or scratch) / name, lasting=folder is not None)

@@ -1,0 +1,64 @@
+"""Measures what quantizing each site does to the model's output, for all sites in one pass.
+
+A short probe goes through the quantized model. At each site it forks: the fork takes the float site's result, and goes
+on beside the probe. Forks follow the probe's routing. A flipped route is a large effect with a chance that grows only
+as the error does, so it would drown the small sites, and damages would no longer add up.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
+from onnx_qmoe.ops.site import Site
+from onnx_qmoe.runtime.client import Feeds
+from onnx_qmoe.runtime.segments import Run
+from onnx_qmoe.runtime.spilled import Held, token_rows
+
+_NUMBERS_AT_ONCE = 1 << 17
+_MOST_DAMAGE = 1e6
+
+
+class Probes:
+    def __init__(self, feeds: Feeds, output: ir.Value) -> None:
+        self.base = Run(feeds, [output])
+        self.forks: dict[Run, Site] = {}
+        self.damage: dict[Site, float] = {}
+        self._output = output
+
+    @property
+    def runs(self) -> list[Run]:
+        return [self.base, *self.forks]
+
+    def fork(self, site: Site) -> Run:
+        run = dataclasses.replace(self.base, values=dict(self.base.values))
+        self.forks[run] = site
+        return run
+
+    def finish(self, run: Run) -> None:
+        """The probe itself finishes before its forks, whose outputs go at once."""
+        if run not in self.forks or self._output not in run.values:
+            return
+        ours, theirs = self.base.values[self._output], run.values.pop(self._output)
+        with np.errstate(all="ignore"):
+            distance = _distance(ours, theirs, are_logits="logits" in (self._output.name or ""))
+        self.damage[self.forks[run]] = float(np.clip(np.nan_to_num(distance), 0, _MOST_DAMAGE))
+
+
+def _distance(ours: Held, theirs: Held, are_logits: bool) -> float:
+    """The mean KL for logits, else the squared relative error."""
+    if ours.shape != theirs.shape or not ours.size:
+        return np.nan
+    width = ours.shape[-1] if ours.shape else 1
+    dtype: type[np.floating] = np.float32 if are_logits else np.float64
+    step, lost, whole = max(1, _NUMBERS_AT_ONCE // width), np.float64(0), np.float64(0)
+    for first in range(0, ours.size // width, step):
+        got, expected = (token_rows(each, slice(first, first + step)).astype(dtype) for each in (ours, theirs))
+        if are_logits:
+            lost, whole = lost + kl_divergence(log_softmax(expected), got).sum(), whole + len(got)
+        else:
+            lost, whole = lost + np.square(got - expected).sum(), whole + np.square(expected).sum()
+    return float(lost / whole)

@@ -1,0 +1,70 @@
+"""Reads a projection's weights into NumPy or CuPy, as float32 and zero-padded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.cpu.encoder import assemble
+from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, SOURCE_TYPES, Array
+from onnx_qmoe.files.arrays import read_view, read_weight
+from onnx_qmoe.machine import thread_count
+from onnx_qmoe.ops.site import Projection
+from onnx_qmoe.quantization.stream import not_finite
+from onnx_qmoe.rules.graph.views import Weight
+
+_TRANSPOSED_ROWS = 32  # at a time, which stay in the cache
+
+
+def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) -> Array:
+    """These rows of each expert's matrix, transposed: [experts, K, rows]."""
+    count = len(projection.linears[0])
+    places = [(member, number) for member in range(len(experts)) for number in range(count)]
+    taken = slice(rows.start // count, rows.stop // count)
+    parts = [projection.linears[experts[member]][number].matrix.taken(0, taken) for member, number in places]
+    stack = xp.zeros((len(experts), projection.shape[1], len(rows)), np.float32)
+    with ThreadPoolExecutor(thread_count()) as readers:
+        arrays: Iterable[Array] = map(read_weight, parts)
+        if xp is not np:
+            arrays = (_upload(array, xp) for array in readers.map(_read_unwidened, parts))
+        for (member, number), array in zip(places, arrays, strict=True):
+            place = stack[member, : array.shape[1], projection.scheme.rows_of_part(number, count, len(rows))]
+            _transpose(array, place[:, : len(array)])
+    if not xp.isfinite(stack).all():
+        raise not_finite(parts)
+    return stack
+
+
+def read_bias(projection: Projection, expert: int, xp: Any) -> Array:
+    """[N], or None."""
+    linears = projection.linears[expert]
+    if all(linear.bias is None for linear in linears):
+        return None
+    parts = [np.zeros(0, np.float32) if linear.bias is None else read_weight(linear.bias) for linear in linears]
+    return xp.asarray(assemble([part[:, None] for part in parts], (projection.shape[0], 1), projection.scheme)[:, 0])
+
+
+def _transpose(source: Array, out: Array) -> None:
+    if not isinstance(source, np.ndarray) or source.strides[0] < source.strides[1]:
+        out[...] = source.T
+        return
+    for first in range(0, len(source), _TRANSPOSED_ROWS):
+        out[:, first : first + _TRANSPOSED_ROWS] = source[first : first + _TRANSPOSED_ROWS].T
+
+
+def _read_unwidened(weight: Weight) -> np.ndarray:
+    """Contiguous along one axis or the other. The GPU widens and transposes far faster than the host."""
+    is_plain = len(weight.views) == 1 and weight.values.tensor.dtype.numpy() in SOURCE_TYPES
+    array = read_view(weight.values) if is_plain else read_weight(weight)
+    return array if array.flags.forc else array.copy(order="K")
+
+
+def _upload(array: np.ndarray, cupy: Any) -> Array:
+    if not array.flags.c_contiguous:
+        return _upload(array.T, cupy).T
+    if array.dtype == BFLOAT16:  # CuPy may lack the type
+        return (cupy.asarray(array.view(np.uint16)).astype(np.uint32) << 16).view(np.float32)
+    return cupy.asarray(array)

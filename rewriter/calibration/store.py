@@ -1,0 +1,142 @@
+"""What calibration has finished, in files: memory holds one site's at a time, and a checkpoint outlives the process."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.calibration.experts import Tokens
+from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.files.tensors import bytes_of
+from onnx_qmoe.ops.site import Replacement, Site
+from onnx_qmoe.report.records import LayerCalibration
+from onnx_qmoe.runtime.segments import Run
+from onnx_qmoe.runtime.spilled import Held, spill
+
+_SNAPSHOT = "snapshot"
+
+
+class Snapshot(NamedTuple):
+    """The runs as they left a site."""
+
+    after: str
+    forks: list[str]  # the sites at which the probe has forked
+    values: Sequence[Mapping[ir.Value, Held]]  # of each run
+
+
+class Store:
+    """Data counts only once a record names it. In a `lasting` store it is on the disk by then."""
+
+    def __init__(self, folder: Path, lasting: bool) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder, self._lasting = folder, lasting
+        self._unsynced: set[Path] = set()
+
+    def record(self, name: str, contents: Any) -> None:
+        draft = self._folder / f"{name}.draft"
+        draft.write_text(json.dumps(contents), encoding="utf-8")
+        for path in (*self._unsynced, draft) if self._lasting else ():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        self._unsynced.clear()
+        draft.replace(draft.with_suffix(".json"))
+
+    def recorded(self, name: str) -> Any:
+        file = self._folder / f"{name}.json"
+        return json.loads(file.read_bytes()) if file.exists() else None
+
+    def _write(self, path: Path, array: np.ndarray, offset: int = 0) -> None:
+        path.touch()
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(bytes_of(array).data)
+        self._unsynced.add(path)
+
+    def _save(self, name: str, array: np.ndarray) -> list[Any]:
+        """Returns what `_load` needs."""
+        self._write(self._folder / name, array)
+        return [name, array.dtype.name, array.shape]
+
+    def _load(self, name: str, dtype: str, shape: Sequence[int]) -> np.ndarray:
+        return np.fromfile(self._folder / name, np.dtype(dtype), math.prod(shape)).reshape(shape)
+
+    def write_codes(self, replacement: Replacement, which: int, expert: int, first_row: int, packed: Packed) -> None:
+        """Consecutive experts' matrices, or the same rows of each."""
+        _, _, shape, scheme = replacement.projections[which]
+        for name, (dims, dtype) in scheme.arrays(1, shape).items():
+            nbytes = math.prod(dims) * dtype.itemsize
+            start = 0 if name == "global_scales" else first_row * nbytes // shape[0]
+            for number, array in enumerate(packed.arrays()[name], expert):
+                self._write(self._codes(replacement, which, name), array.reshape(-1), number * nbytes + start)
+
+    def packed(self, replacement: Replacement, which: int, expert: int) -> Packed:
+        _, _, shape, scheme = replacement.projections[which]
+        arrays = {}
+        for name, (dims, dtype) in scheme.arrays(1, shape).items():
+            nbytes = math.prod(dims) * dtype.itemsize
+            data = np.fromfile(self._codes(replacement, which, name), np.uint8, nbytes, offset=expert * nbytes)
+            arrays[name] = data.view(dtype).reshape(dims)
+        return Packed(**arrays)
+
+    def _codes(self, replacement: Replacement, which: int, name: str) -> Path:
+        return self._folder / f"{_name(replacement)}-{which}.{name}"
+
+    def finish(self, replacement: Replacement, found: LayerCalibration) -> None:
+        self.record(_name(replacement), dataclasses.asdict(found))
+
+    def finished(self, replacement: Replacement) -> LayerCalibration | None:
+        fields = self.recorded(_name(replacement))
+        return None if fields is None else LayerCalibration(**fields)
+
+    def keep_tokens(self, site: Site, tokens: Tokens, dtype: np.dtype) -> None:
+        """Those that fitting the site in another format would need. `dtype` is what x was computed in."""
+        count = int(np.flatnonzero(tokens.fitted | tokens.held_out).max(initial=-1)) + 1
+        x = tokens.x[:count].astype(np.float32 if site.scales_input else dtype, copy=False)
+        arrays = [x, tokens.mixing[:count], tokens.fitted[:count], tokens.held_out[:count]]
+        name = f"{site.name}-tokens"
+        self.record(name, [self._save(f"{name}.{number}", array) for number, array in enumerate(arrays)])
+
+    def tokens(self, site: Site) -> Tokens:
+        x, mixing, fitted, held_out = (self._load(*each) for each in self.recorded(f"{site.name}-tokens"))
+        nobody = np.zeros(len(x), bool)
+        return Tokens(x.astype(np.float32, copy=False), mixing, fitted, held_out, nobody, nobody)
+
+    def save_snapshot(
+        self, after: Site, forks: list[str], runs: Sequence[Run], values: Callable[[], Sequence[ir.Value]]
+    ) -> None:
+        """`values` are all of the model's, in a fixed order."""
+        if not self._lasting:
+            return
+        folder = self._folder / f"{_SNAPSHOT}-{after.name}"
+        folder.mkdir(exist_ok=True)
+        numbers, saved = {value: number for number, value in enumerate(values())}, []
+        for index, run in enumerate(runs):
+            arrays = {numbers[value]: array for value, array in run.values.items()}
+            saved.append({n: self._save(f"{folder.name}/{index}-{n}", np.asarray(each)) for n, each in arrays.items()})
+        self.record(_SNAPSHOT, [after.name, forks, saved])
+        self.drop_snapshots(but=folder)
+
+    def drop_snapshots(self, but: Path | None = None) -> None:
+        for folder in set(self._folder.glob(f"{_SNAPSHOT}-*")) - {but}:
+            shutil.rmtree(folder)
+
+    def load_snapshot(self, values: Sequence[ir.Value], scratch: Path) -> Snapshot | None:
+        recorded = self.recorded(_SNAPSHOT)
+        if recorded is None:
+            return None
+        after, forks, saved = recorded
+        runs = [{values[int(n)]: spill(self._load(*each), scratch) for n, each in run.items()} for run in saved]
+        return Snapshot(after, forks, runs)
+
+
+def _name(replacement: Replacement) -> str:
+    return f"{replacement.site.name}-{replacement.precision}".replace(" ", "-")

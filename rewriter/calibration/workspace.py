@@ -1,0 +1,87 @@
+"""Where the fitting runs, NumPy or CuPy, and how much of a site it takes at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onnx_qmoe.errors import UsageError
+from onnx_qmoe.machine import thread_count
+from onnx_qmoe.ops.site import Projection, Replacement
+from onnx_qmoe.quantization.device import Device
+
+LARGEST_RESULT = 256 << 20  # bytes; a larger one, such as a head's, is gathered in a file
+_PIECE_WEIGHTS = 1 << 23  # a larger matrix is cut by rows. It is fixed, since each piece is judged by itself.
+_ROW_MULTIPLE = 128
+_COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 3
+_THREAD_BYTES, _GPU_BYTES = 400 << 20, 5 << 30  # larger groups are no faster
+
+
+def pieces(projection: Projection) -> list[range]:
+    rows, columns = projection.shape
+    if not projection.scheme.can_be_cut:
+        return [range(rows)]
+    step = max(1, _PIECE_WEIGHTS // columns // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    return [range(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
+def site_bytes(replacement: Replacement, tokens: int) -> int:
+    """What all experts share: the inputs, the routing, the result and the layer's own Hessian."""
+    columns = replacement.projections[0].shape[1]
+    shared_hessian = 4 * columns**2 * (replacement.experts > 1)
+    result = min(4 * tokens * replacement.width, max(LARGEST_RESULT, 4 * tokens * columns))
+    return 4 * tokens * (columns + 2 * replacement.experts) + result + shared_hessian
+
+
+def expert_bytes(replacement: Replacement, tokens: int) -> int:
+    """For one that this many tokens reach."""
+    needs = []
+    for projection in replacement.projections:
+        rows, columns = len(pieces(projection)[0]), projection.shape[1]
+        is_last = projection is replacement.projections[-1]
+        matrices = _COPIES_OF_A_PIECE * rows * columns + _COPIES_OF_A_HESSIAN * columns**2
+        needs.append(matrices + tokens * (2 * columns + (rows if is_last else projection.shape[0])))
+    return 4 * max(needs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    xp: Any  # NumPy or CuPy
+    nbytes: int
+
+    def share_out(self, replacement: Replacement, tokens: int, loads: list[int]) -> tuple[list[range], int]:
+        """The experts in groups that are fitted together, and how many groups may be at work at once."""
+        spare = self.nbytes - site_bytes(replacement, tokens)
+        needs = [expert_bytes(replacement, load) for load in loads]
+        threads, limit = 1, spare
+        if self.xp is np:
+            threads = max(1, min(thread_count(), len(loads), spare // max(needs)))
+            limit = min(spare // threads, _THREAD_BYTES)
+        groups, first = [], 0
+        for expert in range(1, len(needs)):
+            if sum(needs[first : expert + 1]) > limit:
+                groups.append(range(first, expert))
+                first = expert
+        groups.append(range(first, len(needs)))
+        return groups, min(threads, len(groups))
+
+
+@contextlib.contextmanager
+def open_workspace(device: Device, host_bytes: int) -> Iterator[Workspace]:
+    if device.gpu is None:
+        yield Workspace(np, host_bytes)
+        return
+    import cupy
+
+    pool = cupy.cuda.MemoryPool()  # of our own, so that emptying it leaves the host's alone
+    with cupy.cuda.Device(device.gpu) as card, cupy.cuda.using_allocator(pool.malloc):
+        try:
+            yield Workspace(cupy, min(card.mem_info[0] // 2, _GPU_BYTES))
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise UsageError("the GPU has no room to calibrate; free some memory, or use --device cpu") from None
+        finally:
+            pool.free_all_blocks()

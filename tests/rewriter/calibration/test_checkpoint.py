@@ -1,0 +1,87 @@
+import errno
+
+import numpy as np
+import onnx
+import pytest
+from helpers import change_tensor, save, snapshot
+from synthetic import Spec, make_model
+
+import onnx_qmoe
+from onnx_qmoe.calibration.store import Store
+
+SPEC = Spec("fused-moe", layers=3, hidden=64, inner=64)
+FEEDS = [{"x": np.random.default_rng(0).standard_normal((8, 32, 64), np.float32)}]
+EXTERNAL = {"save_as_external_data": True, "location": "m.data"}
+# With bytes to spare, the probes and the second fitting take part.
+OPTIONS = {"calibration": FEEDS, "target": "cpu", "device": "cpu", "no_validate": True, "max_size": "1MB"}
+
+
+class Stop(BaseException):
+    pass
+
+
+def rewrite(model, out, stop_at=None, **options):
+    """The report, and how many experts were fitted."""
+    fitted = []
+
+    def watch(state):
+        if state.unit == "experts" and state.done:
+            if len(fitted) == stop_at:
+                raise Stop
+            fitted.append(state)
+
+    return onnx_qmoe.rewrite(model, out, progress=watch, **OPTIONS | options), len(fitted)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken") / "model.onnx"
+    report, steps = rewrite(make_model(SPEC), out)
+    assert steps > SPEC.layers and report.layers[0].format == "int8"
+    return snapshot(out.parent), [layer.calibration for layer in report.layers], steps
+
+
+@pytest.mark.parametrize("stop_at", [0, 2, 3])
+def test_a_stopped_run_continues_to_the_same_bytes(stop_at, unbroken, tmp_path, out):
+    with pytest.raises(Stop):
+        rewrite(make_model(SPEC), out, stop_at, checkpoint=tmp_path / "kept")
+    assert not out.parent.exists()
+    report, steps = rewrite(make_model(SPEC), out, checkpoint=tmp_path / "kept")
+    assert (snapshot(out.parent), [layer.calibration for layer in report.layers], steps + stop_at) == unbroken
+    assert any("continued" in note for note in report.notes) == bool(stop_at)
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_full_disk_leaves_only_the_checkpoint(kept, unbroken, tmp_path, out, monkeypatch):
+    write, options = Store._write, {"checkpoint": tmp_path / "kept"} if kept else {}
+
+    def fill_up(store, path, *arguments):
+        write(store, path, *arguments)
+        if path.name.startswith("layer1-int4"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(onnx_qmoe.OutputError):
+        patch.setattr(Store, "_write", fill_up)
+        rewrite(make_model(SPEC), out, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["kept"] * kept
+    assert rewrite(make_model(SPEC), out, **options)[1] == unbroken[2] - kept
+    assert snapshot(out.parent) == unbroken[0]
+
+
+def test_a_folder_from_other_work_is_refused_and_kept(tmp_path, out):
+    folder, model = tmp_path / "kept", make_model(SPEC)
+    source = save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path / "a" / "m.onnx", **EXTERNAL)
+    change_tensor(model, "layers.2.experts.down", lambda array: np.where(array == array.max(), 0, array))
+    tuned = save(model, tmp_path / "b" / "m.onnx", **EXTERNAL)
+    with pytest.raises(Stop):
+        rewrite(source, out, 1, checkpoint=folder)
+    before = snapshot(folder)
+    for model, options, cause in (
+        (tuned, {}, "another model"),
+        (source, {"block_size": 64}, "another --block-size"),
+        (source, {"calibration": [{"x": FEEDS[0]["x"][::-1]}]}, "another calibration set"),
+        (source, {"checkpoint": tmp_path / "a"}, "holds other files"),
+    ):
+        with pytest.raises(onnx_qmoe.UsageError, match=cause):
+            rewrite(model, out, **{"checkpoint": folder} | options)
+    assert snapshot(folder) == before and not out.parent.exists()
