@@ -156,6 +156,9 @@ class _Trial:
         feeds |= {f"shape{index}": np.array(shape, np.int64) for index, shape in enumerate(frame.measured)}
         seen = dict(zip(self.region.inputs, arrays, strict=True))
         seen |= zip(self.miniature.outputs, self.runtime.run(feeds).values(), strict=True)
+        if seen[layer.y].size != seen[layer.x].size:
+            reason = f"its experts' outputs end in '{layer.y.name}', which is not their sum with one row a token"
+            raise Mismatch(reason, LEAVE_IN_FLOAT, layer.y.producer())
         readings = (False, True) if (probe.ids < 0).any() else (self.wraps,)
         errors = {wraps: self.error(seen, wraps) for wraps in readings}
         self.wraps = min(errors, key=errors.__getitem__)
@@ -171,7 +174,7 @@ class _Trial:
     def error(self, seen: dict[ir.Value, np.ndarray], wraps: bool) -> float:
         layer, routing, y = self.layer, self.layer.routing, seen[self.layer.y]
         x = seen[layer.x].reshape(-1, layer.hidden)
-        if y.size != x.size or y.shape[-1:] != (layer.hidden,):
+        if y.shape[-1:] != (layer.hidden,):
             return math.inf
         try:
             mixing = mixing_matrix(routing, seen, len(x), len(layer.experts), wraps)

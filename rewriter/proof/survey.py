@@ -19,8 +19,6 @@ from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
 from onnx_qmoe.rules.moe.traces import listing
 from onnx_qmoe.text import first_line, plural, size
 
-OLDEST_OPSET = 13
-
 
 def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_matmuls: bool = False) -> Survey:
     memos: Memos = {}
@@ -38,7 +36,6 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_ma
         layer.excluded = any(map(layer.matches, exclude))
         if isinstance(layer.finding, MoeLayer) and not layer.excluded:
             try:
-                _check_opset(model)
                 layer.site = MoeSite(layer.index, layer.finding, prover.prove(layer.finding, model, memos))
             except Mismatch as mismatch:
                 layer.refuse(mismatch)
@@ -66,12 +63,6 @@ def _notes_on(layers: Sequence[Candidate]) -> list[str]:
         for note in layer.site.match.notes if layer.site else ():
             indices.setdefault(note, []).append(layer.index)
     return [f"layer {listing(each)}: {note}" for note, each in indices.items()]
-
-
-def _check_opset(model: ir.Model) -> None:
-    if (opset := model.opset_imports.get("", 0)) < OLDEST_OPSET:
-        remedy = f"export with opset {OLDEST_OPSET} or later, or convert the model with onnx.version_converter"
-        raise Mismatch(f"the model uses opset {opset}", remedy)
 
 
 def _why_empty(model: ir.Model) -> str:

@@ -110,8 +110,8 @@ def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
     if node is None or not depth:
         return None
     op = op_of(node)
-    if op == "CastLike" and depth == _DEEPEST_FOLD:  # the right number, though not in the right type
-        return _fold(operand(node, 0), depth - 1)
+    if op == "CastLike":
+        return _cast_like(node, depth)
     if op not in _FOLDS or (op == "Range" and not _is_short_range(node)):
         return None
     inputs = []
@@ -125,6 +125,13 @@ def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
             return np.asarray(_FOLDS[node.op_type](node, *inputs))
     except (ValueError, IndexError, TypeError, OverflowError):
         return None
+
+
+def _cast_like(node: ir.Node, depth: int) -> np.ndarray | None:
+    contents, like = _fold(operand(node, 0), depth - 1), stored(operand(node, 1))
+    if contents is not None and like is not None:
+        return contents.astype(like.dtype.numpy())
+    return contents if depth == _DEEPEST_FOLD else None  # the right number, though perhaps not in the right type
 
 
 def _is_short_range(node: ir.Node) -> bool:

@@ -160,8 +160,9 @@ class Accounts:
             raise Mismatch(f"{describe(node)} is not part of any expert's computation", KEEP_INSIDE, node)
         if held & _EXTENT:
             raise _decides(node, "weights tokens by")
-        if op == "Reshape" and held & _RAGGED and min(integers(node.inputs[1]) or [0]) > 0:
-            raise frozen_rows(f"{describe(node)} gives them the shape {integers(node.inputs[1])}", node)
+        shape = integers(node.inputs[1]) if op in ("Reshape", "Expand") and held & _RAGGED else None
+        if shape and min(shape) > (op == "Expand") and (op == "Reshape" or len(shape) > 1):
+            raise frozen_rows(f"{describe(node)} gives them the shape {shape}", node)
         if op == "Concat" or op in SCATTERS or op.startswith("Reduce"):
             return REAL
         return held & (REAL | _RAGGED)

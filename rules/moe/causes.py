@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import onnx_ir as ir
-
 from onnx_qmoe.rules.graph.constants import integers, is_overridable, overridden
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
@@ -25,7 +23,8 @@ from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.cores import Core, core_ending_in
 from onnx_qmoe.rules.moe.dispatch import dispatch_of, token_mixer
-from onnx_qmoe.rules.moe.lookalikes import Lookalike
+from onnx_qmoe.rules.moe.lookalikes import Lookalike, blender_of
+from onnx_qmoe.rules.moe.routers import expert_choice
 from onnx_qmoe.rules.moe.traces import frozen_choice, frozen_tokens
 
 _QUANTIZED_ACTIVATIONS = op_set(
@@ -68,12 +67,20 @@ def _control_flow(found: Lookalike) -> Mismatch | None:
     return None
 
 
+def _blended_weights(found: Lookalike) -> Mismatch | None:
+    node = blender_of(found)
+    if node is None:
+        return None
+    reason = f"{describe(node)} averages its experts' weights, and QMoE can only average their outputs"
+    return Mismatch(reason, LEAVE_IN_FLOAT, node)
+
+
 def _convolutions(found: Lookalike) -> Mismatch | None:
     kernels = {node: (dims(anchor) or ())[2:] for node, anchor in found.weights.items() if "Conv" in node.op_type}
     for node, kernel in kernels.items():
         if set(kernel) != {1}:
             size = "x".join(map(str, kernel))
-            reason = f"its experts are {size} convolutions, which mix neighbouring positions; QMoE takes one at a time"
+            reason = f"its experts are convolutions of size {size}, which mix neighbouring positions; QMoE cannot"
             return Mismatch(reason, LEAVE_IN_FLOAT, node)
     for node in kernels:
         remedy = "write them and their router as nn.Linear on the input with its channels moved last, and export again"
@@ -130,38 +137,54 @@ def _mixed_tokens(found: Lookalike) -> Mismatch | None:
 
 
 def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
-    for node in found.weights:
-        product = product_of(node.outputs[0])
-        first = product and product_of(through_moves(product.data, []))
+    pairs = []
+    for product in filter(None, (product_of(node.outputs[0]) for node in found.weights)):
+        first = product_of(through_moves(product.data, []))
         if first and first.node in found.weights and first.node.op_type != "FusedGemm":
-            reason = (
-                f"{describe(first.node)} and {describe(node)} are a low-rank branch in an expert, as unmerged LoRA is"
+            pairs.append((first.node, product.node))
+    if not pairs:
+        return None
+    names = " and ".join(map(describe, pairs[0]))
+    if 2 * len(pairs) == len(found.weights):
+        return Mismatch(f"its experts are two products with no activation, as {names} are", LEAVE_IN_FLOAT, pairs[0][1])
+    remedy = "merge the adapters first, with PEFT's merge_and_unload(), and export again"
+    return Mismatch(f"{names} are a low-rank branch in an expert, as unmerged LoRA is", remedy, pairs[0][1])
+
+
+def _expert_choice(found: Lookalike) -> Mismatch | None:
+    return expert_choice(found.nodes, found.classes)
+
+
+def _normalization(found: Lookalike) -> Mismatch | None:
+    for node in found.nodes:
+        if ("Normalization" in node.op_type or node.op_type == "ReduceMean") and found.depths[node] == 1:
+            return Mismatch(
+                f"its experts normalise inside, at {describe(node)}, and QMoE's do not", LEAVE_IN_FLOAT, node
             )
-            return Mismatch(reason, "merge the adapters first, with PEFT's merge_and_unload(), and export again", node)
     return None
 
 
 def _more_than_two_layers(found: Lookalike) -> Mismatch | None:
-    depths: dict[ir.Node | None, int] = {}
-    for node in found.nodes:
-        depths[node] = max((depths.get(value.producer(), 0) for value in operands(node)), default=0)
-        depths[node] += node in found.weights
-    deepest = max(found.weights, key=depths.__getitem__)
-    if depths[deepest] <= 2:
+    deepest = max(found.weights, key=found.depths.__getitem__)
+    layers = found.depths[deepest]
+    if layers <= 2:
         return None
-    reason = f"its experts have {depths[deepest]} layers of weights, up to {describe(deepest)}, and QMoE's have two"
+    reason = f"its experts have {layers} layers of weights, up to {describe(deepest)}, and QMoE's have two"
     return Mismatch(reason, LEAVE_IN_FLOAT, deepest)
 
 
 _CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
     _overridable_constant,
     _control_flow,
+    _blended_weights,
     _convolutions,
     _quantized_activations,
     _unknown_products,
     _frozen_tokens,
     _frozen_choice,
     _mixed_tokens,
+    _expert_choice,
     _low_rank_adapters,
     _more_than_two_layers,
+    _normalization,
 )

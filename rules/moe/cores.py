@@ -15,6 +15,7 @@ from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
 from onnx_qmoe.rules.graph.shapes import width
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.activations import factors_of, match_activation
+from onnx_qmoe.rules.moe.dispatch import dispatch_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert
 from onnx_qmoe.rules.moe.projections import Projection, blocks_of, first_projection, last_projection
 from onnx_qmoe.rules.moe.routing import Term
@@ -176,16 +177,30 @@ def _is_repeated(value: ir.Value) -> bool:
     return any(node.op_type in ("Expand", "Tile", "Unsqueeze") for node in moves)
 
 
-@memoized
-def _front(hidden: ir.Value) -> _Front | None:
-    seen: list[ir.Node] = []
-    front = _front_of(factors_of(hidden, seen), seen)
-    weights = [] if front else _routing_weights(hidden)
+def _weighted_front(hidden: ir.Value) -> _Front | None:
+    """For an activation among whose factors are routing weights."""
+    weights = _routing_weights(hidden)
     if not weights:
-        return front
-    seen = []
+        return None
+    seen: list[ir.Node] = []
     factors = [factor for factor in factors_of(hidden, seen, weights) if factor not in weights]
     if len(factors) == 1:
         factors = factors_of(through_moves(factors[0], seen), seen)
     front = _front_of(factors, seen)
     return front and front._replace(terms=tuple(map(Term, weights)))
+
+
+def _masked_front(hidden: ir.Value) -> _Front | None:
+    """For an activation that is masked as an input can be: by Where, or by an Einsum."""
+    masking = dispatch_of(hidden)
+    if not masking.terms or masking.origins or masking.places:
+        return None
+    seen = list(masking.nodes)
+    front = _front_of(factors_of(through_moves(masking.x, seen), seen), seen)
+    return front and front._replace(terms=masking.terms)
+
+
+@memoized
+def _front(hidden: ir.Value) -> _Front | None:
+    seen: list[ir.Node] = []
+    return _front_of(factors_of(hidden, seen), seen) or _weighted_front(hidden) or _masked_front(hidden)

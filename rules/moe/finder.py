@@ -23,11 +23,13 @@ from onnx_qmoe.rules.moe.dispatch import Dispatch, dispatch_of
 from onnx_qmoe.rules.moe.forms import RULES
 from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
 from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal, RoutedAttention
-from onnx_qmoe.rules.moe.lookalikes import Lookalike, lookalikes
+from onnx_qmoe.rules.moe.lookalikes import CHOOSERS, Lookalike, lookalikes
 from onnx_qmoe.rules.moe.roster import Member
 from onnx_qmoe.rules.moe.routers import router_nodes
 from onnx_qmoe.rules.moe.unfusing import unfuse_sum
 
+_OLDEST_OPSET = 13
+_OLDEST_READABLE_OPSET = 11  # before it, Slice, TopK and Clip have attributes for inputs
 _UNKNOWN_EXPERTS = Mismatch(
     "these weights are routed like experts, but do not form a product, an activation and a product",
     "leave them in float with --exclude",
@@ -47,8 +49,11 @@ def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
 
     The graph stays as it is, unless the last addition of a layer has to be taken out of a fused node.
     """
+    opset = model.opset_imports.get("", 0)
     with remembering(memos):
-        search = _Search(model)
+        search = _Search(model, by_outline=opset < _OLDEST_READABLE_OPSET)
+        if opset < _OLDEST_OPSET:
+            return [_too_old(found, opset) for found in search.findings()]
         if not search.fused_sums:
             return search.findings()
         for node in search.fused_sums:
@@ -59,20 +64,23 @@ def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
 
 
 class _Search:
-    def __init__(self, model: ir.Model) -> None:
+    """`by_outline`: only look for what has the outline of a layer."""
+
+    def __init__(self, model: ir.Model, by_outline: bool) -> None:
+        self._by_outline = by_outline
         self._nodes = nodes_of(model.graph)
         self._by_op: dict[str, list[ir.Node]] = defaultdict(list)
         self._products: list[Product] = []
         for node in self._nodes:
             op = op_of(node)
             self._by_op[op].append(node)
-            product = product_of(node.outputs[0]) if op in PRODUCTS else None
+            product = product_of(node.outputs[0]) if op in PRODUCTS and not by_outline else None
             if product is not None:
                 self._products.append(product)
         self._layers: list[MoeLayer] = []
         self._failures: list[_Failure] = []
         self._unclaimed: dict[ir.Value, dict[Core, list[Miss]]] = defaultdict(dict)
-        self._claimed: dict[ir.Value, list[Product]] = defaultdict(list)  # by their input
+        self._claimed: set[Product] = set()
         self.fused_sums: list[ir.Node] = []
         for x, members in self._groups():
             self._assemble(x, members)
@@ -100,7 +108,7 @@ class _Search:
 
     def _assemble(self, x: ir.Value, members: list[Member]) -> None:
         products = [product for member in members for product in member.core.products]
-        self._claimed[x] += products
+        self._claimed.update(products)
         try:
             self._layers.append(decomposed_layer(x, members))
         except Mismatch as mismatch:
@@ -109,9 +117,9 @@ class _Search:
             self.fused_sums.append(fused.node)
 
     def findings(self) -> list[Finding]:
-        taken = {product for products in self._claimed.values() for product in products}
-        for x, misses in self._unclaimed.items():
-            cores = _suspects(list(misses), beside_a_layer=x in self._claimed)
+        taken = set(self._claimed)
+        for misses in self._unclaimed.values():
+            cores = _suspects(list(misses))
             if cores:
                 products = [product for core in cores for product in core.products]
                 self._failures.append(_Failure(_unknown_routing(misses[cores[0]]), products, is_vague=True))
@@ -134,17 +142,20 @@ class _Search:
         explained = set(
             router_nodes(value for layer in self._layers for value in (layer.routing.choice, *layer.routing.values))
         )
-        choosers = [node for op in ("TopK", "ArgMax", "Softmax") for node in self._by_op[op] if node not in explained]
+        explained.update(*(layer.region.nodes for layer in self._layers if layer.region))
+        choosers = [node for op in CHOOSERS for node in self._by_op[op] if node not in explained]
         spoken_for = attention.union(*(layer.region.products for layer in self._layers if layer.region))
         spoken_for.update(self._by_op["com.microsoft.MoE"], self._by_op["com.microsoft.QMoE"])
         failures = self._failures
         for found in lookalikes(self._nodes, [node for node in choosers if not is_sort(node)]):
             if not spoken_for.isdisjoint(found.nodes):
                 continue
-            spoken_for.update(found.weights)
             own = [each for each in failures if any(product.node in found.weights for product in each.products)]
+            if found.is_soft and self._layers and not own:  # more likely a gate, and no reason to hold the others up
+                continue
+            spoken_for.update(found.weights)
             failures = [each for each in failures if each not in own]
-            yield _refusal_of(found, own)
+            yield _outline_only(found) if self._by_outline else _refusal_of(found, own)
         for mismatch, products, _ in failures:
             yield _refusal(mismatch, anchors_of(products), products[-1].node)
 
@@ -179,6 +190,10 @@ def _unknown_routing(misses: Sequence[Miss]) -> Mismatch:
     )
 
 
+def _outline_only(found: Lookalike) -> Refusal:
+    return _refusal(_UNKNOWN_EXPERTS, found.weights.values(), found.router)
+
+
 def _refusal_of(found: Lookalike, failures: Sequence[_Failure]) -> Refusal:
     cause, last = cause_of(found), list(found.weights)[-1]
     if cause is None and len(failures) == 1 and not failures[0].is_vague:
@@ -198,20 +213,16 @@ def _fused(node: ir.Node) -> Finding:
         return _refusal(mismatch, filter(is_static, operands(node)[2:]), node)
 
 
-def _suspects(cores: list[Core], beside_a_layer: bool) -> list[Core]:
+def _suspects(cores: list[Core]) -> list[Core]:
     """Of the unclaimed cores on one input, those that look like experts rather than plain or shared MLPs."""
     stacks = [core for core in cores if core.down.products[0].is_stack and core.up.products[0].is_stack]
+    on_some_rows = [core for core in cores if dispatch_of(core.up.products[0].data).origins]
+    weighted = [core for core in cores if not all(is_static(term.value) for term in first_steps(core.output).terms)]
     if stacks:
         return stacks
-    weighted = [
-        core
-        for core in cores
-        if dispatch_of(core.up.products[0].data).origins
-        or not all(map(is_static, (term.value for term in first_steps(core.output).terms)))
-    ]
-    if len(weighted) < 2 + beside_a_layer:  # beside a layer, two gated MLPs are its shared experts
-        return []
-    return weighted
+    if len(on_some_rows) > 1:
+        return on_some_rows
+    return weighted if len(weighted) > 2 else []  # two may be gated MLPs, as shared experts are
 
 
 def _joined_with_its_like(product: Product) -> ir.Node | None:
@@ -239,3 +250,8 @@ def _routed_products(products: Sequence[Product], reorders_rows: bool) -> Iterat
         elif reorders_rows and (joined := _joined_with_its_like(product)):
             groups[joined].append(product)
     return (group for group in groups.values() if len(group) > 1 or group[0].is_stack)
+
+
+def _too_old(found: Finding, opset: int) -> Refusal:
+    remedy = f"export with opset {_OLDEST_OPSET} or later, or convert the model with onnx.version_converter"
+    return Refusal(found.name, found.aliases, found.node, found.weight_bytes, f"the model uses opset {opset}", remedy)

@@ -34,7 +34,7 @@ from onnx_qmoe.rules.graph.plumbing import (
     skip,
     through_no_ops,
 )
-from onnx_qmoe.rules.graph.shapes import dtype_of, is_last_axis, width
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, width
 
 _DEEPEST = 12
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -113,6 +113,9 @@ def slots_of(ids: ir.Value) -> int | None:
         return 1 if node.op_type == "ArgMax" else integer(operand(node, 1))
     source = _mapped_from(ids)
     if source is not None and over_last_axis(source, "ArgMax"):
+        return 1
+    hashed = maker(ids, "Mod")
+    if hashed is not None and dims(ids) == (None, None) and operand(hashed, 0).is_graph_input():  # of the token ids
         return 1
     return width(ids)
 

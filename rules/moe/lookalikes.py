@@ -12,22 +12,30 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, filling
 from onnx_qmoe.rules.graph.nodes import MEASURES, axis_of, data_inputs, operand, operands, readers, subgraphs_of
-from onnx_qmoe.rules.graph.plumbing import index_origins
+from onnx_qmoe.rules.graph.plumbing import index_origins, through_moves
 from onnx_qmoe.rules.graph.products import operand_of
-from onnx_qmoe.rules.graph.shapes import dims, size_along
+from onnx_qmoe.rules.graph.shapes import dims, size_along, width
 from onnx_qmoe.rules.graph.weights import is_static
 
+CHOOSERS = ("TopK", "ArgMax", "Softmax", "Sigmoid")
+_SOFT = ("Softmax", "Sigmoid")
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "Einsum")  # and their fused and quantized kin
 _NEAR = 48  # nodes between a router's product and its choice, or its input and the experts'
 _MOST_CLASSES = 4096
+_MOST_SOFT_CLASSES = 128  # a wider sigmoid is an activation
 _MOST_JOINS = 8
 
 
 class Lookalike(NamedTuple):
-    router: ir.Node  # the TopK, ArgMax or Softmax
+    router: ir.Node  # one of the CHOOSERS
     classes: int
     nodes: list[ir.Node]  # from the router and the layer's input to where they have become one value, in order
     weights: dict[ir.Node, ir.Value]  # the stored matrix or stack of each node that has one
+    depths: dict[ir.Node | None, int]  # how many of those lie in a row up to each node
+
+    @property
+    def is_soft(self) -> bool:
+        return self.router.op_type in _SOFT
 
 
 def weights_of(node: ir.Node) -> ir.Value | None:
@@ -41,15 +49,16 @@ def weights_of(node: ir.Node) -> ir.Value | None:
 
 
 def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterator[Lookalike]:
-    """`choosers` are the TopK, ArgMax and Softmax nodes that no accepted layer explains."""
+    """`choosers` are the nodes of those operators that no accepted layer explains."""
     by_gate: dict[ir.Node, list[ir.Node]] = {}
     for node in choosers:
+        most = _MOST_SOFT_CLASSES if node.op_type == "Sigmoid" else _MOST_CLASSES
         gate = _gate_of(node)
-        if gate is not None and 1 < (_classes(node) or 0) <= _MOST_CLASSES:
+        if gate is not None and 1 < (_classes(node) or 0) <= most:
             by_gate.setdefault(gate, []).append(node)
     if not by_gate:
         return
-    search = _Search(nodes, by_gate)
+    search = _Search(nodes, {gate for gate, routers in by_gate.items() if routers[0].op_type != "Sigmoid"})
     for gate, routers in by_gate.items():
         found = search.around(gate, routers)
         if found is not None:
@@ -57,7 +66,10 @@ def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterato
 
 
 def _classes(router: ir.Node) -> int | None:
-    return size_along(operand(router, 0), axis_of(router))
+    scores = operand(router, 0)
+    if router.op_type == "Sigmoid":
+        return width(scores) if width(scores) != 1 else size_along(scores, 1)
+    return size_along(scores, axis_of(router))
 
 
 def _ancestors(node: ir.Node) -> Iterator[ir.Node]:
@@ -87,13 +99,13 @@ class _Search:
     def around(self, gate: ir.Node, routers: Sequence[ir.Node]) -> Lookalike | None:
         before = set(_ancestors(gate))
         inside: set[ir.Node] = set()
-        router = max(routers, key=lambda node: (_classes(node), node.op_type != "Softmax"))
+        router = max(routers, key=lambda node: (_classes(node), node.op_type not in _SOFT))
         for joined in itertools.islice(self._joins(gate, routers), _MOST_JOINS):
             self._collect(joined, before, inside)
             nodes = sorted(inside, key=self._order.__getitem__)
             weights = {node: anchor for node in nodes for anchor in [weights_of(node)] if anchor is not None}
-            found = Lookalike(router, _classes(router) or 0, nodes, weights)
-            if _has_experts(found):
+            found = Lookalike(router, _classes(router) or 0, nodes, weights, _depths(nodes, weights))
+            if _has_experts(found) or blender_of(found):
                 return found
         return None
 
@@ -135,18 +147,42 @@ class _Search:
             pending += [inner for graph in subgraphs_of(node) for inner in graph]
 
 
+def _depths(nodes: Sequence[ir.Node], weighted: Collection[ir.Node]) -> dict[ir.Node | None, int]:
+    depths: dict[ir.Node | None, int] = {}
+    for node in nodes:
+        depths[node] = max((depths.get(value.producer(), 0) for value in data_inputs(node) if value), default=0)
+        depths[node] += node in weighted
+    return depths
+
+
 def _is_data(value: ir.Value) -> bool:
     return constant(value) is None and filling(value) is None and index_origins(value) != ()
+
+
+def blender_of(found: Lookalike) -> ir.Node | None:
+    """The product that averages the experts' matrices by the router's weights, if a later product uses the result."""
+    for node in found.nodes:
+        if any(word in node.op_type for word in _WEIGHTED) and node not in found.weights:
+            for source in (through_moves(value, []).producer() for value in operands(node)):
+                shape = dims(found.weights[source]) if source in found.weights else None
+                if source is not None and shape and shape[0] == found.classes and _reads(source, found.router):
+                    return source
+    return None
+
+
+def _reads(node: ir.Node, router: ir.Node) -> bool:
+    return any(through_moves(value, []).producer() is router for value in operands(node))
 
 
 def _has_experts(found: Lookalike) -> bool:
     """Whether the weights come in as many copies as the router has classes. A trace may have dropped some."""
     shapes, classes = [dims(anchor) or () for anchor in found.weights.values()], found.classes
+    side_by_side = max(Counter(zip(shapes, map(found.depths.get, found.weights), strict=True)).values(), default=0)
+    stacks = sum(len(shape) == 3 and shape[0] == classes for shape in shapes)
     if len(shapes) < 2:
         return False
-    stacks = sum(len(shape) == 3 and shape[0] == classes for shape in shapes)
-    if found.router.op_type == "Softmax":
-        return stacks > 1 or max(Counter(shapes).values()) >= classes
+    if found.is_soft:
+        return stacks > 1 or side_by_side >= classes
     wide = [shape for shape in shapes if any(size and size > classes and not size % classes for size in shape)]
     is_one_wide_mlp = found.router.op_type == "TopK" and len(wide) == len(shapes) <= 3
-    return bool(stacks) or is_one_wide_mlp or max(Counter(shapes).values()) >= max(2, classes // 4)
+    return bool(stacks) or is_one_wide_mlp or side_by_side >= max(2, classes // 4)

@@ -16,7 +16,7 @@ from onnx_qmoe.rules.moe.dispatch import Dispatch
 from onnx_qmoe.rules.moe.forms.claim import Claim
 from onnx_qmoe.rules.moe.ids import classes_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert
-from onnx_qmoe.rules.moe.traces import dropped_experts, dropped_hits
+from onnx_qmoe.rules.moe.traces import dropped_experts, dropped_hits, dropped_visits
 
 
 class Member(NamedTuple):
@@ -48,6 +48,9 @@ def roster_of(members: Sequence[Member]) -> Roster:
                 raise Mismatch(f"several different branches are routed as expert {number}", LEAVE_IN_FLOAT, node)
     classes = classes or max(by_class) + 1
     _check_complete(sorted(by_class), classes, members[0], node)
+    visits = Counter(numbers)
+    if len(set(visits.values())) > 1:
+        raise dropped_visits(len(numbers), len(visits) * max(visits.values()), node)
     experts = [by_class[number] for number in sorted(by_class)]
     check_alike(experts, node)
     if activation.function == "silu" and not activation.gated and activation.alpha != 1:

@@ -147,38 +147,52 @@ def computation_of(values: Sequence[ir.Value], x: ir.Value) -> tuple[set[ir.Node
     return nodes, list(sources)
 
 
+def expert_choice(nodes: Iterable[ir.Node], experts: int) -> Mismatch | None:
+    """If one of these is a TopK along the tokens, for each expert."""
+    for node in nodes:
+        if op_of(node) != "TopK" or is_sort(node):
+            continue
+        scores = operand(node, 0)
+        if experts in (dims(scores) or ()) and size_along(scores, axis_of(node)) is None:
+            reason = f"its experts pick tokens in {describe(node)}, so nothing shows that each token uses a fixed top k"
+            return Mismatch(reason, f"QMoE cannot express expert-choice routing; {LEAVE_IN_FLOAT}", node)
+    return None
+
+
 def check_router(routing: Routing, nodes: Sequence[ir.Node], experts: int) -> None:
     """Raises Mismatch for weights that QMoE cannot take. `nodes` are the router's."""
-    for node in nodes:
-        for value in filter(is_overridable, operands(node)):
-            dtype = dtype_of(value)
-            if dtype is not None and dtype.is_integer() and len(dims(value) or ()) < 2:  # a k, a size or an axis
-                raise overridden(value, node)
+    _check_sizes_are_constant(nodes)
     if routing.kind == "ids" and routing.k > experts:
         reason = f"a token can list {routing.k} of its {experts} experts"
         raise Mismatch(reason, "export with a constant top-k over the experts", routing.choice.producer())
-    factors = [*routing.factors, *(factor for column in routing.columns for factor in column.factors)]
-    weights = [term.value for factor in factors for term in factor.terms if term.test is None]
-    if not routing.columns:  # the rules took `value > 0` for `value != 0`
-        weights = [term.value for factor in factors for term in factor.terms]
+    _check_signs(routing)
+    flaw = None
+    if routing.kind == "ids":
+        flaw = expert_choice(filter(None, [routing.choice.producer()]), experts)
+    elif routing.k == experts:
+        flaw = expert_choice(nodes, experts) or frozen_choice(nodes, experts)
+    if flaw is not None:
+        raise flaw
+
+
+def _check_sizes_are_constant(nodes: Sequence[ir.Node]) -> None:
+    """A k, a size or an axis. Real numbers that a caller overrides stay live in the router."""
+    for node in nodes:
+        for value in filter(is_overridable, operands(node)):
+            dtype = dtype_of(value)
+            if dtype is not None and dtype.is_integer() and len(dims(value) or ()) < 2:
+                raise overridden(value, node)
+
+
+def _check_signs(routing: Routing) -> None:
+    # A shared term that is only tested counts too, since the rules took `value > 0` for `value != 0`.
+    weights = [term.value for factor in routing.factors for term in factor.terms]
+    own = (term for column in routing.columns for factor in column.factors for term in factor.terms)
+    weights += [term.value for term in own if term.test is None]
     if weights and not bounds(*weights)[0] >= 0:
         signed = next(value for value in weights if not bounds(value)[0] >= 0)
         reason = f"its mixing weights '{signed.name}' can be negative, which QMoE cannot express"
         raise Mismatch(reason, LEAVE_IN_FLOAT, signed.producer())
-    if routing.kind != "mask" or routing.k < experts:
-        return
-    frozen = frozen_choice(nodes, experts)
-    if frozen is not None:
-        raise frozen
-    for node in nodes:
-        if _chooses_tokens(node):
-            reason = f"its experts pick tokens in {describe(node)}, so nothing shows that each token uses a fixed top k"
-            raise Mismatch(reason, f"QMoE cannot express expert-choice routing; {LEAVE_IN_FLOAT}", node)
-
-
-def _chooses_tokens(node: ir.Node) -> bool:
-    scores = operand(node, 0) if op_of(node) == "TopK" and not is_sort(node) else None
-    return scores is not None and dims(scores) is not None and size_along(scores, axis_of(node)) is None
 
 
 def with_shortcuts(routing: Routing, experts: int) -> Routing:

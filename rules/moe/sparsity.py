@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import bounds
-from onnx_qmoe.rules.graph.constants import axes_of, constant, filling, integer, integers, is_identity
+from onnx_qmoe.rules.graph.constants import axes_of, constant, filling, integer, integers, is_identity, scalar
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     COMPARISONS,
@@ -140,6 +140,11 @@ def _above_minus_infinity(value: ir.Value, depth: int) -> Support | None:
         return _scattered(node, _MINUS_INFINITY)
     if op_of(node) == "Where":
         return _kept(node, -1, _MINUS_INFINITY, depth - 1)
+    if op_of(node) == "Mul" and _is_background(operand(node, 1), _MINUS_INFINITY):  # a mask of the losers
+        losers, complement = operand(node, 0), maker(operand(node, 0), "Sub")
+        if complement is not None and scalar(complement.inputs[0]) == 1:
+            return support_along(operand(complement, 1), -1, depth - 1)
+        return _reaching_the_kth(losers, negated=True)
     if op_of(node) == "Add":
         return _narrowest(_above_minus_infinity(side, depth - 1) for side in operands(node))
     return None

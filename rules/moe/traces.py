@@ -55,6 +55,14 @@ def dropped_experts(classes: int, missing: Sequence[int], node: ir.Node) -> Mism
     return Mismatch(reason, EXPORT_AGAIN, node)
 
 
+def dropped_visits(held: int, pairs: int, node: ir.Node) -> Mismatch:
+    reason = (
+        f"its loop over slots and experts has {held} of {pairs} branches: a trace keeps only those that its example "
+        "reached, so the graph is wrong for other inputs"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, node)
+
+
 def dropped_hits(classes: int, held: int, hit_list: ir.Node) -> Mismatch:
     reason = (
         f"the router chooses among {classes} experts, but the graph holds {held}: the trace fixed how many experts "

@@ -9,12 +9,18 @@ import onnx_qmoe
 
 REWRITTEN = [name for name, case in WILD_CASES.items() if case["expect"] == "rewrite"]
 REASONS = {
+    "choice_gather-ts": "its experts pick tokens",
+    "molora-ts": "two products with no activation",
+    "norm_inside-ts": "normalise inside",
+    "old9-ts": "opset 9",
+    "slot_if-ts": "15 of 16 branches",
+    "smear-ts": "averages its experts' weights",
     "baked_numpy-ts": "trace fixed how many tokens each expert gets.*Slice .* cuts the sorted rows at 0, 34",
     "baked_unique-ts": "trace fixed which experts run",
     "soft_moe-ts": "mixes the tokens",
     "sort_tensor_slices-ts": "keeps only one of each token's k results",
     "conv1x1-dynamo": "1x1 convolutions",
-    "conv3x3-ts": "3x3 convolutions, which mix neighbouring positions",
+    "conv3x3-ts": "convolutions of size 3x3, which mix neighbouring positions",
     "deepseekref-ts": r"trace fixed how many tokens each expert gets.*Reshape .* the shape \[64\]",
     "guarded-script": "its experts are inside If",
     "lora-ts": "unmerged LoRA",
@@ -61,12 +67,17 @@ def test_a_rewrite_holds_on_cuda(name, export, run, out):
     assert_same_function(export(name), out, run, "cuda")
 
 
-@pytest.mark.parametrize("name", [name for name in WILD_CASES if name not in REWRITTEN])
+@pytest.mark.parametrize("name", [name for name, case in WILD_CASES.items() if case["expect"] in ("refuse", "either")])
 def test_a_refusal_is_one_layer_with_its_true_reason(name, export, out):
     with pytest.raises(onnx_qmoe.RefusedError, match=REASONS[name]) as raised:
         onnx_qmoe.rewrite(export(name), out)
     [layer] = raised.value.report.layers
     assert layer.remedy and layer.cost.bytes_before
+
+
+@pytest.mark.parametrize("name", [name for name, case in WILD_CASES.items() if case["expect"] == "none"])
+def test_a_gate_or_a_classifier_is_no_router(name, export):
+    assert "no MoE layer" in onnx_qmoe.inspect(export(name)).error
 
 
 def test_the_remedy_for_an_old_opset_works(export, run, out):
