@@ -107,9 +107,7 @@ class Calibrator:
                 exact = fitter.run(None, lambda _: None).exact
                 return Outcome(exact, exact[tokens.exact[tokens.quantized]], 0)
             self.store.record(fitted_at, site.name)
-            if site in measured:
-                self.store.keep_tokens(first.site, tokens, skeleton.result_type(site))
-            return self._fit(first, tokens, phase)
+            return self._fit(first, tokens, phase, skeleton.result_type(site) if site in measured else None)
 
         damage: dict[Site, float] = {}
         found = SequentialPass(skeleton, batches, measured, fit, self.store, self.scratch).run(executor, in_place)
@@ -119,9 +117,13 @@ class Calibrator:
         self.store.drop_snapshots()
         return damage
 
-    def _fit(self, replacement: Replacement, tokens: Tokens, phase: Phase) -> Outcome:
-        fitter = SiteFitter(replacement, tokens, self.plan.settings.method, self.workspace, self.scratch)
-        outcome = fitter.run(functools.partial(self.store.write_codes, replacement), phase.advance)
+    def _fit(self, replacement: Replacement, tokens: Tokens, phase: Phase, keep_as: np.dtype | None = None) -> Outcome:
+        """With `keep_as`, the tokens are stored in that type, for fitting the site again."""
+        with self.store.in_background() as later:
+            if keep_as is not None:
+                later(self.store.keep_tokens, replacement.site, tokens, keep_as)
+            fitter = SiteFitter(replacement, tokens, self.plan.settings.method, self.workspace, self.scratch)
+            outcome = fitter.run(functools.partial(later, self.store.write_codes, replacement), phase.advance)
         counts = np.count_nonzero(tokens.mixing[tokens.fitted | tokens.held_out], axis=0).tolist()
         matrices = len(replacement.projections) * replacement.experts
         self.store.finish(replacement, LayerCalibration(counts, None, outcome.improved, matrices))

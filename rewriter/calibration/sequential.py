@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +16,12 @@ from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, is_held_out
 from onnx_qmoe.calibration.experts import Outcome, Tokens
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
+from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.runtime.segments import Caches, Executor, Run, Visit
-from onnx_qmoe.runtime.spilled import spill
+from onnx_qmoe.runtime.spilled import Held, spill
+
+_BYTES_AT_ONCE = 16 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,18 +72,22 @@ class SequentialPass:
         arrays = [dict(zip(site.inputs, visit.inputs, strict=True)) for visit in visits]
         tokens, counts = self._tokens(site, visits, arrays)
         outcome = self.fit(site, tokens)
-        result, dtype, forks, first = self.skeleton.results[site], self.skeleton.result_type(site), [], 0
+        endings, forks, first = [], [], 0
         for visit, inputs, count in zip(visits, arrays, counts, strict=True):
             if not visit.needs_result:
                 continue
-            endings = [(visit.run, outcome.quantized[first : first + count])]
+            endings.append((visit.run, inputs, outcome.quantized[first : first + count]))
             if visit.run is self._probes.base and site in self.measured:
                 forks.append(self._probes.fork(site))
-                endings.append((forks[0], outcome.exact))
-            for run, rows in endings:
-                with np.errstate(all="ignore"):
-                    run.values[result] = spill(site.result(inputs, rows).astype(dtype, copy=False), self.scratch)
+                endings.append((forks[0], inputs, outcome.exact))
             first += count
+
+        @np.errstate(all="ignore")
+        def give_result(run: Run, inputs: Mapping[ir.Value, Held], rows: np.ndarray) -> None:
+            result = site.result(inputs, rows).astype(self.skeleton.result_type(site), copy=False)
+            run.values[self.skeleton.results[site]] = spill(result, self.scratch)
+
+        _side_by_side(give_result, endings, max((rows.nbytes for _, _, rows in endings), default=0))
         return forks
 
     def passed(self, node: ir.Node) -> None:
@@ -91,22 +100,27 @@ class SequentialPass:
     def _tokens(self, site: Site, visits: Sequence[Visit], arrays: Sequence[Mapping]) -> tuple[Tokens, list[int]]:
         """Those of all visits in one row, and how many each brought."""
         counts = [inputs[site.x].size // site.columns for inputs in arrays]
-        x, mixings = np.empty((sum(counts), site.columns), np.float32), []
-        fitted, held_out, quantized, exact = np.zeros((4, len(x)), bool)
-        base_mixing = np.empty(0)
-        for visit, inputs, stop, count in zip(visits, arrays, np.cumsum(counts), counts, strict=True):
-            rows = slice(stop - count, stop)
+        x = np.empty((sum(counts), site.columns), np.float32)
+        places = [slice(stop - count, stop) for stop, count in zip(np.cumsum(counts), counts, strict=True)]
+        fitted, held_out, quantized, exact, is_finite = np.zeros((5, len(x)), bool)
+
+        def bring(inputs: Mapping[ir.Value, Held], rows: slice) -> np.ndarray:
             x[rows], mixing = site.routed(inputs)
-            if visit.run is self._probes.base:
-                base_mixing, exact[rows] = mixing, site in self.measured
-            elif visit.run in self._probes.forks and mixing.shape == base_mixing.shape:
-                mixing = base_mixing
-            mixings.append(mixing)
+            is_finite[rows] = np.isfinite(x[rows]).all(axis=1)
+            return mixing
+
+        mixings = _side_by_side(bring, zip(arrays, places, strict=True), 4 * site.columns * max(counts))
+        base_mixing = np.empty(0)
+        for number, (visit, rows) in enumerate(zip(visits, places, strict=True)):
             quantized[rows] = visit.needs_result
             if visit.run in self._numbers:
-                fitted[rows], held_out[rows] = self._roles(visit.run, count)
+                fitted[rows], held_out[rows] = self._roles(visit.run, counts[number])
+            elif visit.run is self._probes.base:
+                base_mixing, exact[rows] = mixings[number], site in self.measured
+            elif mixings[number].shape == base_mixing.shape:
+                mixings[number] = base_mixing
         mixing = np.concatenate(mixings).astype(np.float32, copy=False)
-        is_spoilt = ~(np.isfinite(x).all(axis=1) & np.isfinite(mixing).all(axis=1))
+        is_spoilt = ~(is_finite & np.isfinite(mixing).all(axis=1))
         x[is_spoilt] = mixing[is_spoilt] = 0
         if site.scales_input:
             x *= mixing.sum(axis=1, keepdims=True)
@@ -122,3 +136,9 @@ class SequentialPass:
         mask = np.asarray(run.feeds.get("attention_mask", ())).reshape(-1)
         is_text = mask != 0 if len(mask) == count else np.ones(count, bool)
         return is_text & ~held_out, is_text & held_out
+
+
+def _side_by_side(work: Callable[..., Any], tasks: Iterable[tuple], nbytes: int) -> list[Any]:
+    """Each task holds a few arrays of `nbytes`. Beside a GPU, converting them on one core would set the pace."""
+    with ThreadPoolExecutor(max(1, min(thread_count(), _BYTES_AT_ONCE // max(1, nbytes)))) as pool:
+        return list(pool.map(lambda task: work(*task), tasks))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +26,7 @@ from onnx_qmoe.runtime.segments import Run
 from onnx_qmoe.runtime.spilled import Held, spill
 
 _SNAPSHOT = "snapshot"
+_WAITING_WRITES = 3
 
 
 class Snapshot(NamedTuple):
@@ -44,11 +48,28 @@ class Store:
     def record(self, name: str, contents: Any) -> None:
         draft = self._folder / f"{name}.draft"
         draft.write_text(json.dumps(contents), encoding="utf-8")
-        for path in (*self._unsynced, draft) if self._lasting else ():
-            with path.open("r+b") as file:
+        self._unsynced.add(draft)
+        while self._lasting and self._unsynced:
+            with self._unsynced.pop().open("r+b") as file:
                 os.fsync(file.fileno())
-        self._unsynced.clear()
         draft.replace(draft.with_suffix(".json"))
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[Callable[..., None]]:
+        """Gives a way to call this store's methods while the fitting goes on. All are done when the block ends."""
+        slots = threading.Semaphore(_WAITING_WRITES)
+        calls: list[Future[None]] = []
+
+        def call(method: Callable[..., None], *arguments: Any) -> None:
+            slots.acquire()
+            future = writers.submit(method, *arguments)
+            future.add_done_callback(lambda _: slots.release())
+            calls.append(future)
+
+        with ThreadPoolExecutor(_WAITING_WRITES) as writers:
+            yield call
+        for future in calls:
+            future.result()
 
     def recorded(self, name: str) -> Any:
         file = self._folder / f"{name}.json"
