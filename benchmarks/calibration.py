@@ -90,7 +90,7 @@ def cost(folder: Path, output: Path, flags: list[str], on_gpu: bool) -> dict[str
     report = output.with_suffix(".json")
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     command = [*COMMAND, "rewrite", folder, "-o", output, "--report", report, "--force", *flags]
-    measured = measure(command, gpu_bytes if on_gpu else None)
+    measured = measure(command, gpu_bytes if on_gpu else None, every=0.2)  # looking more often costs a tenth of a core
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(*(f"{seconds:6.1f} s  {line}" for seconds, line in measured.phases), sep="\n")
     found = json.loads(report.read_text(encoding="utf-8"))

@@ -46,7 +46,7 @@ class Measured(NamedTuple):
     phases: list[tuple[float, str]]  # when each progress line appeared
 
 
-def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = None) -> Measured:
+def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = None, every: float = 0.02) -> Measured:
     baseline, resident, private, gpu, phases = gpu_bytes() if gpu_bytes else 0, 0, 0, 0, []
     started = time.perf_counter()
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -62,7 +62,7 @@ def measure(command: Sequence[object], gpu_bytes: Callable[[], int] | None = Non
         resident = max(resident, sum(size.rss for size in sizes))
         private = max(private, sum(size.rss - getattr(size, "shared", 0) for size in sizes))
         gpu = max(gpu, gpu_bytes() - baseline if gpu_bytes else 0)
-        time.sleep(0.02)
+        time.sleep(every)
     seconds = time.perf_counter() - started
     reader.join()
     if process.returncode:
