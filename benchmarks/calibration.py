@@ -24,6 +24,7 @@ import onnxruntime
 
 from benchmarks.common import COMMAND, gib, measure, show
 from benchmarks.quality import LENGTH, evaluation_ids, texts
+from benchmarks.throughput import gpu_bytes_reader
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
 from onnx_qmoe.files.load import load
 from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
@@ -79,18 +80,13 @@ def quality(folder: Path, quantized: Path, cache: Path) -> dict[str, str]:
     return figures | {"same, top-1": f"{np.mean(agreements[: len(kinds['same'])]):.1%}"}
 
 
-def gpu_bytes() -> int:
-    import cupy
-
-    free, total = cupy.cuda.runtime.memGetInfo()
-    return total - free
-
-
 def cost(folder: Path, output: Path, flags: list[str], on_gpu: bool) -> dict[str, str]:
     report = output.with_suffix(".json")
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     command = [*COMMAND, "rewrite", folder, "-o", output, "--report", report, "--force", *flags]
-    measured = measure(command, gpu_bytes if on_gpu else None, every=0.2)  # looking more often costs a tenth of a core
+    measured = measure(
+        command, gpu_bytes_reader() if on_gpu else None, every=0.2
+    )  # looking more often costs a tenth of a core
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(*(f"{seconds:6.1f} s  {line}" for seconds, line in measured.phases), sep="\n")
     found = json.loads(report.read_text(encoding="utf-8"))

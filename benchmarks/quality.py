@@ -3,7 +3,7 @@
     python -m benchmarks.quality EXPORT_FOLDER [ROW ...]
 
 The text comes with Python, so that anyone can repeat the run: its language reference, the prose of its
-docstrings, and its source. Calibration and evaluation take different topics and different modules.
+docstrings, and its source. benchmarks.calibration calibrates on other topics and other modules.
 """
 
 from __future__ import annotations
@@ -51,9 +51,6 @@ SEQUENCES, LENGTH = 9, 512
 ROWS = {
     "rtn": {"method": "rtn"},
     "default": {},
-    "auto": {"calibration": "auto"},
-    "text": {"calibration": "text"},
-    "text, pure int4": {"calibration": "text", "layer_format": "*=int4"},
     "zero points": {"zero_points": True},
     **{name: {"format": name} for name in ("int8", "int3", "int2", "mxfp4", "nvfp4")},
     **{name: {"format": name, "target": "cuda"} for name in ("fp8", "wfp4afp8")},
@@ -199,10 +196,9 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        (text := scratch / "text.txt").write_text("\n\n".join(kind[:40000] for kind in texts(0)), encoding="utf-8")
         runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder))
         reference = list(runner.log_probabilities(source))
-        table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s", "in int8"]]
+        table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s"]]
         table.append(
             [
                 "float",
@@ -213,19 +209,14 @@ def main() -> None:
                 f"{load(source).nbytes / 1e6:.0f}",
                 "",
                 f"{runner.tokens_a_second(source):.1f}",
-                "",
             ]
         )
         baseline = None
         for row in [PEERS[0], *(arguments.rows or [*ROWS, *PEERS[1:]])]:
-            output, wider, started = scratch / "out" / "model.onnx", [], time.perf_counter()
+            output, started = scratch / "out" / "model.onnx", time.perf_counter()
             output.parent.mkdir()
             if row in ROWS:
-                options = {"target": "cpu"} | {
-                    key: text if value == "text" else value for key, value in ROWS[row].items()
-                }
-                layers = onnx_qmoe.rewrite(source, output, no_validate=True, device="cpu", **options).layers
-                wider = [layer.index for layer in layers if layer.format == "int8" and "calibration" in options]
+                onnx_qmoe.rewrite(source, output, no_validate=True, device="cpu", **{"target": "cpu"} | ROWS[row])
             else:
                 makers[PEERS.index(row)](source, output)
             seconds, divergences, agreements = time.perf_counter() - started, [], []
@@ -241,9 +232,7 @@ def main() -> None:
                 f"{np.mean(agreements):.1%}",
             ]
             speed = "-" if row.endswith("fp8") else f"{runner.tokens_a_second(output):.1f}"
-            table.append(
-                [row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed, ", ".join(map(str, wider))]
-            )
+            table.append([row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed])
             print(*table[-1], sep=" | ", flush=True)
             shutil.rmtree(output.parent)
         show(f"KL in nats a token on {SEQUENCES} x {LENGTH} tokens", table)
