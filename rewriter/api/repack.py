@@ -37,7 +37,8 @@ from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.runtime.feeds import given_feeds
 from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target
-from onnx_qmoe.validation.needs import whole_matrix_bytes
+from onnx_qmoe.validation.needs import validation_needs, whole_matrix_bytes
+from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
@@ -78,12 +79,15 @@ def repack(
         ):
             result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
         result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
-        memory, needs = Memory(limit, [loaded], uses_cupy=False), Needs(whole_matrix_bytes(planned))
-        device = dataclasses.replace(choose_device("cpu"), room=memory.room(needs).host)
+        memory, needs = Memory(limit, [loaded], uses_cupy=False), [Needs(whole_matrix_bytes(planned))]
+        if not no_validate:
+            samples = Samples(loaded, survey(loaded.model, command.prover), feeds)
+            providers, _ = usable_providers(command.runtime, TARGETS[target].providers)
+            needs += validation_needs(samples, list(planned), providers)
+        device = dataclasses.replace(choose_device("cpu"), room=memory.room(*needs).host)
         command.progress.expect([("quantizing", 1), *(() if no_validate else PHASES)])
         with command.publishing(destination) as stage, contextlib.ExitStack() as checking:
             if not no_validate:
-                samples = Samples(loaded, survey(loaded.model, command.prover), feeds)
                 validator = Validator(samples, memory, device, command.runtime, stage.scratch, command.progress)
                 checking.enter_context(validator).begin(list(planned))
             splice = Splice(loaded.model, list(planned), device)

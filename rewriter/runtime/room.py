@@ -15,7 +15,7 @@ from onnx_qmoe.text import size
 MIB = 1 << 20
 IDLE_RUNTIME = 120 * MIB  # a child process
 IDLE_GPU_RUNTIME = 900 * MIB  # one that has started a GPU: this much on the host, and as much there
-_USUAL_SEGMENT = 700 * MIB  # larger ones are no faster
+_USUAL_SEGMENT, _USUAL_GPU_SEGMENT = 450 * MIB, 700 * MIB  # larger ones are no faster
 _WAITING_GPU_RUNTIME = 550 * MIB  # one that has loaded a segment and not yet run it
 _MOST_WORKERS = 5
 
@@ -51,7 +51,7 @@ class Room:
         return self.gpu - IDLE_GPU_RUNTIME - self.activations
 
     def segment_limit(self, provider: Provider) -> int:
-        return min(self.for_weights(provider), _USUAL_SEGMENT)
+        return min(self.for_weights(provider), _USUAL_SEGMENT if provider.free_memory is None else _USUAL_GPU_SEGMENT)
 
     def workers(self, provider: Provider, heaviest: float) -> int:
         """How many processes may hold a segment each. Raises TooLarge if not even one can."""

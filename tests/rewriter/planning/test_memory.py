@@ -23,7 +23,8 @@ def least_for(function, *arguments, **options):
     return int(re.search(r"at least (\d+)MiB", str(raised.value))[1])
 
 
-def test_too_small_a_limit_names_the_least_that_works(tmp_path, out):
+def test_too_small_a_limit_names_the_least_that_works(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(memory, "_LEAST_WORK", 0)  # so that this small model's own needs decide
     source = write_model(Spec(layers=2), tmp_path / "model.onnx")
     for function, arguments, options in (
         (onnx_qmoe.rewrite, (source, out), {}),
