@@ -138,7 +138,11 @@ class Calibration:
                 try:
                     with open_workspace(self._device, executor.room.host) as workspace:
                         calibrator = Calibrator(plan, budget, store, workspace, executor.scratch, progress)
-                        return calibrator.run(skeleton, batches, executor, model.maker)
+                        result = calibrator.run(skeleton, batches, executor, model.maker)
+                    if failures:
+                        where = f"calibration ran the model on {skeleton.provider.label}"
+                        result.notes.append(f"{where}, in {len(batches.feeds)} runs, after a failure: {failures[0]}")
+                    return result
                 except (LoadFailure, TooLarge) as failure:
                     failures.append(failure)
                     break

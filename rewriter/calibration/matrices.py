@@ -22,9 +22,12 @@ _TRANSPOSED_ROWS = 32  # at a time, which stay in the cache
 def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) -> Array:
     """These rows of each expert's matrix, transposed: [experts, K, rows]."""
     count = len(projection.linears[0])
-    places = [(member, number) for member in range(len(experts)) for number in range(count)]
-    taken = slice(rows.start // count, rows.stop // count)
-    parts = [projection.linears[experts[member]][number].matrix.taken(0, taken) for member, number in places]
+    taken, places, parts = slice(rows.start // count, rows.stop // count), [], []
+    for member, expert in enumerate(experts):
+        for number, linear in enumerate(projection.linears[expert]):
+            if taken.start < linear.shape[0]:  # the last rows may all be padding
+                places.append((member, number))
+                parts.append(linear.matrix.taken(0, taken))
     stack = xp.zeros((len(experts), projection.shape[1], len(rows)), np.float32)
     with ThreadPoolExecutor(thread_count()) as readers:
         arrays: Iterable[Array] = map(read_weight, parts)

@@ -174,6 +174,12 @@ def test_a_head_is_fitted_in_pieces(device, run, out, monkeypatch):
     assert report.validation.verdict == "passed" and np.quantile(errors[1] / errors[0], 0.95) < 0.7
 
 
+def test_a_piece_may_hold_nothing_but_padding(run, out, monkeypatch):
+    monkeypatch.setattr(workspace, "_PIECE_WEIGHTS", 1)
+    options = {"block_size": 256, "calibration": [inputs(30, 2)], "no_validate": True}
+    assert error_of(run, make_model(SPEC), out, inputs(4, 1), **options)[0] < 0.15
+
+
 def test_damage_is_what_quantizing_one_layer_alone_does(run, out):
     model, given = make_model(Spec("fused-moe", layers=3, k=4, hidden=128, inner=64, gains=(1, 0.1))), inputs(1, 2)
     change_tensor(model, "layers.1.experts.down", lambda array: array * 4)
@@ -199,6 +205,18 @@ def test_the_least_memory_counts_calibration_and_changes_no_byte(tmp_path):
         output = tmp_path / name / "model.onnx"
         onnx_qmoe.rewrite(model, output, calibration=given, device="cpu", max_memory=limit, no_validate=True)
     assert snapshot(tmp_path / "tight") == snapshot(tmp_path / "roomy")
+
+
+def test_a_model_with_a_short_context_gets_short_sequences(language_model, tmp_path, out):
+    model = onnx.load(language_model)
+    for tensor in model.graph.initializer:
+        if re.search("(cos|sin)_cache", tensor.name):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:40], tensor.name))
+    del model.graph.value_info[:]
+    onnx.save(model, language_model)
+    (tmp_path / "text.txt").write_text(TEXT[:900])
+    report = onnx_qmoe.rewrite(language_model, out, calibration=tmp_path / "text.txt", device="cpu", no_validate=True)
+    assert any("in 28 runs, after a failure" in note for note in report.notes)
 
 
 def test_text_in_any_dress_gives_the_same_bytes(language_model, tmp_path):
