@@ -139,6 +139,9 @@ class SiteChecker:
         if tied.sum() > 1 + 0.7 * count:
             message = f"its logits tie for {tied.sum()} of {count} tokens, and the providers break ties differently"
             self.fail("wiring", message)
+        if isinstance(self.site, MoeSite) and self.site.match.routing.kind == "logits":
+            # A dropped token has every logit at the floor: the node may pick any experts, and counts for nothing.
+            usable = usable & ~(guided.max(axis=1) <= _FLOOR)
         return usable & ((same & ~tied) | ~np.isfinite(guided.max(axis=1)))
 
     def _judge_wiring(self, traffic: Traffic, decoded: Decoded, leeway: float) -> None:

@@ -79,3 +79,8 @@ def test_the_branches_of_an_if_keep_sharing_their_weights(export, tmp_path, out)
     )
     onnx_qmoe.repack(source, out, target="portable")
     assert len(weights_of(out)) == 4
+
+
+def test_tokens_over_capacity_raise_no_alarm(export, out, tmp_path):
+    onnx_qmoe.rewrite(export("switch_own-ts"), first := tmp_path / "portable.onnx", target="portable", no_validate=True)
+    assert onnx_qmoe.repack(first, out, target="cpu").validation.verdict == "passed"
