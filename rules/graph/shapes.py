@@ -106,7 +106,7 @@ def keeps_values(node: ir.Node) -> bool:
         return False
     before, after = dtype_of(operand(node, 0)), dtype_of(node.outputs[0])
     if after is None or after.bitwidth < 16:
-        return False
+        return after == before == ir.DataType.BOOL  # a trace casts every mask again
     return after.is_floating_point() or (before is not None and not before.is_floating_point())
 
 
