@@ -103,9 +103,9 @@ class Executor:
         self._runtimes += [Runtime() for _ in range(count - len(self._runtimes))]
         return self._runtimes[:count]
 
-    def release(self, kept: int = 1) -> None:
+    def release(self) -> None:
         """Give back the memory of the other processes, and of the first one's session."""
-        while len(self._runtimes) > kept:
+        while len(self._runtimes) > 1:
             self._runtimes.pop().__exit__()
         self._runtimes[0].close()
 

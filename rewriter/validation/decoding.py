@@ -46,14 +46,14 @@ class _Group(NamedTuple):
 class DecodingPool:
     """Threads that each keep a decoder, so that reading, transfers and kernels overlap."""
 
-    def __init__(self, device: Device, room: Room, share: float, least: float) -> None:
-        """It takes `share` of the room. `least` is what one thread needs for matrices that cannot be cut."""
+    def __init__(self, device: Device, room: Room, least: float) -> None:
+        """`least` is what one thread needs for matrices that cannot be cut."""
         self._device, self._local = device, threading.local()
         self._limit = _CHUNK_BYTES if device.gpu is None else _GPU_CHUNK_BYTES
         nbytes = room.host
         if device.gpu is not None and room.gpu:
             nbytes = min(room.gpu, 3 * room.host)  # the decoded weights, two thirds of it, stay on the GPU
-        fitting = share * nbytes // max(least, HELD_FOR_A_CHUNK * self._limit)
+        fitting = nbytes // max(least, HELD_FOR_A_CHUNK * self._limit)
         self._pool = ThreadPoolExecutor(int(max(1, min(device.threads, fitting))))
 
     def __enter__(self) -> Self:

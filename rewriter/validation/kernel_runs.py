@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.qmoe.stand_ins import host_has_kernel
+from onnx_qmoe.progress import Phase
 from onnx_qmoe.report.records import Validation
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.runtime.room import TooLarge
@@ -31,46 +31,54 @@ def lacking_formats(formats: Iterable[Format], provider: Provider, executor: Exe
     return lacking
 
 
-class KernelRuns:
-    def __init__(
-        self, providers: Sequence[Provider], lacking: Collection[str], executor: Executor, result: Validation
-    ) -> None:
-        self._providers, self._lacking, self._executor, self._result = providers, lacking, executor, result
-        self._pool = ThreadPoolExecutor(len(executor.started))
-        self._idle = queue.SimpleQueue[Runtime]()
-        for runtime in executor.started:
-            self._idle.put(runtime)
+def run_kernels(
+    probes: Mapping[QmoeNode, KernelProbe],
+    providers: Sequence[Provider],
+    lacking: Collection[str],
+    executor: Executor,
+    result: Validation,
+    phase: Phase,
+) -> None:
+    """Gives each probe its outputs, or its failure."""
+    idle = queue.SimpleQueue[Runtime]()
+    for runtime in executor.started:
+        idle.put(runtime)
 
-    def __enter__(self) -> Self:
-        return self
+    def run(found: QmoeNode) -> None:
+        runtime = idle.get()
+        try:
+            usable = [] if found.precision.format.name in lacking else providers
+            _run(found, probes[found], usable, executor, runtime, result)
+        finally:
+            idle.put(runtime)
+        phase.advance()
 
-    def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    pool = ThreadPoolExecutor(len(executor.started))
+    try:
+        list(pool.map(run, probes))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
-    def start(self, found: QmoeNode, probe: KernelProbe) -> Future[None]:
-        """The probe has its outputs once the future is done."""
 
-        def run() -> None:
-            runtime = self._idle.get()
-            try:
-                self._run(found, probe, runtime)
-            finally:
-                self._idle.put(runtime)
-
-        return self._pool.submit(run)
-
-    def _run(self, found: QmoeNode, probe: KernelProbe, runtime: Runtime) -> None:
+def _run(
+    found: QmoeNode,
+    probe: KernelProbe,
+    providers: Sequence[Provider],
+    executor: Executor,
+    runtime: Runtime,
+    result: Validation,
+) -> None:
+    for provider in providers:
+        if provider in HOST.providers and not host_has_kernel(found):
+            continue
+        try:
+            probe.outputs[provider] = run_alone(found, probe, provider, executor, runtime)
+        except TooLarge as failure:
+            result.skipped.append(f"the QMoE kernel on {provider.label}: {failure}")
+        except RuntimeFailure as failure:
+            probe.failure = f"it does not run on {provider.name}: {failure}"
+            return
+    if not probe.outputs:
         chosen = found.precision.format
-        for provider in self._providers:
-            if chosen.name in self._lacking or (provider in HOST.providers and not host_has_kernel(found)):
-                continue
-            try:
-                probe.outputs[provider] = run_alone(found, probe, provider, self._executor, runtime)
-            except TooLarge as failure:
-                self._result.skipped.append(f"the QMoE kernel on {provider.label}: {failure}")
-            except RuntimeFailure as failure:
-                probe.failure = f"it does not run on {provider.name}: {failure}"
-                return
-        if not probe.outputs:
-            what = f"{chosen.name} with {found.activation}" if chosen.in_pypi_builds else chosen.name
-            self._result.stand_ins.append(f"no QMoE kernel has checked {what}: only a float decode of the weights")
+        what = f"{chosen.name} with {found.activation}" if chosen.in_pypi_builds else chosen.name
+        result.stand_ins.append(f"no QMoE kernel has checked {what}: only a float decode of the weights")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -26,7 +26,7 @@ from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.validation.decoding import DecodingPool
 from onnx_qmoe.validation.kernel import KernelProbe
-from onnx_qmoe.validation.kernel_runs import KernelRuns, lacking_formats
+from onnx_qmoe.validation.kernel_runs import lacking_formats, run_kernels
 from onnx_qmoe.validation.matching import Matching, match_models
 from onnx_qmoe.validation.needs import uncut_bytes, validation_needs
 from onnx_qmoe.validation.original import Reference, run_original
@@ -40,7 +40,6 @@ from onnx_qmoe.validation.weights import HEADROOM, HEADROOM_WITH_FEEDBACK
 _STANDS_OUT = 50  # times the median layer's worst token
 _RUNNING, _SITES = "validating: running both models", "validating: kernels and weights"
 PHASES = ((_RUNNING, 0.6), (_SITES, 0.5))  # and how long each takes, beside quantizing
-_KERNEL_WORKERS = 2  # that run kernels while the weights are compared
 
 
 class Validator:
@@ -144,27 +143,20 @@ class Validator:
         self, matching: Matching, observed: Mapping[Pair, Sequence[Observed]], lacking: set[str], headroom: float
     ) -> dict[Pair, SiteResult]:
         """Only QMoE nodes run alone: every token of a run reaches all of any other node's weights."""
-        nodes = {pair: pair.found for pair in matching.pairs if isinstance(pair.found, QmoeNode)}
-        probes = {pair: KernelProbe.covering(found) for pair, found in nodes.items()}
+        nodes = [pair.found for pair in matching.pairs if isinstance(pair.found, QmoeNode)]
+        probes = {found: KernelProbe.covering(found) for found in nodes}
         phase, results = Phase(self.progress, _SITES, len(nodes) + len(matching.pairs), "checks"), {}
-        is_roomy = len(self._executor.started) >= 2 * _KERNEL_WORKERS  # then each gets half of the room
-        self._executor.release(kept=_KERNEL_WORKERS)
-        with KernelRuns(self._runs_on, lacking, self._executor, self.result) as kernels:
-            runs = {pair: kernels.start(found, probes[pair]) for pair, found in nodes.items()}
-            for run in runs.values():
-                run.add_done_callback(lambda _: phase.advance())
-            if not is_roomy:
-                wait(runs.values())
-                self._executor.release()
-            least = uncut_bytes(pair.found for pair in matching.pairs)
-            with DecodingPool(self.device, self._executor.room, 0.5 if is_roomy else 1, least) as pool:
-                provider = self._runs_on[0]
-                checkers = (SiteChecker(p, probes.get(p), observed.get(p, ()), provider, pool) for p in matching.pairs)
-                for checker in _one_ahead(checkers):
-                    if checker.pair in runs:
-                        runs[checker.pair].result()
-                    results[checker.pair] = checker.finish(headroom, matching.leeway)
-                    phase.advance()
+        run_kernels(probes, self._runs_on, lacking, self._executor, self.result, phase)
+        self._executor.release()  # processes that share a GPU take turns, and the comparison would wait at every chunk
+        with DecodingPool(self.device, self._executor.room, uncut_bytes(pair.found for pair in matching.pairs)) as pool:
+            probe_of: dict[QuantizedNode, KernelProbe] = dict(probes.items())
+            checkers = (
+                SiteChecker(pair, probe_of.get(pair.found), observed.get(pair, ()), self._runs_on[0], pool)
+                for pair in matching.pairs
+            )
+            for checker in _one_ahead(checkers):
+                results[checker.pair] = checker.finish(headroom, matching.leeway)
+                phase.advance()
         return results
 
     def _conclude(self, results: dict[Pair, SiteResult], calibrated: bool) -> Validation:

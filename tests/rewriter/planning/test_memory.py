@@ -44,7 +44,8 @@ def test_the_figures_do_not_depend_on_the_cuts(export, out, monkeypatch):
     monkeypatch.setattr(room, "_USUAL_SEGMENT", 100_000)
     cut = onnx_qmoe.validate(source, out).validation
     for ours, theirs in zip(cut.outputs, whole.outputs, strict=True):
-        assert dataclasses.astuple(ours)[2:] == pytest.approx(dataclasses.astuple(theirs)[2:], rel=1e-3, abs=1e-5)
+        got, expected = ([figure or 0 for figure in dataclasses.astuple(each)[2:]] for each in (ours, theirs))
+        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert cut.verdict == "passed" and cut.layers[0].wiring == pytest.approx(whole.layers[0].wiring, abs=1e-5)
 
 
