@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from onnx_qmoe.errors import InputError, OutputError, QMoEError, RefusedError, UsageError, ValidationError
 from onnx_qmoe.options import Options
 from onnx_qmoe.progress import Progress
+from onnx_qmoe.report.evaluation import Evaluation
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.version import __version__
 
 if TYPE_CHECKING:
+    from onnx_qmoe.api.evaluate import evaluate
     from onnx_qmoe.api.inspect import inspect
     from onnx_qmoe.api.passes import QMoEPass
     from onnx_qmoe.api.quantize import Quantized, quantize
@@ -27,10 +29,11 @@ if TYPE_CHECKING:
 _LAZY = {
     "Quantized": "quantize",
     "QMoEPass": "passes",
-    **{name: name for name in ("inspect", "quantize", "repack", "rewrite", "validate")},
+    **{name: name for name in ("evaluate", "inspect", "quantize", "repack", "rewrite", "validate")},
 }
 
 __all__ = [
+    "Evaluation",
     "InputError",
     "Options",
     "OutputError",
@@ -43,6 +46,7 @@ __all__ = [
     "UsageError",
     "ValidationError",
     "__version__",
+    "evaluate",
     "inspect",
     "quantize",
     "repack",

@@ -112,6 +112,9 @@ class Command:
         if validation.failures:
             raise ValidationError(f"validation failed: {where(validation.failures[0])}", report)
 
+    def report_text(self, is_page: bool) -> str:
+        return render_page(self.report) if is_page else self.report.to_json()
+
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         """The report is written before the block, and appears after it."""
@@ -121,8 +124,7 @@ class Command:
             yield
             return
         with staged(claim.path) as stage:
-            is_page = claim.path.suffix.lower() == ".html"
-            stage.result.write_text(render_page(self.report) if is_page else self.report.to_json(), encoding="utf-8")
+            stage.result.write_text(self.report_text(claim.path.suffix.lower() == ".html"), encoding="utf-8")
             claim.require_free()
             yield
             stage.result.replace(claim.path)

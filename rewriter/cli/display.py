@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import click
 
 from onnx_qmoe.progress import Progress, ProgressCallback
-from onnx_qmoe.report import summary
+from onnx_qmoe.report import comparison, summary
+from onnx_qmoe.report.evaluation import Evaluation
 from onnx_qmoe.report.records import Report, Validation
 from onnx_qmoe.text import duration, printable, size
 
@@ -107,7 +108,19 @@ def _validation(validation: Validation) -> None:
         _labelled("failure", f"and {len(failures) - _LISTED_FAILURES} more; --report lists them all")
 
 
-def show_report(report: Report) -> None:
+def _evaluation(evaluation: Evaluation) -> None:
+    _table(comparison.table(evaluation))
+    say()
+    if method := comparison.method(evaluation):
+        _labelled("compared on", method)
+    for remark in comparison.remarks(evaluation):
+        _labelled("note", remark)
+
+
+def show_report(report: Report | Evaluation) -> None:
+    if isinstance(report, Evaluation):
+        _evaluation(report)
+        return
     parts = report.models or [report]
     for part in parts:
         if len(parts) > 1:

@@ -52,7 +52,7 @@ def _examples(*lines: str) -> str:
 
 
 def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
-    report: onnx_qmoe.Report | None
+    report: onnx_qmoe.Report | onnx_qmoe.Evaluation | None
     if click.get_current_context().get_parameter_source("format") is click.core.ParameterSource.DEFAULT:
         del options["format"]  # quantized experts keep theirs unless one is asked for
     try:
@@ -121,6 +121,28 @@ def inspect(model: str, **options: Any) -> None:
 def validate(before: str, after: str, **options: Any) -> None:
     """Check the QMoE model AFTER, from any tool, against the float model BEFORE."""
     _perform("validate", before, after, **options)
+
+
+@cli.command(
+    "eval",
+    epilog=_examples(
+        "onnx-qmoe eval export export-qmoe",
+        "onnx-qmoe eval export int4 int8 --text chats.jsonl --report eval.html",
+    )
+    + "\n\nExit status: 0 done; 1 a model has no figures; 2 bad usage, bad input or a failed write.",
+)
+@click.argument("before")
+@click.argument("after", nargs=-1, required=True)
+@click.option("--text", metavar="FILE", help="Text or chats (a file or a folder) to compare on. Default: our own.")
+@_flags(["text_column"])
+@click.option("--inputs", metavar="FEEDS.npz", help="Your own inputs, instead of text.")
+@click.option("--provider", type=click.Choice(list(PROVIDERS)), help="Where the models run. Default: as they say.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@_flags(["max_memory", "report", "force"])
+@_QUIET
+def evaluate(before: str, after: tuple[str, ...], **options: Any) -> None:
+    """Compare models from any tool with their original BEFORE: size, quality, speed and memory."""
+    _perform("evaluate", before, *after, **options)
 
 
 @cli.command(epilog=_examples("onnx-qmoe repack model.qmoe.onnx -o cpu/model.onnx --target portable"))

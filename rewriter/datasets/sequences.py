@@ -41,21 +41,21 @@ class TokenizedText:
             raise InputError(
                 f"the tokenizer beside the model fails on {label}, or gives ids that the model has no embedding for"
             )
-        self._start = start_of_text(tokenizer, maker.vocabulary)
-        while self._start and ids[:1] == self._start:  # a chat template writes one too
+        self.start = start_of_text(tokenizer, maker.vocabulary)
+        while self.start and ids[:1] == self.start:  # a chat template writes one too
             del ids[0]
-        self._ids = ids
+        self.ids = ids
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self.ids)
 
     def batches(self, length: int, most_tokens: int) -> list[np.ndarray]:
         """Sequences from evenly spread places, each [1, length] unless the model fixes its own sizes."""
         batch, length = self._maker.batch_shape(1, length)
-        new = max(1, length - len(self._start))
+        new = max(1, length - len(self.start))
         count = min(len(self) // new, max(batch, most_tokens // length)) // batch * batch
         if count == 0:
             raise InputError(f"{self._label} has only {len(self)} tokens, of {batch * new} at least; add more text")
         firsts = np.linspace(0, len(self) - new, count).astype(int)
-        rows = np.array([(self._start + self._ids[first : first + new])[-length:] for first in firsts])
+        rows = np.array([(self.start + self.ids[first : first + new])[-length:] for first in firsts])
         return np.split(rows, count // batch)

@@ -7,7 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from onnx_qmoe.report import summary
+from onnx_qmoe.report import comparison, summary
+from onnx_qmoe.report.evaluation import Evaluation
+from onnx_qmoe.report.plot import loss_against_bytes
 from onnx_qmoe.report.records import LayerCheck, Report, Validation
 from onnx_qmoe.text import printable
 
@@ -104,12 +106,29 @@ def render_page(report: Report) -> str:
     tone = "bad" if not report.ok else "good" if passed else "warn"
     facts = "".join(f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in summary.facts(report))
     models = "".join(f"<h1>{_text(part.input)}</h1>{_model(part)}" for part in report.models) or _model(report)
+    return _document(
+        report.command,
+        f'<p><span class="verdict {tone}">{_text(summary.verdict(report))}</span></p>'
+        f"{f'<p>{_text(report.error)}</p>' if report.error else ''}<table>{facts}</table>"
+        f"{_section('Notes', _bullets(summary.notes(report)))}{models}",
+    )
+
+
+def render_evaluation(evaluation: Evaluation) -> str:
+    method, plot = comparison.method(evaluation), loss_against_bytes(evaluation)
+    parts = [
+        f"<p>Compared on {_text(method)}.</p>" if method else "",
+        f"<div class=figures>{_text_table(comparison.table(evaluation))}</div>",
+        _section("Loss against size", plot and f"<p>Lower and further left is better.</p>{plot}"),
+        _section("Notes", _bullets(comparison.remarks(evaluation))),
+    ]
+    return _document(evaluation.command, "".join(parts))
+
+
+def _document(command: str, body: str) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     return (
         '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
-        f'<meta http-equiv=Content-Security-Policy content="{_POLICY}"><title>onnx-qmoe {report.command}</title>'
-        f"<style>{style}</style><h1>onnx-qmoe {report.command}</h1>"
-        f'<p><span class="verdict {tone}">{_text(summary.verdict(report))}</span></p>'
-        f"{f'<p>{_text(report.error)}</p>' if report.error else ''}<table>{facts}</table>"
-        f"{_section('Notes', _bullets(summary.notes(report)))}{models}</html>\n"
+        f'<meta http-equiv=Content-Security-Policy content="{_POLICY}"><title>onnx-qmoe {command}</title>'
+        f"<style>{style}</style><h1>onnx-qmoe {command}</h1>{body}</html>\n"
     )

@@ -151,9 +151,13 @@ class Report:
         return self.exit_status == 0
 
     def to_json(self) -> str:
-        """Strict JSON: a figure that is not finite becomes null."""
-        content = {"report_version": REPORT_VERSION, "onnx_qmoe_version": __version__} | dataclasses.asdict(self)
-        return json.dumps(_finite(content), indent=2, allow_nan=False) + "\n"
+        return as_json(self)
+
+
+def as_json(record: Any) -> str:
+    """Strict JSON: a figure that is not finite becomes null."""
+    content = {"report_version": REPORT_VERSION, "onnx_qmoe_version": __version__} | dataclasses.asdict(record)
+    return json.dumps(_finite(content), indent=2, allow_nan=False) + "\n"
 
 
 def _finite(content: Any) -> Any:

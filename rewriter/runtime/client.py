@@ -111,11 +111,13 @@ class Runtime:
         data_folder: Path | None = None,
         optimize: bool = True,
         prepack: bool = True,
+        entries: Mapping[str, str] | None = None,
     ) -> Placement:
+        """`entries` are added to the session's configuration."""
         source = model if isinstance(model, bytes) else str(model.absolute())
         where = provider.runtime_name, provider.plugin, dict(provider.options), provider.device
         folder = data_folder and str(data_folder.absolute())
-        return Placement(*self._call("open", source, *where, folder, optimize, prepack))
+        return Placement(*self._call("open", source, *where, folder, optimize, prepack, dict(entries or {})))
 
     def run(
         self,
@@ -134,6 +136,14 @@ class Runtime:
         sent = {name: (x.file, x.dtype, x.shape) if isinstance(x, Spilled) else x for name, x in feeds.items()}
         results = self._call("run_spilling", sent, dict(types), dict(in_place), str(folder))
         return {name: Spilled(*result) if isinstance(result, tuple) else result for name, result in results.items()}
+
+    def timed(self, steps: Sequence[Feeds], in_place: Mapping[str, str], carry: Mapping[str, str]) -> list[float]:
+        """The seconds that the runtime takes for each step. The outputs stay where they were computed."""
+        return self._call("timed", list(steps), dict(in_place), dict(carry))
+
+    def peak_memory(self) -> int:
+        """The most resident bytes that the child has had, with the files that it mapped."""
+        return self._call("peak_memory")
 
     def close(self) -> None:
         """Drop the session."""

@@ -27,6 +27,7 @@ from onnx_qmoe.text import first_line
 
 _PAST = re.compile(r"^(past_key_values|past|cache_params|cache)[._]")
 _PRESENT = re.compile(r"^(output[._])?(present_key_values|past_key_values|present|new|cache_params|cache)[._]")
+_HELPER = "mask|position|cache|type|logits_to_keep"
 _OPEN_AXIS = 4  # for an axis that is neither the batch nor the sequence
 _UNKNOWN_VOCABULARY = 2
 
@@ -176,7 +177,7 @@ class FeedMaker:
                 raise InputError(f"{label}: '{name}' does not hold numbers; store bfloat16 as float32")
         first = np.asarray(given[self.ids_name or ""] if self.ids_name in given else next(iter(given.values()), 0))
         ids = np.atleast_2d(first) if self.ids_name in given else np.zeros((*first.shape, 1, 1)[:2], np.int64)
-        helpers = [name for name in self._shapes if name in self._caches or re.search("mask|position|cache|type", name)]
+        helpers = [name for name in self._shapes if name in self._caches or re.search(_HELPER, name)]
         if missing := [name for name in self._shapes if name not in given and name not in helpers]:
             raise InputError(f"{label} lacks the input '{missing[0]}'; add it")
         try:
@@ -232,7 +233,7 @@ class FeedMaker:
         shape = shaped(*(batch, length)[-len(known) :])
         if name == self.ids_name:
             return ids.reshape(shape)
-        if "type" in name:
+        if "type" in name or "logits_to_keep" in name:  # to keep none means all
             return np.zeros(shape)
         if name.endswith("input_ids") or self._vocabularies[name]:
             return random.integers(self._vocabularies[name] or _UNKNOWN_VOCABULARY, size=shape)

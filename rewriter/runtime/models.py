@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -25,7 +26,9 @@ _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions
 FLOAT, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
 
 
-def open_model(runtime: Runtime, model: ir.Model, provider: Provider, scratch: Path) -> Placement:
+def open_model(
+    runtime: Runtime, model: ir.Model, provider: Provider, scratch: Path, entries: Mapping[str, str] | None = None
+) -> Placement:
     """Moves the model's large in-memory tensors to a file in `scratch`."""
     handle, name = tempfile.mkstemp(".data", dir=scratch)
     os.close(handle)
@@ -45,7 +48,7 @@ def open_model(runtime: Runtime, model: ir.Model, provider: Provider, scratch: P
     )
     proto = serialize(model)
     proto.ir_version = min(proto.ir_version, _NEWEST_IR_VERSION)
-    return runtime.open(proto.SerializeToString(), provider, root)
+    return runtime.open(proto.SerializeToString(), provider, root, entries=entries)
 
 
 def has_bfloat16(model: ir.Model) -> bool:

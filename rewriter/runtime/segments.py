@@ -109,6 +109,11 @@ class Executor:
             self._runtimes.pop().__exit__()
         self._runtimes[0].close()
 
+    def restart(self) -> None:
+        """The next session gets a new process: one that has closed a session keeps some of its memory."""
+        self.release()
+        self._runtimes[0].stop()
+
     def interrupt(self) -> None:
         """Ends a `run` that another thread is in."""
         self._stopped.set()
@@ -143,7 +148,9 @@ class Executor:
                 run.values = {inputs[name]: array for name, array in run.feeds.items() if name in inputs}
             else:
                 run.position = 1 + [segment.nodes for segment in segments].index([delegate.resumes_after])
-        if delegate is not None:  # while it works, it needs the memory that other processes would hold
+        if (
+            delegate is not None and delegate.nodes
+        ):  # while it works, it needs the memory that other processes would hold
             workers = 1
         runtimes = [runtime] if runtime else self.runtimes(min(workers, len(segments)) or 1)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as spills:

@@ -11,7 +11,9 @@ import pickle
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -49,13 +51,15 @@ class Worker:
         data_folder: str,
         optimize: bool,
         prepack: bool,
+        entries: dict[str, str],
     ) -> tuple[list[str], list[str]]:
         """Load a model, and say which operators the provider took and which it left."""
         self.close()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for name, value in ({"session.intra_op.allow_spinning": "0"} | entries).items():
+            options.add_session_config_entry(name, value)
         if data_folder:
             folder = os.fsencode(data_folder)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -88,6 +92,34 @@ class Worker:
         carry: Mapping[str, str],
     ) -> dict[str, np.ndarray]:
         """Both mappings go from outputs to inputs: `in_place` share a buffer, `carry` stay for the next run."""
+        return self._execute(feeds, in_place, wanted or self._tensor_outputs(), carry)[0]
+
+    def timed(
+        self, steps: list[Mapping[str, np.ndarray]], in_place: Mapping[str, str], carry: Mapping[str, str]
+    ) -> list[float]:
+        left = [name for name in self._tensor_outputs() if name not in carry]
+        seconds = [self._execute(feeds, in_place, left, carry, fetch=False)[1] for feeds in steps]
+        self._carried = {}
+        return seconds
+
+    def peak_memory(self) -> int:
+        if sys.platform == "linux":  # its ru_maxrss starts from the parent's
+            return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
+        memory = importlib.import_module("psutil").Process().memory_info()
+        return getattr(memory, "peak_wset", memory.rss)
+
+    def _tensor_outputs(self) -> list[str]:
+        return [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
+
+    def _execute(
+        self,
+        feeds: Mapping[str, np.ndarray],
+        in_place: Mapping[str, str],
+        wanted: list[str],
+        carry: Mapping[str, str],
+        fetch: bool = True,
+    ) -> tuple[dict[str, np.ndarray], float]:
+        """The outputs if they are to be fetched, and the seconds that they took."""
         binding, arrays = self._session.io_binding(), [np.array(array, order="C") for array in feeds.values()]
         values = {name: value for name, value in self._carried.items() if name in carry.values()}
         for name, array in zip(feeds, arrays, strict=True):
@@ -98,17 +130,18 @@ class Worker:
                 values[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
-        wanted = wanted or [output.name for output in self._session.get_outputs() if output.type.startswith("tensor")]
         for name in (names := [*wanted, *carry]):
             if name in in_place and values[in_place[name]].device_name() == self._device:
                 binding.bind_ortvalue_output(name, values[in_place[name]])
             else:
-                binding.bind_output(name, self._device if name in carry else "cpu")
+                binding.bind_output(name, "cpu" if fetch and name not in carry else self._device)
+        started = time.perf_counter()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
+        seconds = time.perf_counter() - started
         results = dict(zip(names, binding.get_outputs(), strict=True))
         self._carried = {past: values[past] if name in in_place else results[name] for name, past in carry.items()}
-        return {name: _to_numpy(results[name]) for name in wanted}
+        return {name: _to_numpy(results[name]) for name in wanted if fetch}, seconds
 
     def run_spilling(
         self, feeds: Mapping[str, Any], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: str

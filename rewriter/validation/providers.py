@@ -43,7 +43,7 @@ def usable_providers(runtime: Runtime, claimed: Sequence[Provider]) -> tuple[lis
 
 def _suggested_target(nodes: dict[Site, QmoeNode]) -> Target:
     for site, found in nodes.items():
-        is_raw = found.layout == "raw" and not _looks_prepacked(site, found)
+        is_raw = found.layout == "raw" and not looks_prepacked(site, found)
         if not is_raw or found.dtype == ir.DataType.BFLOAT16 or not host_has_kernel(found):
             return PREPACKING
     return (
@@ -56,7 +56,7 @@ def _fits(target: Target, found: QmoeNode) -> bool:
     return is_aligned and target.runs(found.precision) and found.dtype != ir.DataType.FLOAT
 
 
-def _looks_prepacked(site: Site, found: QmoeNode) -> bool:
+def looks_prepacked(site: Site, found: QmoeNode) -> bool:
     """For a node with no layout mark: whether its bytes match the original's weights better when read so."""
     if not found.layout_is_unmarked or not _fits(PREPACKING, found) or any(found.differences(site)):
         return False

@@ -28,7 +28,7 @@ class Attempt(NamedTuple):
     decode: Feeds | None  # the token after the first prefill, without the caches that it gives
 
 
-def _bytes_a_token(loaded: Loaded, survey: Survey) -> int:
+def bytes_a_token(loaded: Loaded, survey: Survey) -> int:
     """An estimate of the largest activations."""
     widths = [value.shape[-1] for value in loaded.model.graph.outputs if value.shape]
     most = max([_LEAST_BYTES_A_TOKEN, *(12 * width for width in widths if isinstance(width, int))])
@@ -48,7 +48,7 @@ class Samples:
 
     def __post_init__(self) -> None:
         self.maker = FeedMaker(self.loaded.model, self.loaded.folder)
-        self._bytes_a_token = _bytes_a_token(self.loaded, self.survey)
+        self._bytes_a_token = bytes_a_token(self.loaded, self.survey)
         fitting = min(_TOKENS, max(_FEWEST_TOKENS_A_RUN, _BYTES_A_RUN // self._bytes_a_token))
         self._tokens_a_run = 2 ** int(math.log2(fitting))
         self.kind = "drawn" if self.given is None else "given"

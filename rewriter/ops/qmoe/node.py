@@ -101,6 +101,10 @@ class QmoeNode(QuantizedNode):
             yield "use_sparse_mixer=1 is ignored by the providers, which take a plain top-k softmax"
         if optional_operand(self.node, ROUTER_WEIGHTS) is not None:
             yield "its router_weights input is ignored by one provider, and another drops small weights from it"
+        yield from self.provider_faults(providers)
+
+    def provider_faults(self, providers: Sequence[Provider]) -> Iterator[str]:
+        """Those that the providers' own records list."""
         attributes = {name: each.value for name, each in self.node.attributes.items()}
         columns = tuple(projection.shape[1] for projection in self.projections)
         types = {

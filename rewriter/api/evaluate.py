@@ -1,0 +1,88 @@
+"""`onnx_qmoe.evaluate`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_qmoe.command import Command
+from onnx_qmoe.errors import OutputError, UsageError
+from onnx_qmoe.evaluation.evaluator import Evaluator
+from onnx_qmoe.evaluation.placing import Placer
+from onnx_qmoe.evaluation.samples import Data
+from onnx_qmoe.evaluation.subject import Subject
+from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.load import ModelLike
+from onnx_qmoe.options import FeedMap, PathLike
+from onnx_qmoe.planning.settings import report_path, size_option
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.report.evaluation import Evaluation
+from onnx_qmoe.report.page import render_evaluation
+from onnx_qmoe.targets import PROVIDERS, ProviderName
+
+
+class _EvalCommand(Command):
+    evaluation: Evaluation
+
+    def report_text(self, is_page: bool) -> str:
+        self.evaluation.seconds = self.report.seconds
+        return render_evaluation(self.evaluation) if is_page else self.evaluation.to_json()
+
+
+def evaluate(
+    before: ModelLike,
+    after: ModelLike | Sequence[ModelLike],
+    *more: ModelLike,
+    text: PathLike | None = None,
+    text_column: str | None = None,
+    inputs: PathLike | FeedMap | None = None,
+    provider: ProviderName | None = None,
+    report: PathLike | None = None,
+    progress: ProgressCallback | None = None,
+    force: bool = False,
+    max_memory: int | str | None = None,
+) -> Evaluation:
+    """Compare models from any tool with their original: size, KL, top-1 agreement, perplexity, speed and memory.
+
+    A model that cannot be measured is an answer, not an exception: read `Evaluation.ok` and each model's `error`.
+    """
+    afters = [*(after if isinstance(after, Sequence) and not isinstance(after, str) else [after]), *more]
+    if not afters:
+        raise UsageError("give at least one model to compare with the original")
+    if provider not in (None, *PROVIDERS):
+        raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
+    if text is not None and inputs is not None:
+        raise UsageError("--text and --inputs both say what to compare on; give one of them")
+    if text is None and text_column is not None:
+        raise UsageError("--text-column names a column of --text, which is not given")
+    if text is not None and os.fspath(text).lower().endswith(".npz"):  # as --calibration takes it
+        text, inputs = None, text
+    limit = size_option("max_memory", max_memory)
+
+    with _EvalCommand("eval", before, report_path(report), progress, force=force) as command:
+        sources = [Source(model) for model in (before, *afters)]
+        command.protect(text, inputs, *(source.folder for source in sources))
+        labels = ["the original", *(f"model {number}" for number in range(1, len(sources)))]
+        subjects = [Subject(command.load(each.only_model()), name) for each, name in zip(sources, labels, strict=True)]
+        original, *others = subjects
+        for subject in others:
+            subject.require_comparable(original)
+        result = command.evaluation = Evaluation(original.figures, [subject.figures for subject in others])
+
+        found = survey(original.loaded.model, command.prover)
+        data = Data(subjects, found, text, text_column, inputs)
+        placer = Placer(original, found, PROVIDERS[provider] if provider else None, command.runtime)
+        placer.place(others)
+        try:
+            with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
+                evaluator = Evaluator(original, others, data, placer, result, command.progress)
+                evaluator.run(limit, command.runtime, Path(scratch))
+        except OSError as error:
+            raise OutputError(f"cannot keep temporary files: {error.strerror}; set TMPDIR to a larger disk") from None
+        if failed := next((subject for subject in others if subject.figures.error), None):
+            result.exit_status, result.error = 1, f"{failed.label} has no figures: {failed.figures.error}"
+    result.seconds = command.report.seconds
+    return result

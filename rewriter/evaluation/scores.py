@@ -1,0 +1,117 @@
+"""A model's logits against the original's. They are large, so they stay in files and are read a few rows at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_qmoe.evaluation.samples import NO_TOKEN, Sample
+from onnx_qmoe.evaluation.subject import Unmeasurable
+from onnx_qmoe.machine import thread_count
+from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
+from onnx_qmoe.report.evaluation import ModelFigures
+from onnx_qmoe.runtime.spilled import Held, spill, token_rows
+
+_NUMBERS_AT_ONCE = 1 << 17
+_MOST_THREADS = 8
+
+
+class LastTokenOnly(Exception):
+    """A model gave one row of logits for a whole sequence."""
+
+
+class Logits(NamedTuple):
+    """Those of one run."""
+
+    array: Held
+    rows: np.ndarray  # that count, along all axes but the last
+    following: np.ndarray  # the token after each of them, or NO_TOKEN
+
+    def read(self, part: slice) -> np.ndarray:
+        rows = self.rows[part]
+        return token_rows(self.array, slice(rows[0], rows[-1] + 1))[rows - rows[0]]
+
+    def compacted(self, folder: Path) -> Logits:
+        """In a file, and without the other rows if it is a single one that counts."""
+        if len(self.rows) == 1:
+            return Logits(spill(self.read(slice(1)), folder), np.zeros(1, int), self.following)
+        return self._replace(array=spill(self.array, folder)) if isinstance(self.array, np.ndarray) else self
+
+
+def counted_logits(array: Held, sample: Sample, fed: tuple[int, ...]) -> Logits:
+    """`fed` is the shape of the tokens that went in, which is larger than the sample's if the model fixes it."""
+    if not array.shape or not array.size:
+        raise Unmeasurable("its logits are empty")
+    count = math.prod(array.shape[:-1])
+    if sample.counted is None or sample.following is None:
+        return Logits(array, np.arange(count), np.full(count, NO_TOKEN))
+    batch, length = (1, *fed)[-2:]
+    sequences, places = np.nonzero(sample.counted)
+    following = sample.following[sample.counted]
+    if following.max(initial=0) >= array.shape[-1]:
+        raise Unmeasurable(f"it has {array.shape[-1]} logits a token, fewer than the tokens that it was given need")
+    if count == batch * length:
+        return Logits(array, sequences * length + places, following)
+    if count != batch:
+        raise Unmeasurable(f"its logits have the shape {list(array.shape)}, for tokens of the shape {list(fed)}")
+    if (places != length - 1).any():
+        raise LastTokenOnly
+    return Logits(array, sequences, following)
+
+
+class _Tokens(NamedTuple):
+    kl: np.ndarray
+    same_top: np.ndarray
+    surprise: np.ndarray  # only of those that have a next token
+
+
+@np.errstate(all="ignore")
+def _block(got: Logits, expected: Logits | None, part: slice) -> _Tokens:
+    # In float32, rounding alone would give a KL of about 1e-7, which is what int8 costs a small model.
+    own = log_softmax(got.read(part).astype(np.float64))
+    if np.isnan(own).any():
+        raise Unmeasurable("its logits hold NaN or infinite values")
+    following = got.following[part]
+    surprise = -own[np.arange(len(own)), following][following != NO_TOKEN]
+    if expected is None:
+        return _Tokens(np.empty(0), np.empty(0), surprise)
+    wanted = log_softmax(expected.read(part).astype(np.float64))
+    return _Tokens(np.maximum(kl_divergence(wanted, own), 0), own.argmax(axis=1) == wanted.argmax(axis=1), surprise)
+
+
+class Score:
+    """Keeps three numbers a token."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Tokens] = []
+
+    def add(self, got: Logits, expected: Logits | None = None) -> None:
+        """The original has nothing to be compared with, and gets only its perplexity."""
+        width = got.array.shape[-1]
+        if expected is not None and (len(got.rows), width) != (len(expected.rows), expected.array.shape[-1]):
+            shapes = f"{list(got.array.shape)}, and the original's {list(expected.array.shape)}"
+            raise Unmeasurable(f"its logits have the shape {shapes}")
+        step = max(1, _NUMBERS_AT_ONCE // width)
+        parts = [slice(first, first + step) for first in range(0, len(got.rows), step)]
+        with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
+            self._blocks += pool.map(functools.partial(_block, got, expected), parts)
+
+    def record(self, figures: ModelFigures) -> None:
+        if not self._blocks:
+            raise Unmeasurable("every token of the inputs is masked")
+        kl, same_top, surprise = map(np.concatenate, zip(*self._blocks, strict=True))
+        if not np.isfinite(kl).all():
+            raise Unmeasurable("its KL is infinite: it rules out tokens that the original allows")
+        if len(surprise):
+            with np.errstate(over="ignore"):
+                figures.perplexity = float(np.exp(surprise.mean()))
+        if len(kl):
+            figures.kl, figures.kl_p99 = float(kl.mean()), float(np.percentile(kl, 99))
+            figures.top1 = float(same_top.mean())
+        if len(kl) > 1:
+            figures.kl_standard_error = float(kl.std(ddof=1) / math.sqrt(len(kl)))
