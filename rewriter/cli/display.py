@@ -33,6 +33,8 @@ def _status(state: Progress, seconds: float) -> str:
 def _amount(state: Progress, seconds: float) -> str:
     if not state.total:
         return ""
+    if state.unit == "%":
+        return f"{state.done}%"
     if state.unit != "B":
         return f"{state.done}/{state.total} {state.unit}"
     rate = f", {size(state.done / seconds)}/s" if state.done and seconds else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import shutil
@@ -109,7 +110,8 @@ class Evaluator:
         self._progress.expect([(_ORIGINAL, 2.0)])
         for name in self._others.values():
             self._progress.expect([(f"evaluating: timing {name}", 0.4), (f"evaluating: running {name}", 1.0)])
-        with Executor(runtime, room, scratch) as executor:
+        with Executor(runtime, room, scratch) as executor, contextlib.ExitStack() as last:
+            last.callback(executor.restart)  # after Ctrl-C too, without waiting for a run to end
             last_token_only = self._original.predicts_tokens and any(s.declares_last_token_only for s in subjects)
             try:
                 self._measure_all(executor, last_token_only)

@@ -76,14 +76,23 @@ class Placer:
     def _read_nodes(self, subject: Subject) -> list[QmoeNode]:
         """A node that does not mark its layout gets the one in which its bytes resemble the original's weights."""
         nodes = _readable_nodes(subject)
-        sites = [layer.site for layer in self._survey.layers if layer.site]
-        if subject is self._original or not any(found.layout_is_unmarked for found in nodes):
+        if not any(found.layout_is_unmarked for found in nodes) or not self._is_prepacked(subject, nodes):
             return nodes
+        return [found.with_layout("sm80") if found.layout_is_unmarked else found for found in nodes]
+
+    def _is_prepacked(self, subject: Subject, nodes: Sequence[QmoeNode]) -> bool:
+        sites = [layer.site for layer in self._survey.layers if layer.site]
         with remembering():
             pairs = pair_layers(sites, nodes, Namesakes(self._original.loaded.model, subject.loaded.model))
-            if not pairs or not looks_prepacked(pairs[0].site, pairs[0].found):  # type: ignore[arg-type]
-                return nodes
-        return [found.with_layout("sm80") if found.layout_is_unmarked else found for found in nodes]
+            for pair in pairs:
+                if isinstance(pair.found, QmoeNode) and pair.found.layout_is_unmarked:
+                    return looks_prepacked(pair.site, pair.found)
+        reader = self._asked or _HOST
+        subject.figures.notes.append(
+            f"nothing shows the layout of its QMoE weights, so they were taken to be for {reader.label}; "
+            "--provider names another"
+        )
+        return reader in PREPACKING.providers
 
     def _fault(self, subject: Subject, provider: Provider) -> str | None:
         return next(_faults(subject, self._nodes(subject), provider), None)
@@ -102,7 +111,7 @@ class Placer:
             return
         subject.why_untimed = f"it is for {providers[0].label}, and {self._why_unusable(providers[0])}"
         if fault := self._fault(subject, _HOST):
-            subject.figures.notes.append(f"the file itself does not run rightly on {_HOST.label}: {fault}")
+            subject.figures.notes.append(f"do not run the file itself on {_HOST.label}: {fault}")
         self.settle(subject, _HOST)
 
     def settle(self, subject: Subject, provider: Provider) -> None:

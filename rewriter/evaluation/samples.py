@@ -16,6 +16,7 @@ import numpy as np
 from onnx_qmoe.datasets.documents import read_documents
 from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.evaluation.speed import PROMPT
 from onnx_qmoe.evaluation.subject import Subject
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Survey
@@ -93,6 +94,21 @@ class Data:
         else:
             self._origin = "made-up inputs"
             self._notes.append("the inputs are made up; --inputs FEEDS.npz gives figures for your own")
+        if inputs is None:
+            self._check_fixed_caches()
+
+    def _check_fixed_caches(self) -> None:
+        """Such a cache is fed as zeros, which the model attends to."""
+        for subject in self._subjects:
+            if subject.maker.fixed_past != self._maker.fixed_past:
+                raise InputError(
+                    f"the caches of {subject.label} and the original differ in a fixed length, so the two would not "
+                    "see the same context; compare exports with the same shapes"
+                )
+        if length := self._maker.fixed_past:
+            self._notes.append(
+                f"the caches are fixed at {length} tokens, so each sequence follows that many blank ones"
+            )
 
     def _tokenizer_folder(self) -> Path | None:
         folders = [subject.loaded.folder for subject in self._subjects]
@@ -153,8 +169,11 @@ class Data:
     @property
     def activations(self) -> int:
         """The bytes that one run needs."""
-        counts = [self._maker.token_count(self.feeds(self._original, each)) for each in self._given[:1]]
-        return self._bytes_a_token * max(counts, default=self.longest)
+        tokens = min(self.longest, max(PROMPT, len(self._start) + len(self.ids)))
+        if self._given:
+            tokens = self._maker.token_count(self.feeds(self._original, self._given[0]))
+            tokens = max(tokens, min(self.longest, PROMPT)) if self.ids else tokens
+        return self._bytes_a_token * tokens
 
     def feeds(self, subject: Subject, sample: Sample) -> Feeds:
         name = self._maker.ids_name or ""

@@ -31,6 +31,7 @@ class Logits(NamedTuple):
     array: Held
     rows: np.ndarray  # that count, along all axes but the last
     following: np.ndarray  # the token after each of them, or NO_TOKEN
+    has_context: np.ndarray  # not so a sequence's first token
 
     def read(self, part: slice) -> np.ndarray:
         rows = self.rows[part]
@@ -39,7 +40,7 @@ class Logits(NamedTuple):
     def compacted(self, folder: Path) -> Logits:
         """In a file, and without the other rows if it is a single one that counts."""
         if len(self.rows) == 1:
-            return Logits(spill(self.read(slice(1)), folder), np.zeros(1, int), self.following)
+            return self._replace(array=spill(self.read(slice(1)), folder), rows=np.zeros(1, int))
         return self._replace(array=spill(self.array, folder)) if isinstance(self.array, np.ndarray) else self
 
 
@@ -49,19 +50,20 @@ def counted_logits(array: Held, sample: Sample, fed: tuple[int, ...]) -> Logits:
         raise Unmeasurable("its logits are empty")
     count = math.prod(array.shape[:-1])
     if sample.counted is None or sample.following is None:
-        return Logits(array, np.arange(count), np.full(count, NO_TOKEN))
+        return Logits(array, np.arange(count), np.full(count, NO_TOKEN), np.zeros(count, bool))
     batch, length = (1, *fed)[-2:]
     sequences, places = np.nonzero(sample.counted)
     following = sample.following[sample.counted]
+    has_context = places > sample.counted.argmax(axis=1)[sequences]
     if following.max(initial=0) >= array.shape[-1]:
         raise Unmeasurable(f"it has {array.shape[-1]} logits a token, fewer than the tokens that it was given need")
     if count == batch * length:
-        return Logits(array, sequences * length + places, following)
+        return Logits(array, sequences * length + places, following, has_context)
     if count != batch:
         raise Unmeasurable(f"its logits have the shape {list(array.shape)}, for tokens of the shape {list(fed)}")
     if (places != length - 1).any():
         raise LastTokenOnly
-    return Logits(array, sequences, following)
+    return Logits(array, sequences, following, has_context)
 
 
 class _Tokens(NamedTuple):
@@ -85,10 +87,11 @@ def _block(got: Logits, expected: Logits | None, part: slice) -> _Tokens:
 
 
 class Score:
-    """Keeps three numbers a token."""
+    """Keeps a few numbers a token."""
 
     def __init__(self) -> None:
         self._blocks: list[_Tokens] = []
+        self._has_context: list[bool] = []
 
     def add(self, got: Logits, expected: Logits | None = None) -> None:
         """The original has nothing to be compared with, and gets only its perplexity."""
@@ -100,6 +103,7 @@ class Score:
         parts = [slice(first, first + step) for first in range(0, len(got.rows), step)]
         with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
             self._blocks += pool.map(functools.partial(_block, got, expected), parts)
+        self._has_context += got.has_context.tolist()
 
     def record(self, figures: ModelFigures) -> None:
         if not self._blocks:
@@ -113,5 +117,7 @@ class Score:
         if len(kl):
             figures.kl, figures.kl_p99 = float(kl.mean()), float(np.percentile(kl, 99))
             figures.top1 = float(same_top.mean())
+        if len(kl) and any(self._has_context):
+            figures.kl_past_first_token = float(kl[self._has_context].mean())
         if len(kl) > 1:
             figures.kl_standard_error = float(kl.std(ddof=1) / math.sqrt(len(kl)))

@@ -17,6 +17,7 @@ class ModelFigures:
     kl: float | None = None  # the mean, in nats a token
     kl_standard_error: float | None = None
     kl_p99: float | None = None
+    kl_past_first_token: float | None = None
     top1: float | None = None  # a share, from 0 to 1
     perplexity: float | None = None
     relative_error: float | None = None  # without logits: that of the worst of `outputs`

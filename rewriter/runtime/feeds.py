@@ -128,6 +128,12 @@ class FeedMaker:
         """Each cache output, and the input that takes it in the next step."""
         return {present: past for past, present in self._presents.items()}
 
+    @property
+    def fixed_past(self) -> int | None:
+        """The length of its caches, if the model fixes that."""
+        shapes = [self._shapes[name] for name in self._caches if self._is_key_or_value(name)]
+        return next((shape[2] for shape in shapes if shape and shape[2]), None)
+
     def batch_shape(self, batch: int, length: int) -> tuple[int, int]:
         """The given sizes, unless the model fixes its own."""
         leading = self.ids_name or next((name for name in self._shapes if name not in self._caches), "")
@@ -154,10 +160,7 @@ class FeedMaker:
     ) -> Feeds:
         """Feeds for these [B, S] tokens after `past` others, apart from those that are given."""
         given, random = dict(given or {}), np.random.default_rng(seed)
-        fixed_pasts = [
-            shape[2] for name in self._caches if self._is_key_or_value(name) and (shape := self._shapes[name])
-        ]
-        past = next(filter(None, fixed_pasts), past)
+        past = self.fixed_past or past
         names = [name for name in self._shapes if with_caches or name not in self._caches]
         made = {name: given[name] if name in given else self._make(name, ids, past, random) for name in names}
         return self.typed(made | {name: array for name, array in given.items() if name in self._optional})

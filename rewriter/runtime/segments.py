@@ -111,8 +111,8 @@ class Executor:
 
     def restart(self) -> None:
         """The next session gets a new process: one that has closed a session keeps some of its memory."""
-        self.release()
         self._runtimes[0].stop()
+        self.release()
 
     def interrupt(self) -> None:
         """Ends a `run` that another thread is in."""

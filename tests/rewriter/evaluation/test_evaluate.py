@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.evaluation import evaluator, speed
+from onnx_qmoe.evaluation import evaluator, running, speed
 from onnx_qmoe.evaluation.subject import Subject
 from onnx_qmoe.files.load import load
 from onnx_qmoe.runtime.segments import Executor
@@ -94,6 +94,7 @@ def test_the_figures_are_those_of_plain_sessions(models):
         assert model.kl == pytest.approx(kl.mean(), rel=1e-3)
         assert model.kl_standard_error == pytest.approx(kl.std(ddof=1) / len(kl) ** 0.5, rel=1e-3)
         assert model.kl_p99 == pytest.approx(np.percentile(kl, 99), rel=1e-3)
+        assert model.kl_past_first_token == pytest.approx(kl[1:].mean(), rel=1e-3)
         assert model.top1 == np.mean(before.argmax(axis=1) == after.argmax(axis=1))
         assert model.perplexity == pytest.approx(perplexity(after, IDS[0, 1:]), rel=1e-4)
         assert min(model.prefill_tokens_per_second, model.decode_tokens_per_second) > 0
@@ -169,6 +170,28 @@ def test_with_last_token_logits_every_model_is_judged_on_last_tokens(models, tmp
         assert len(model.notes) == 1
 
 
+def test_a_model_that_asks_how_many_logits_to_keep_gives_all(models, tmp_path):
+    (_, table), (after, noisy) = bigram(tmp_path / "a"), bigram(tmp_path / "b", 0.3)
+    insert_after(after, "logits", "Slice", [0], [1 << 30], [1])
+    after.graph.input.append(helper.make_tensor_value_info("num_logits_to_keep", TensorProto.INT64, [1]))
+    after.graph.node.insert(0, helper.make_node("Neg", ["num_logits_to_keep"], ["first"]))
+    after.graph.node[-1].input[1] = "first"
+    for data in ({"text": models / "text.txt"}, {"inputs": {"input_ids": IDS}}):
+        [model] = onnx_qmoe.evaluate(tmp_path / "a", after, **data).models
+        assert model.kl == pytest.approx(divergences(table[IDS], noisy[IDS]).mean())
+
+
+def test_only_the_choices_of_kernel_are_taken_from_the_genai_config(tmp_path):
+    bigram(tmp_path)
+    options = {"mlas.disable_kleidiai": 1, "ep.cpu.a": "b", "ep.cuda.a": "b", "ep.context_file_path": "x"}
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    entries = running._session_entries(Subject(load(tmp_path / "model.onnx"), ""))
+    assert {name: entries[name] for name in options if name in entries} == {
+        "mlas.disable_kleidiai": "1",
+        "ep.cpu.a": "b",
+    }
+
+
 def test_a_model_without_logits_gets_relative_errors(export, out, run):
     source = export("handwritten-dynamo-loop-fp32")
     onnx_qmoe.rewrite(source, out, target="cpu", no_validate=True)
@@ -205,7 +228,7 @@ def test_a_model_for_an_absent_provider_runs_as_a_copy_and_is_not_timed(models):
     *copies, raw = onnx_qmoe.evaluate(models / "float", afters, text=models / "text.txt").models
     for model in copies:
         assert model.kl == pytest.approx(raw.kl, rel=0.5) and model.stand_ins == ["an unpacked copy"]
-        assert model.prefill_tokens_per_second is None and "does not run rightly on the CPU" in model.notes[0]
+        assert model.prefill_tokens_per_second is None and "packed for CUDA" in model.notes[0]
     with pytest.raises(onnx_qmoe.UsageError, match="does not run here"):
         onnx_qmoe.evaluate(models / "float", packed, provider="cuda")
 
@@ -238,6 +261,14 @@ def test_what_cannot_be_compared_is_refused(models, tmp_path):
             onnx_qmoe.evaluate(before, after, **options)
         assert refusal.value.exit_status == 2
     assert onnx_qmoe.evaluate(before, before).inputs == "random tokens"
+
+
+def test_a_cache_of_fixed_length_is_not_compared_with_an_empty_one(models):
+    fixed = onnx.load(models / "int8/model.onnx")
+    for cache in fixed.graph.input[3:]:
+        cache.type.tensor_type.shape.dim[2].dim_value = 8
+    with pytest.raises(onnx_qmoe.InputError, match="fixed length"):
+        onnx_qmoe.evaluate(models / "float", fixed)
 
 
 @pytest.mark.parametrize(("name", "shared"), [("qwen2moe-mobius_cpu-fp32", True), ("mixtral-mobius-fp32", False)])
