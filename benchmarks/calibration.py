@@ -15,20 +15,16 @@ import resource
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
+import onnx_qmoe
 from benchmarks.common import COMMAND, gib, measure, show
 from benchmarks.quality import LENGTH, evaluation_ids, texts
 from benchmarks.throughput import gpu_bytes_reader
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.files.load import load
-from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
-from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
 
 ROWS = {
@@ -52,32 +48,16 @@ def sequences(folder: Path) -> dict[str, np.ndarray]:
     return kinds
 
 
-def logits_of(model: Path, rows: np.ndarray) -> Iterator[np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    maker = FeedMaker(load(model).model, model.parent)
-    for row in rows:
-        yield session.run(["logits"], maker.make(row[None]))[0][0]
-
-
-def quality(folder: Path, quantized: Path, cache: Path) -> dict[str, str]:
-    kinds = sequences(folder)
-    rows = np.concatenate(list(kinds.values()))
-    files = [cache / f"float-{number}.npy" for number in range(len(rows))]
-    if not files[-1].exists():
-        for file, logits in zip(files, logits_of(folder / "model.onnx", rows), strict=True):
-            np.save(file, log_softmax(logits))
-    divergences, agreements = [], []
-    for file, logits in zip(files, logits_of(quantized, rows), strict=True):
-        expected = np.load(file)
-        divergences.append(kl_divergence(expected, logits))
-        agreements.append(expected.argmax(axis=1) == logits.argmax(axis=1))
-    kl = dict(zip(kinds, np.split(np.array(divergences), np.cumsum([*map(len, kinds.values())])[:-1]), strict=True))
-    figures = {f"KL, {name}": f"{each.mean():.4f}" for name, each in kl.items()}
-    figures["same, past token 0"] = f"{kl['same'][:, 1:].mean():.4f}"
-    figures["same, standard error"] = f"{kl['same'].std() / kl['same'].size ** 0.5:.4f}"
-    return figures | {"same, top-1": f"{np.mean(agreements[: len(kinds['same'])]):.1%}"}
+def quality(folder: Path, outputs: list[Path]) -> list[dict[str, str]]:
+    rows: list[dict[str, str]] = [{} for _ in outputs]
+    for kind, ids in sequences(folder).items():
+        models = onnx_qmoe.evaluate(folder, outputs, inputs={"input_ids": ids}, provider="cpu").models
+        for row, model in zip(rows, models, strict=True):
+            row[f"KL, {kind}"] = f"{model.kl:.4f}"
+            if kind == "same":
+                row["past token 0"] = f"{model.kl_past_first_token:.4f}"
+                row["standard error"], row["top-1"] = f"{model.kl_standard_error:.4f}", f"{model.top1:.1%}"
+    return rows
 
 
 def cost(folder: Path, output: Path, flags: list[str], on_gpu: bool) -> dict[str, str]:
@@ -107,24 +87,24 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of: {'; '.join(ROWS)}")
     parser.add_argument("--cost-only", action="store_true", help="measure no quality")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the float model's logits for the next run")
     arguments = parser.parse_intermixed_args()
     table = []
     with tempfile.TemporaryDirectory() as name:
-        cache, output = arguments.keep or Path(name), Path(name, "out")
-        cache.mkdir(parents=True, exist_ok=True)
         (text := Path(name, "text.txt")).write_text("\n\n".join(kind[:40000] for kind in texts(0)), encoding="utf-8")
-        for row in arguments.rows or ROWS:
+        rows = arguments.rows or list(ROWS)
+        outputs = [Path(name, f"out{number}") for number in range(len(rows))]
+        for row, output in zip(rows, outputs, strict=True):
             flags = [str(text) if flag == "TEXT" else flag for flag in ROWS[row]]
             if arguments.cost_only:
                 figures = cost(arguments.folder, output, flags, on_gpu=find_driver() is not None)
+                shutil.rmtree(output)
             else:
                 figures = cost(arguments.folder, output, [*flags, "--target", "cpu", "--device", "cpu"], on_gpu=False)
-                figures |= quality(arguments.folder, output / "model.onnx", cache)
-                figures |= {"KL, mixed": "-"} if row == "auto" else {}
             table.append({"": row} | figures)
             print(table[-1], flush=True)
-            shutil.rmtree(output)
+        if not arguments.cost_only:
+            for entry, figures in zip(table, quality(arguments.folder, outputs), strict=True):
+                entry |= figures | ({"KL, mixed": "-"} if entry[""] == "auto" else {})
     show("Calibration", [list(table[0]), *(list(row.values()) for row in table)])
 
 

@@ -4,15 +4,14 @@
 
 The text comes with Python, so that anyone can repeat the run: its language reference, the prose of its
 docstrings, and its source. benchmarks.calibration calibrates on other topics and other modules.
+Every row's model stays in the temporary folder until all are compared.
 """
 
 from __future__ import annotations
 
 import argparse
 import ast
-import dataclasses
 import functools
-import shutil
 import sysconfig
 import tempfile
 import time
@@ -33,18 +32,14 @@ from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.load import load
-from onnx_qmoe.numerics.measures import log_softmax
 from onnx_qmoe.ops.qmoe.activations import attributes
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
-from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.models import open_model
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
-from onnx_qmoe.targets import HOST
 
 FLOAT = ir.DataType.FLOAT
 SEQUENCES, LENGTH = 9, 512
@@ -131,7 +126,7 @@ def olive_k_quant(source: Path, output: Path) -> None:
     quantizer.run(ONNXModelHandler(str(source)), str(output.parent))  # given a file name, it drops the suffix
 
 
-def decode_to_float_moe(model: ir.Model) -> None:
+def decode_to_float_moe(model: ir.Model) -> ir.Model:
     """The same function as float MoE nodes, for the formats that the CPU runs slowly or not at all."""
     were_live, build = live_nodes(model), Builder(model, "decoded/")
 
@@ -156,33 +151,20 @@ def decode_to_float_moe(model: ir.Model) -> None:
         result = build.op("MoE", x, logits, first, None, second, domain=MICROSOFT, **settings)
         build.replace(found.node.outputs[0], build.cast(result, found.dtype))
     remove_made_dead(model, were_live)
+    return model
 
 
-@dataclasses.dataclass
-class Runner:
-    maker: FeedMaker
-    ids: np.ndarray
-
-    def log_probabilities(self, path: Path):
-        decode_to_float_moe(model := load(path).model)
-        adapt(model, provider := HOST.providers[0])
-        with tempfile.TemporaryDirectory() as scratch, Command("validate", path, None, None) as command:
-            open_model(command.runtime, model, provider, Path(scratch))
-            for row in self.ids:
-                yield log_softmax(
-                    command.runtime.run(self.maker.make(row[None]), wanted=["logits"])["logits"][0].astype(np.float32)
-                )
-
-    def tokens_a_second(self, path: Path) -> float:
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        names, feeds, times = [output.name for output in session.get_outputs()], self.maker.make(self.ids[:1, :8]), []
-        for step in range(32):
-            started = time.perf_counter()
-            outputs = dict(zip(names, session.run(None, feeds), strict=True))
-            times.append(time.perf_counter() - started)
-            caches = {past: outputs[present] for present, past in self.maker.carry.items()}
-            feeds = self.maker.make(self.ids[:1, 8 + step, None], 8 + step, caches)
-        return 1 / float(np.median(times[16:]))
+def tokens_a_second(path: Path, ids: np.ndarray) -> float:
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    maker = FeedMaker(load(path).model, path.parent)
+    names, feeds, times = [output.name for output in session.get_outputs()], maker.make(ids[:1, :8]), []
+    for step in range(32):
+        started = time.perf_counter()
+        outputs = dict(zip(names, session.run(None, feeds), strict=True))
+        times.append(time.perf_counter() - started)
+        caches = {past: outputs[present] for present, past in maker.carry.items()}
+        feeds = maker.make(ids[:1, 8 + step, None], 8 + step, caches)
+    return 1 / float(np.median(times[16:]))
 
 
 def main() -> None:
@@ -194,48 +176,30 @@ def main() -> None:
         arguments.folder / "model.onnx",
         (absmax_over_eight, with_float_activations, matmul_nbits_quantizer, olive_k_quant),
     )
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        runner = Runner(FeedMaker(load(source).model, source.parent), evaluation_ids(arguments.folder))
-        reference = list(runner.log_probabilities(source))
-        table = [["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s"]]
-        table.append(
-            [
-                "float",
-                0,
-                0,
-                0,
-                "100%",
-                f"{load(source).nbytes / 1e6:.0f}",
-                "",
-                f"{runner.tokens_a_second(source):.1f}",
-            ]
-        )
-        baseline = None
-        for row in [PEERS[0], *(arguments.rows or [*ROWS, *PEERS[1:]])]:
-            output, started = scratch / "out" / "model.onnx", time.perf_counter()
+    ids, rows = evaluation_ids(arguments.folder), [PEERS[0], *(arguments.rows or [*ROWS, *PEERS[1:]])]
+    costs, models = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, row in enumerate(rows):
+            output, started = Path(scratch, str(number), "model.onnx"), time.perf_counter()
             output.parent.mkdir()
             if row in ROWS:
                 onnx_qmoe.rewrite(source, output, no_validate=True, device="cpu", **{"target": "cpu"} | ROWS[row])
             else:
                 makers[PEERS.index(row)](source, output)
-            seconds, divergences, agreements = time.perf_counter() - started, [], []
-            for got, wanted in zip(runner.log_probabilities(output), reference, strict=True):
-                divergences.append((np.exp(wanted) * (wanted - got)).sum(axis=1))
-                agreements.append(got.argmax(axis=1) == wanted.argmax(axis=1))
-            kl = np.array(divergences)
-            baseline = baseline or kl.mean()
-            figures = [
-                f"{kl.mean():.4f}",
-                f"{kl.mean() / baseline:.2f}",
-                f"{kl[:, 1:].mean():.4f}",
-                f"{np.mean(agreements):.1%}",
-            ]
-            speed = "-" if row.endswith("fp8") else f"{runner.tokens_a_second(output):.1f}"
-            table.append([row, *figures, f"{load(output).nbytes / 1e6:.0f}", f"{seconds:.0f}", speed])
-            print(*table[-1], sep=" | ", flush=True)
-            shutil.rmtree(output.parent)
-        show(f"KL in nats a token on {SEQUENCES} x {LENGTH} tokens", table)
+            seconds, loaded = time.perf_counter() - started, load(output)
+            speed = "-" if row.endswith("fp8") else f"{tokens_a_second(output, ids):.1f}"
+            costs.append([f"{loaded.nbytes / 1e6:.0f}", f"{seconds:.0f}", speed])
+            models.append(decode_to_float_moe(loaded.model))
+            print(row, *costs[-1], sep=" | ", flush=True)
+        result = onnx_qmoe.evaluate(source, models, inputs={"input_ids": ids}, provider="cpu")
+    table = [
+        ["", "KL", "of absmax/8", "KL past token 0", "top-1", "file, MB", "made in, s", "tokens/s"],
+        ["float", 0, 0, 0, "100%", f"{result.original.bytes / 1e6:.0f}", "", f"{tokens_a_second(source, ids):.1f}"],
+    ]
+    for row, model, cost in zip(rows, result.models, costs, strict=True):
+        figures = [f"{model.kl:.4f}", f"{model.kl / result.models[0].kl:.2f}", f"{model.kl_past_first_token:.4f}"]
+        table.append([row, *figures, f"{model.top1:.1%}", *cost])
+    show(f"KL in nats a token on {SEQUENCES} x {LENGTH} tokens", table)
 
 
 if __name__ == "__main__":
