@@ -14,7 +14,7 @@ from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of, remembering
 from onnx_qmoe.rules.matmuls import find_matmuls
-from onnx_qmoe.rules.moe.finder import find
+from onnx_qmoe.rules.moe.finder import cause_behind, find
 from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
 from onnx_qmoe.rules.moe.traces import listing
 from onnx_qmoe.text import first_line, plural, size
@@ -38,7 +38,8 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_ma
             try:
                 layer.site = MoeSite(layer.index, layer.finding, prover.prove(layer.finding, model, memos))
             except Mismatch as mismatch:
-                layer.refuse(mismatch)
+                with remembering(memos):
+                    layer.refuse(cause_behind(layer.finding) or mismatch)
 
     notes = [
         f"{found.name}: {size(found.weight_bytes)} of routed attention are no MoE MLP, and stay in float"

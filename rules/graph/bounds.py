@@ -21,6 +21,7 @@ from onnx_qmoe.rules.graph.nodes import (
     operands,
     optional_operand,
 )
+from onnx_qmoe.rules.graph.plumbing import through_cancelled
 from onnx_qmoe.rules.graph.shapes import dtype_of, size_along
 
 Interval = tuple[float, float]
@@ -70,6 +71,9 @@ class _Analysis:
             return _index_bounds(node)
         if op in _SUBSETS or op == "TopK":
             return self.of(inputs[0], depth)
+        kept = through_cancelled(value)
+        if kept is not value and self.of(kept, depth)[0] >= 0:
+            return _POSITIVE
         if op == "Clip":
             return self._clipped(node, depth)
         if op == "Range" and self.of(inputs[0], depth)[0] >= 0 and self.of(inputs[2], depth)[0] > 0:

@@ -91,6 +91,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Sub": lambda _, left, right: left - right,
     "Mul": lambda _, left, right: left * right,
     "Div": _divide,
+    "Mod": lambda node, left, right: (np.fmod if attribute(node, "fmod") else np.mod)(left, right),
 }
 
 

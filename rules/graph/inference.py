@@ -100,7 +100,7 @@ def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     if op == "ConstantOfShape":
         return sizes_in(operand(node, 0), lookup)
     if op == "Reshape":
-        return sizes_in(operand(node, 1), lookup)
+        return _infer_reshape(node, shapes[0], lookup)
     if op in ("Gemm", "FusedGemm") and shapes[1]:
         return (None, shapes[1][1 - attribute(node, "transB", 0)])
     if op in ("Gemm", "FusedGemm", "Flatten"):
@@ -129,6 +129,20 @@ def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     if op in ("MatMul", "MatMulInteger", "Gather", "GatherND", "GatherElements", "Conv"):
         return None if shapes[1] is None else _infer_from_two(node, first, shapes[1])
     return _infer_from_one(node, first)
+
+
+def _infer_reshape(node: ir.Node, before: Dims | None, lookup: Lookup) -> Dims | None:
+    """A trace flattens the last axes as Concat(Slice(Shape(x), 0, n), -1)."""
+    after, joined = sizes_in(operand(node, 1), lookup), maker(node.inputs[1], "Concat")
+    if not before or not after or joined is None or [integers(part) for part in joined.inputs[1:]] != [[-1]]:
+        return after
+    cut, merged = maker(joined.inputs[0], "Slice"), before[len(after) - 1 :]
+    if cut is None or integers(cut.inputs[1]) != [0] or optional_operand(cut, 4) is not None or None in merged:
+        return after
+    shape = maker(cut.inputs[0], "Shape")
+    if shape is None or shape.attributes or shape.inputs[0] is not node.inputs[0]:
+        return after
+    return (*after[:-1], math.prod(filter(None, merged)))
 
 
 def _infer_broadcast(node: ir.Node, shapes: list[Dims | None]) -> Dims | None:
@@ -188,6 +202,8 @@ def _infer_from_two(node: ir.Node, first: Dims, second: Dims) -> Dims | None:
     op = node.op_type
     if op.startswith("MatMul") and min(len(first), len(second)) >= 2:
         return (*_broadcast(first[:-2], second[:-2]), first[-2], second[-1])
+    if op == "MatMul" and (len(first), len(second)) == (1, 2):
+        return second[1:]
     if op == "Conv":
         return (first[0], second[0], *[None] * (len(first) - 2))
     if op == "Gather":
@@ -205,7 +221,7 @@ def _infer_from_one(node: ir.Node, first: Dims) -> Dims | None:
         return _infer_split(node, first)
     if op == "Slice":
         return _infer_slice(node, first)
-    if op == "MatMulNBits":
+    if op in ("MatMulNBits", "MatMulBnb4"):
         return (*first[:-1], attribute(node, "N"))
     if op == "Compress" and "axis" in node.attributes:
         return _with(first, axis_of(node), None)

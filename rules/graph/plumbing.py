@@ -23,7 +23,7 @@ from onnx_qmoe.rules.graph.nodes import (
     operand,
     optional_operand,
 )
-from onnx_qmoe.rules.graph.shapes import dims, dtype_of, keeps_values
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, keeps_values, size_along, width
 
 _MOVES = RESHAPES | {"Transpose", "Expand", "Tile"}
 TO_THE_END = 2**31 - 1  # what exporters write, at least, for an open slice
@@ -42,6 +42,9 @@ def is_no_op(node: ir.Node) -> bool:
     op = op_of(node)
     if op in CASTS:
         return keeps_values(node)
+    if op == "Mul":  # a trace writes the alpha of baddbmm
+        factor = constant(optional_operand(node, 1))
+        return factor is not None and not factor.ndim and bool(factor == 1)
     if op == "Transpose":
         return list(attribute(node, "perm", [1])) == list(range(len(attribute(node, "perm", []))))
     if op == "Slice":
@@ -61,6 +64,29 @@ def only_moves(node: ir.Node) -> bool:
     return op_of(node) in _MOVES or is_no_op(node)
 
 
+def swaps_tokens_and_features(node: ir.Node) -> bool:
+    """Whether the node transposes its last two axes, of which only the features' has a fixed size."""
+    if op_of(node) != "Transpose":
+        return False
+    before, after = (dims(value) or () for value in (operand(node, 0), node.outputs[0]))
+    return before[-2:].count(None) == 1 and after == (*before[:-2], *before[:-3:-1]) and len(before) > 1
+
+
+def merged_groups(node: ir.Node) -> int | None:
+    """G, if the node reshapes [.., G, n] to [.., G * n], and nothing merely repeated values along n."""
+    if op_of(node) not in ("Reshape", "Flatten") or maker(node.inputs[0], "Expand", "Tile"):
+        return None
+    groups, size = size_along(operand(node, 0), -2) or 0, width(operand(node, 0)) or 0
+    if min(groups, size) > 1 and width(node.outputs[0]) == groups * size:
+        return groups
+    return None
+
+
+def is_outer_product(node: ir.Node) -> bool:
+    """MatMul([.., n, 1], [.., 1, m]) sums nothing, and is a Mul."""
+    return op_of(node) == "MatMul" and width(operand(node, 0)) == size_along(operand(node, 1), -2) == 1
+
+
 def skip(passes: Callable[[ir.Node], bool], value: ir.Value, seen: list[ir.Node]) -> ir.Value:
     """Back along first inputs while the nodes pass the test. Each of them is added to `seen`."""
     node = value.producer()
@@ -77,6 +103,30 @@ def through_no_ops(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
 
 def through_moves(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
     return skip(only_moves, value, seen)
+
+
+def through_cancelled(value: ir.Value) -> ir.Value:
+    """a - b + b or a + b - b -> a, as a straight-through estimator writes it. Rounding keeps a's zeros and signs."""
+    last = maker(value, "Add", "Sub")
+    if last is None:
+        return value
+    for first, cancelled in _orders(last):
+        inner = maker(_before_copies(first), "Sub" if last.op_type == "Add" else "Add")
+        for kept, term in _orders(inner) if inner is not None else ():
+            if _before_copies(term) is _before_copies(cancelled):
+                return kept
+    return value
+
+
+def _orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    left, right = operand(node, 0), operand(node, 1)
+    if node.op_type == "Add":
+        return [(left, right), (right, left)]
+    return [(left, right)]
+
+
+def _before_copies(value: ir.Value) -> ir.Value:
+    return skip(lambda node: op_of(node) == "Identity", value, [])
 
 
 def picked_index(value: ir.Value) -> int | None:

@@ -260,6 +260,13 @@ def _swaps_last_axes(node: ir.Node) -> bool:
     return len(order) > 1 and order[-1] < order[-2]
 
 
+def mixes_computed_values(node: ir.Node) -> bool:
+    """Whether this is a product with no weights and no bias, such as sums rows by a router's weights."""
+    if op_of(node) not in ("MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul") or product_of(node.outputs[0]):
+        return False
+    return node.op_type != "Gemm" or optional_operand(node, 2) is None
+
+
 @memoized
 def product_of(value: ir.Value) -> Product | None:
     node = value.producer()

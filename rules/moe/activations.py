@@ -93,6 +93,10 @@ def _factor(value: ir.Value, seen: list[ir.Node]) -> _Factor | None:
         return _Factor("relu", Feed(value, node))
     if op_of(node) in _FUNCTIONS:
         return _single_operator(node, seen)
+    clamp = _clamp(node) if op_of(node) in ("Clip", "Max") else None
+    if clamp is not None and clamp[1:] == (0, math.inf):
+        seen.append(node)
+        return _Factor("relu", Feed(through_no_ops(clamp[0], seen)))
     for gate in GATES:
         found = gate.match(value)
         if found:

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from onnx_qmoe.rules.graph.constants import integers, is_overridable, overridden
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
+    CUTS,
     GATHERS,
+    SCATTERS,
     describe,
+    maker,
     nodes_of,
     op_of,
     op_set,
@@ -17,7 +20,7 @@ from onnx_qmoe.rules.graph.nodes import (
     readers,
     subgraphs_of,
 )
-from onnx_qmoe.rules.graph.plumbing import through_moves
+from onnx_qmoe.rules.graph.plumbing import only_moves, skip, through_moves
 from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
 from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
@@ -49,7 +52,10 @@ def unknown_cause(found: Lookalike) -> Mismatch:
     x = dispatch_of(cores[0].up.products[0].data).x
     candidates = [x.producer(), *readers(cores[0].output)]
     node = next((each for each in candidates if each and each in found.nodes), cores[0].down.products[0].node)
-    return Mismatch(f"{seen}, but no rule knows how {describe(node)} routes their rows", LEAVE_IN_FLOAT, node)
+    stop = f"how {describe(node)} routes their rows"
+    if node in readers(cores[0].output):
+        stop = f"what {describe(node)} does to their outputs"
+    return Mismatch(f"{seen}, but no rule knows {stop}", LEAVE_IN_FLOAT, node)
 
 
 def _overridable_constant(found: Lookalike) -> Mismatch | None:
@@ -124,7 +130,7 @@ def _cores(found: Lookalike) -> list[Core]:
 
 
 def _frozen_choice(found: Lookalike) -> Mismatch | None:
-    return frozen_choice(found.nodes, len(_cores(found)))
+    return frozen_choice(found.nodes)
 
 
 def _mixed_tokens(found: Lookalike) -> Mismatch | None:
@@ -133,6 +139,17 @@ def _mixed_tokens(found: Lookalike) -> Mismatch | None:
         if node is not None and node in found.nodes:
             reason = f"{describe(node)} mixes the tokens before its experts see them, as Soft MoE does"
             return Mismatch(reason, f"QMoE runs experts on single tokens; {LEAVE_IN_FLOAT}", node)
+    return None
+
+
+def _scattered_rows(found: Lookalike) -> Mismatch | None:
+    for core in _cores(found):
+        rows = skip(lambda node: only_moves(node) or op_of(node) in CUTS | {"Gather"}, core.up.products[0].data, [])
+        node = maker(rows, *SCATTERS)
+        if node is not None and node in found.nodes:
+            reason = f"{describe(node)} writes the tokens into buffers, and nothing shows that none replaces another"
+            remedy = "loop over the experts instead, and apply any capacity to the router's weights, where it is kept"
+            return Mismatch(reason, remedy, node)
     return None
 
 
@@ -164,9 +181,12 @@ def _normalization(found: Lookalike) -> Mismatch | None:
     return None
 
 
-def _more_than_two_layers(found: Lookalike) -> Mismatch | None:
+def _not_two_layers(found: Lookalike) -> Mismatch | None:
     deepest = max(found.weights, key=found.depths.__getitem__)
     layers = found.depths[deepest]
+    if found.is_linear:
+        reason = f"its experts are one product each, such as {describe(deepest)}, and QMoE's are two"
+        return Mismatch(reason, LEAVE_IN_FLOAT, deepest)
     if layers <= 2:
         return None
     reason = f"its experts have {layers} layers of weights, up to {describe(deepest)}, and QMoE's have two"
@@ -184,7 +204,8 @@ _CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
     _frozen_choice,
     _mixed_tokens,
     _expert_choice,
+    _scattered_rows,
     _low_rank_adapters,
-    _more_than_two_layers,
+    _not_two_layers,
     _normalization,
 )

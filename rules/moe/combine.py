@@ -31,11 +31,13 @@ from onnx_qmoe.rules.graph.plumbing import (
     picked_from,
     picked_index,
     row_origins,
+    swaps_tokens_and_features,
     through_moves,
 )
-from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.products import mixes_computed_values
 from onnx_qmoe.rules.graph.shapes import dims, keeps_values, size_along, width
 from onnx_qmoe.rules.moe.routing import Term, Test
+from onnx_qmoe.rules.moe.unfusing import FusedSum, hides_a_sum
 from onnx_qmoe.rules.moe.weighting import weighting_of
 
 _ADDEND = 1  # in a set of branches, as bits: a term that comes from no expert
@@ -74,13 +76,6 @@ class FirstSteps(NamedTuple):
     gathers: list[ir.Node]
 
 
-class FusedSum(Exception):
-    """The last addition is part of another operator."""
-
-    def __init__(self, node: ir.Node) -> None:
-        self.node = node
-
-
 def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
     """What the node does to those of its inputs that come from the experts."""
     op, inputs = op_of(node), operands(node)
@@ -89,7 +84,7 @@ def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
         return Step(sums=True, addends=others)
     if op == "Mul" and len(others) == 1:
         return Step(terms=[Term(others[0])])
-    if op in ("MatMul", "Einsum") and len(others) == len(inputs) - 1 and not product_of(node.outputs[0]):
+    if len(others) == len(inputs) - 1 and mixes_computed_values(node):
         return Step(sums=True, terms=[Term(value) for value in others], moves=True)
     if (only_moves(node) or op in GATHERS or op in CUTS or op == "ReduceSum") and others == inputs[1:]:
         return Step(sums=op == "ReduceSum", moves=not is_no_op(node))
@@ -213,6 +208,8 @@ def combine_of(outputs: Sequence[ir.Value], in_slots: bool) -> Combine:
             continue
         step = step_of(node, walk.cores)
         if step is None:
+            if (ordered is None or in_slots) and hides_a_sum(node, walk.cores):
+                raise FusedSum(node)
             if ordered is not None:
                 break
             raise _not_a_sum(node, walk)
@@ -252,9 +249,7 @@ def _has_slots(weights: ir.Value) -> bool:
     return width(through_moves(weights, [])) is not None or not dims(weights)
 
 
-def _not_a_sum(node: ir.Node, walk: _Walk) -> Exception:
-    if node.op_type.startswith("Skip") and all(value in walk.cores for value in node.inputs[:2]):
-        return FusedSum(node)
+def _not_a_sum(node: ir.Node, walk: _Walk) -> Mismatch:
     oldest = next(iter(walk.waiting))
     if len(readers(oldest)) > 1:
         return used_elsewhere(oldest, min(walk.waiting[oldest], key=describe))
@@ -268,14 +263,15 @@ def used_elsewhere(value: ir.Value, user: ir.Node | None) -> Mismatch:
 
 
 def _with_last_touches(found: Combine) -> Combine:
-    """Take in the Squeeze of a kept or a column axis, and the Cast back from a float32 sum."""
+    """Take in the Squeeze of a kept or a column axis, the Transpose back to rows, and the Cast from a float32 sum."""
     last = found.nodes[-1]
     kept_axis = last.op_type == "MatMul" or (last.op_type == "ReduceSum" and attribute(last, "keepdims", 1))
     while not found.y.is_graph_output() and len(found.y.consumers()) == 1:
         node = found.y.consumers()[0]
         inside = node.graph is last.graph and operand(node, 0) is found.y
         drops_an_axis = keeps_order(node) and (kept_axis or node.op_type == "Squeeze" or width(found.y) == 1)
-        if not inside or not (keeps_values(node) or drops_an_axis):
+        makes_rows = swaps_tokens_and_features(node) and width(found.y) is None
+        if not inside or not (keeps_values(node) or drops_an_axis or makes_rows):
             break
         kept_axis = kept_axis and keeps_values(node)
         found = found._replace(y=node.outputs[0], nodes=[*found.nodes, node])

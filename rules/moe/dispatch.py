@@ -13,10 +13,11 @@ from onnx_qmoe.rules.graph.plumbing import (
     only_moves,
     row_origins,
     selection_of,
+    swaps_tokens_and_features,
     through_expands,
     through_moves,
 )
-from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.products import mixes_computed_values, product_of
 from onnx_qmoe.rules.graph.shapes import dtype_of, width
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.places import places_behind
@@ -73,7 +74,8 @@ def _step_back(node: ir.Node) -> _Step | None:
             return None
         return _Step(inputs[0], origins=origins)
     if op in CUTS or only_moves(node):
-        return _Step(inputs[0], routes=op in ("Expand", "Tile"))
+        makes_columns = swaps_tokens_and_features(node) and width(inputs[0]) is not None
+        return _Step(inputs[0], routes=op in ("Expand", "Tile") or makes_columns)
     if op == "Where" and filling(inputs[2]) == 0:
         return _masked(inputs[1], Term(inputs[0], "nonzero"))
     if op == "Where" and filling(inputs[1]) == 0:
@@ -84,7 +86,7 @@ def _step_back(node: ir.Node) -> _Step | None:
         return _masked(inputs[0], Term(inputs[1])) or _masked(inputs[1], Term(inputs[0]))
     if op == "Einsum" and _sums_nothing(node):
         return _masked(inputs[0], Term(inputs[1]), None) or _masked(inputs[1], Term(inputs[0]), None)
-    if op in ("Einsum", "MatMul") and not product_of(node.outputs[0]):
+    if mixes_computed_values(node):
         return _placed(inputs[0], inputs[1]) or _placed(inputs[1], inputs[0])
     return None
 

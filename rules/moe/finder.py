@@ -17,7 +17,7 @@ from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.assembly import anchors_of, decomposed_layer, fused_layer
 from onnx_qmoe.rules.moe.causes import cause_of, unknown_cause
-from onnx_qmoe.rules.moe.combine import FusedSum, first_steps
+from onnx_qmoe.rules.moe.combine import first_steps
 from onnx_qmoe.rules.moe.cores import Core, core_ending_in, upstream
 from onnx_qmoe.rules.moe.dispatch import Dispatch, dispatch_of
 from onnx_qmoe.rules.moe.forms import RULES
@@ -26,7 +26,8 @@ from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal, RoutedAttentio
 from onnx_qmoe.rules.moe.lookalikes import CHOOSERS, Lookalike, lookalikes
 from onnx_qmoe.rules.moe.roster import Member
 from onnx_qmoe.rules.moe.routers import router_nodes
-from onnx_qmoe.rules.moe.unfusing import unfuse_sum
+from onnx_qmoe.rules.moe.scalar_guards import remove_scalar_guards
+from onnx_qmoe.rules.moe.unfusing import FusedSum, unfuse
 
 _OLDEST_OPSET = 13
 _OLDEST_READABLE_OPSET = 11  # before it, Slice, TopK and Clip have attributes for inputs
@@ -47,20 +48,29 @@ class _Failure(NamedTuple):
 def find(model: ir.Model, memos: Memos | None = None) -> list[Finding]:
     """Every finding, in the order in which the model runs. The nodes must be sorted.
 
-    The graph stays as it is, unless the last addition of a layer has to be taken out of a fused node.
+    The graph stays as it is, unless the sum of a layer has to be taken out of another operator or an If.
     """
     opset = model.opset_imports.get("", 0)
     with remembering(memos):
         search = _Search(model, by_outline=opset < _OLDEST_READABLE_OPSET)
         if opset < _OLDEST_OPSET:
             return [_too_old(found, opset) for found in search.findings()]
+        for node in dict.fromkeys(search.fused_sums):
+            unfuse(node)
         if not search.fused_sums:
-            return search.findings()
-        for node in search.fused_sums:
-            unfuse_sum(node)
+            findings = search.findings()
+            if not any(isinstance(found, Refusal) for found in findings) or not remove_scalar_guards(model.graph):
+                return findings
     if memos is not None:
         memos.clear()
     return find(model, memos)
+
+
+def cause_behind(layer: MoeLayer) -> Mismatch | None:
+    """For a match that fails its proof: what its outline shows, such as experts that no rule saw."""
+    assert layer.node.graph is not None
+    routers = [node for node in router_nodes([layer.routing.choice]) if op_of(node) in CHOOSERS]
+    return next(map(cause_of, lookalikes(nodes_of(layer.node.graph), routers)), None)
 
 
 class _Search:

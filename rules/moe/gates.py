@@ -88,8 +88,20 @@ class TanhOfProduct(Gate):
         return _are_gelu_constants(one, scale, cubic)
 
 
+class TanhOfFactors(Gate):
+    """Tanh(g * sqrt(2 / pi) * (1 + 0.044715 * g * g)) + 1 -> 2 * gelu_tanh(g) / g"""
+
+    root, feeder, function, factor = "Add", "Tanh", "gelu_tanh", 0.5
+
+    def pattern(self, op: Any, g: Any, one: Any, scale: Any, cubic: Any, unit: Any) -> Any:
+        return op.Add(op.Tanh(op.Mul(op.Mul(g, scale), op.Add(op.Mul(op.Mul(g, cubic), g), unit))), one)
+
+    def check(self, one: ir.Value, scale: ir.Value, cubic: ir.Value, unit: ir.Value, **_: Any) -> bool:
+        return is_about(unit, 1) and _are_gelu_constants(one, scale, cubic)
+
+
 def _are_gelu_constants(one: ir.Value, scale: ir.Value, cubic: ir.Value) -> bool:
     return is_about(one, 1) and is_about(scale, math.sqrt(2 / math.pi)) and is_about(cubic, 0.044715)
 
 
-GATES = (ScaledSigmoid(), Sigmoid(), ErfOfQuotient(), ErfOfProduct(), TanhOfPower(), TanhOfProduct())
+GATES = (ScaledSigmoid(), Sigmoid(), ErfOfQuotient(), ErfOfProduct(), TanhOfPower(), TanhOfProduct(), TanhOfFactors())

@@ -11,11 +11,22 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, filling
-from onnx_qmoe.rules.graph.nodes import MEASURES, axis_of, data_inputs, operand, operands, readers, subgraphs_of
-from onnx_qmoe.rules.graph.plumbing import index_origins, through_moves
-from onnx_qmoe.rules.graph.products import operand_of
-from onnx_qmoe.rules.graph.shapes import dims, size_along, width
+from onnx_qmoe.rules.graph.nodes import (
+    MEASURES,
+    attribute,
+    axis_of,
+    data_inputs,
+    op_of,
+    operand,
+    operands,
+    readers,
+    subgraphs_of,
+)
+from onnx_qmoe.rules.graph.plumbing import INDEX_OPS, index_origins, through_moves
+from onnx_qmoe.rules.graph.products import PRODUCTS, operand_of
+from onnx_qmoe.rules.graph.shapes import Dims, dims, size_along, width
 from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.traces import unread_choice
 
 CHOOSERS = ("TopK", "ArgMax", "Softmax", "Sigmoid")
 _SOFT = ("Softmax", "Sigmoid")
@@ -37,15 +48,28 @@ class Lookalike(NamedTuple):
     def is_soft(self) -> bool:
         return self.router.op_type in _SOFT
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether neither an activation nor other weights follow the weights."""
+        later = [node for node in self.nodes if self.depths[node]]
+        return all(self.depths[node] == 1 and op_of(node) in INDEX_OPS | PRODUCTS for node in later)
+
 
 def weights_of(node: ir.Node) -> ir.Value | None:
     if not any(word in node.op_type for word in _WEIGHTED):
         return None
     for value in operands(node):
-        stored_part = operand_of(value)
-        if stored_part is not None and len(dims(stored_part.anchor) or ()) > 1:
+        stored_part = operand_of(value) or operand_of(through_moves(value, []))
+        if stored_part is not None and len(_matrix_shape(node, stored_part.anchor)) > 1:
             return stored_part.anchor
     return None
+
+
+def _matrix_shape(node: ir.Node, anchor: ir.Value) -> Dims:
+    """An operator on packed codes has it in its attributes."""
+    if attribute(node, "N") and attribute(node, "K"):
+        return attribute(node, "N"), attribute(node, "K")
+    return dims(anchor) or ()
 
 
 def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterator[Lookalike]:
@@ -176,11 +200,14 @@ def _reads(node: ir.Node, router: ir.Node) -> bool:
 
 def _has_experts(found: Lookalike) -> bool:
     """Whether the weights come in as many copies as the router has classes. A trace may have dropped some."""
-    shapes, classes = [dims(anchor) or () for anchor in found.weights.values()], found.classes
+    shapes, classes = list(itertools.starmap(_matrix_shape, found.weights.items())), found.classes
     side_by_side = max(Counter(zip(shapes, map(found.depths.get, found.weights), strict=True)).values(), default=0)
     stacks = sum(len(shape) == 3 and shape[0] == classes for shape in shapes)
     if len(shapes) < 2:
-        return False
+        return bool(stacks) and found.is_linear and not found.is_soft
+    unread = unread_choice(found.nodes)
+    if unread is not None and (unread is found.router or _reads(unread, found.router)):
+        return True
     if found.is_soft:
         return stacks > 1 or side_by_side >= classes
     wide = [shape for shape in shapes if any(size and size > classes and not size % classes for size in shape)]

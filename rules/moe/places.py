@@ -23,7 +23,14 @@ from onnx_qmoe.rules.graph.nodes import (
     operands,
     optional_operand,
 )
-from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, picked_from, picked_index, through_moves
+from onnx_qmoe.rules.graph.plumbing import (
+    index_origins,
+    is_outer_product,
+    only_moves,
+    picked_from,
+    picked_index,
+    through_moves,
+)
 from onnx_qmoe.rules.graph.products import product_of
 from onnx_qmoe.rules.moe.ids import is_chosen
 from onnx_qmoe.rules.moe.routing import Term
@@ -32,7 +39,8 @@ from onnx_qmoe.rules.moe.weighting import weighting_of
 from onnx_qmoe.rules.moe.zero_tests import tested_for_zero
 
 _DEEPEST = 24
-_SPREADS = op_set("Mul And Add Or Sum Einsum ReduceSum ReduceMax Where")
+_JOINS = op_set("Mul And Add Or Sum Einsum ReduceSum ReduceMax Where")
+_SPREADS = _JOINS | CASTS | CUTS
 _COUNTING = op_set("Add Sub Mul And Einsum ReduceSum CumSum Where Clip Min Concat") | GATHERS | CASTS
 
 
@@ -58,7 +66,7 @@ def _encodings(value: ir.Value, depth: int) -> dict[ir.Node, ir.Value]:
         count = _encoded(node)
         if count is not None and _is_counted(count):
             found[node] = count
-        elif op_of(node) in _SPREADS or only_moves(node) or tested_for_zero(value) or op_of(node) in CASTS | CUTS:
+        elif op_of(node) in _SPREADS or is_outer_product(node) or only_moves(node) or tested_for_zero(value):
             pending += [source for source in data_inputs(node) if source is not None and source not in seen]
             seen.update(pending)
     return found
@@ -120,8 +128,8 @@ def _behind_tests(value: ir.Value) -> ir.Value:
 def _factors(value: ir.Value, depth: int = _DEEPEST) -> set[ir.Value]:
     """Values of which each is non-zero wherever this one is."""
     value = _behind_tests(value)
-    node = maker(value, "Mul", "And", "Einsum", "Where", "ReduceSum", "ReduceMax", "Add", "Or", "Sum")
-    if node is None or not depth or product_of(value):
+    node = value.producer()
+    if node is None or not depth or product_of(value) or not (op_of(node) in _JOINS or is_outer_product(node)):
         return {value}
     sources = list(filter(None, data_inputs(node)))
     if node.op_type == "Where":

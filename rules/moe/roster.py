@@ -45,7 +45,7 @@ def roster_of(members: Sequence[Member]) -> Roster:
         for number, expert in enumerate(member.core.experts(classes), first or 0):
             # A loop over slots visits each expert once for each slot.
             if by_class.setdefault(number, expert) is not expert and not _is_same(by_class[number], expert, copies):
-                raise Mismatch(f"several different branches are routed as expert {number}", LEAVE_IN_FLOAT, node)
+                raise _two_of(number, by_class[number], expert, node)
     classes = classes or max(by_class) + 1
     _check_complete(sorted(by_class), classes, members[0], node)
     visits = Counter(numbers)
@@ -70,6 +70,13 @@ def _is_same(first: Expert, other: Expert, copies: dict[Hashable, Hashable]) -> 
             elif weight is not copy:
                 return False
     return True
+
+
+def _two_of(number: int, first: Expert, other: Expert, node: ir.Node) -> Mismatch:
+    if bool(first.up.operand.scales) == bool(other.up.operand.scales):
+        return Mismatch(f"several different branches are routed as expert {number}", LEAVE_IN_FLOAT, node)
+    reason = f"expert {number} runs once for each slot, and a quantizer has changed its weights for only some of them"
+    return Mismatch(reason, "start from the float export", node)
 
 
 def _numbers(claims: Sequence[Claim], classes: int | None) -> list[int | None]:

@@ -28,6 +28,7 @@ from onnx_qmoe.rules.graph.nodes import (
 from onnx_qmoe.rules.graph.patterns import Piece
 from onnx_qmoe.rules.graph.plumbing import (
     INDEX_OPS,
+    is_outer_product,
     is_sort,
     keeps_order,
     only_moves,
@@ -99,6 +100,10 @@ def _unwidened(logits: ir.Value) -> ir.Value:
     return skip(_widens, logits, [])
 
 
+def _may_route(node: ir.Node) -> bool:
+    return (op_of(node) in _ROUTER_OPS or is_outer_product(node)) and not product_of(node.outputs[0])
+
+
 def router_nodes(values: Iterable[ir.Value]) -> list[ir.Node]:
     """What computes these values, back to the nearest products with weights."""
     found: dict[ir.Node, None] = {}
@@ -109,7 +114,7 @@ def router_nodes(values: Iterable[ir.Value]) -> list[ir.Node]:
         if node is None or node in found:
             continue
         found[node] = None
-        if op_of(node) in _ROUTER_OPS - MEASURES and not product_of(value):
+        if _may_route(node) and node.op_type not in MEASURES:
             pending += operands(node)
     return list(found)
 
@@ -121,7 +126,7 @@ def computation_of(values: Sequence[ir.Value], x: ir.Value) -> tuple[set[ir.Node
     def follows_a_choice(value: ir.Value, depth: int) -> bool:
         node = value.producer()
         if value not in follows:
-            if node is None or value is x or not depth or op_of(node) not in _ROUTER_OPS or product_of(value):
+            if node is None or value is x or not depth or not _may_route(node):
                 follows[value] = False
             elif node.op_type in ("TopK", "ArgMax", *MEASURES) or only_moves(node) or picked_index(value) is not None:
                 follows[value] = True

@@ -23,7 +23,16 @@ from onnx_qmoe.rules.graph.nodes import (
     optional_operand,
     subscripts_of,
 )
-from onnx_qmoe.rules.graph.plumbing import keeps_order, picked_from, picked_index, skip, through_no_ops
+from onnx_qmoe.rules.graph.plumbing import (
+    is_outer_product,
+    keeps_order,
+    merged_groups,
+    picked_from,
+    picked_index,
+    skip,
+    through_cancelled,
+    through_no_ops,
+)
 from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, size_along, width
 from onnx_qmoe.rules.moe.ids import ids_behind, over_last_axis, slots_of
 from onnx_qmoe.rules.moe.zero_tests import negation_of, tested_for_zero
@@ -49,6 +58,7 @@ def support_of(value: ir.Value) -> Support | None:
 
 def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support | None:
     """At how many places of this negative axis the value is anywhere non-zero, for one index of the axes before it."""
+    value = through_cancelled(value)
     node = value.producer()
     if node is None or not depth:
         return None
@@ -58,7 +68,7 @@ def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support 
         return support_along(tested[0], axis, depth)
     if op in CASTS or op == "Identity":
         return support_along(operand(node, 0), axis, depth)
-    if op in ("Mul", "And", "Div"):
+    if op in ("Mul", "And", "Div") or is_outer_product(node):
         return _narrowest(_of_factor(side, value, axis, depth) for side in operands(node)[: 1 + (op != "Div")])
     if op in ("Add", "Sum", "Or", "Max"):
         return _of_sum(node, axis, depth)
@@ -68,6 +78,9 @@ def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support 
         return _of_einsum(node, axis, depth)
     if op in ("ReduceSum", "ReduceMax"):
         return _of_reduction(node, axis, depth)
+    if axis == -1 and merged_groups(node):  # each group chooses among its own experts
+        support = support_along(operand(node, 0), axis, depth)
+        return support and support._replace(ids=None).times(merged_groups(node))
     if op in RESHAPES or op in ("Transpose", "Expand") or picked_index(value) is not None:
         return _of_move(node, value, axis, depth)
     if op == "Equal" and axis != -1 and bounds(operand(node, 1))[0] > 0:  # places that are counted from 1

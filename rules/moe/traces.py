@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import GATHERS, SCATTERS, attribute, axis_of, describe, op_of, operand, readers
-from onnx_qmoe.rules.graph.plumbing import through_moves
+from onnx_qmoe.rules.graph.nodes import (
+    COMPARISONS,
+    GATHERS,
+    SCATTERS,
+    attribute,
+    axis_of,
+    describe,
+    maker,
+    op_of,
+    operand,
+    readers,
+)
+from onnx_qmoe.rules.graph.plumbing import index_origins, through_moves
 from onnx_qmoe.rules.graph.shapes import size_along
 
 EXPORT_AGAIN = (
@@ -71,18 +83,44 @@ def dropped_hits(classes: int, held: int, hit_list: ir.Node) -> Mismatch:
     return Mismatch(reason, EXPORT_AGAIN, hit_list)
 
 
-def frozen_choice(nodes: Iterable[ir.Node], held: int) -> Mismatch | None:
-    """If one of these is a TopK whose indices nothing reads, although it has more classes than there are experts."""
+def unread_choice(nodes: Sequence[ir.Node]) -> ir.Node | None:
+    """The node among these that takes a router's best scores, if nothing asks whose they are."""
+    if any(map(_tells_experts_apart, nodes)):
+        return None
     for node in nodes:
-        if op_of(node) == "TopK" and len(node.outputs) > 1 and not readers(node.outputs[1]):
-            classes = size_along(operand(node, 0), axis_of(node)) or 0
-            if held == integer(operand(node, 1)) and held < classes:
-                reason = (
-                    f"the trace fixed which experts run: {describe(node)} chooses among {classes}, but nothing reads "
-                    f"its choice, and the graph holds the {held} that the example chose"
-                )
-                return Mismatch(reason, EXPORT_AGAIN, node)
+        if op_of(node) == "TopK" and (integer(operand(node, 1)) or math.inf) < _classes_of(node):
+            return node
+        if op_of(node) == "ReduceMax" and maker(node.inputs[0], "Softmax") and readers(operand(node, 0)) == [node]:
+            return node
     return None
+
+
+def _tells_experts_apart(node: ir.Node) -> bool:
+    if op_of(node) == "TopK":
+        return any(readers(ids) or ids.is_graph_output() for ids in node.outputs[1:])
+    if op_of(node) in COMPARISONS:  # as with the k-th score; a trace compares sizes too
+        return index_origins(node.outputs[0]) != ()
+    return op_of(node) in ("ArgMax", "Sub")
+
+
+def _classes_of(chooser: ir.Node) -> int:
+    scores = operand(chooser, 0)
+    softmax = maker(scores, "Softmax")
+    if chooser.op_type == "ReduceMax" and softmax is not None:
+        return _classes_of(softmax)
+    return size_along(scores, axis_of(chooser)) or 0
+
+
+def frozen_choice(nodes: Sequence[ir.Node], held: int = 0) -> Mismatch | None:
+    """None if the graph is known to hold an expert for every class."""
+    node = unread_choice(nodes)
+    if node is None or _classes_of(node) <= held:
+        return None
+    reason = (
+        f"the trace fixed which experts run, so the graph is wrong for other inputs: {describe(node)} takes the best "
+        f"of {_classes_of(node)} scores, but nothing reads whose they are"
+    )
+    return Mismatch(reason, EXPORT_AGAIN, node)
 
 
 def check_repeated_rows(dispatch: Sequence[ir.Node], combine: Sequence[ir.Node]) -> None:

@@ -16,6 +16,7 @@ from onnx_qmoe.rules.graph.nodes import GATHERS, maker, memoized, op_of, operand
 from onnx_qmoe.rules.graph.plumbing import (
     cuts_along_rows,
     index_origins,
+    merged_groups,
     only_moves,
     picked_from,
     picked_index,
@@ -105,7 +106,7 @@ def _weighting(value: ir.Value, depth: int) -> Weighting:
             value = picked_from(node)[0]
             picks.append(pick)
             nodes += [node, *filter(None, [maker(node.inputs[0], "SplitToSequence")])]
-        elif only_moves(node) or (op in GATHERS and row_origins(node)):
+        elif (only_moves(node) and not merged_groups(node)) or (op in GATHERS and row_origins(node)):
             value = operand(node, 0)
             nodes.append(node)
         else:

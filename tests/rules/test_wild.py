@@ -17,6 +17,11 @@ REASONS = {
     "smear-ts": "averages its experts' weights",
     "baked_numpy-ts": "trace fixed how many tokens each expert gets.*Slice .* cuts the sorted rows at 0, 34",
     "baked_unique-ts": "trace fixed which experts run",
+    "baked_items-ts": "trace fixed which experts run.*TopK .* best of 8 scores",
+    "baked_argmax-ts": "trace fixed which experts run.*ReduceMax .* best of 8 scores",
+    "scattered_buffers-dynamo": "ScatterND .* writes the tokens into buffers",
+    "linear_experts-ts": "one product each",
+    "activation_last-ts": "no rule knows what Relu .* does to their outputs",
     "soft_moe-ts": "mixes the tokens",
     "sort_tensor_slices-ts": "keeps only one of each token's k results",
     "conv1x1-dynamo": "1x1 convolutions",
@@ -78,6 +83,34 @@ def test_a_refusal_is_one_layer_with_its_true_reason(name, export, out):
 @pytest.mark.parametrize("name", [name for name, case in WILD_CASES.items() if case["expect"] == "none"])
 def test_a_gate_or_a_classifier_is_no_router(name, export):
     assert "no MoE layer" in onnx_qmoe.inspect(export(name)).error
+
+
+def with_packed_products(path, op_type):
+    """As ONNX Runtime's quantizers leave it: they pass over a weight that a trace shares through an Identity."""
+    model = onnx.load(path)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    sizes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in (node for node in find_nodes(model, "MatMul") if node.input[1] in sizes):
+        (columns, rows), name = sizes[node.input[1]], node.output[0]
+        codes, scales = np.zeros((rows, columns // 32, 16), np.uint8), np.ones(rows * columns // 32, np.float32)
+        arrays = {f"{name}.codes": codes.ravel() if op_type == "MatMulBnb4" else codes, f"{name}.scales": scales}
+        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays.values(), arrays))
+        settings = {"domain": "com.microsoft", "K": columns, "N": rows, "block_size": 32}
+        node.CopyFrom(onnx.helper.make_node(op_type, [node.input[0], *arrays], node.output, **settings))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "op_type", "reason"),
+    [
+        ("widegemm-ts", "MatMulBnb4", "its experts are MatMulBnb4 nodes"),
+        ("slotloop-ts", "MatMulBnb4", "its experts are MatMulBnb4 nodes"),
+        ("slotloop-ts", "MatMulNBits", "a quantizer has changed its weights for only some"),
+    ],
+)
+def test_what_a_quantizer_left_unreadable_is_named(name, op_type, reason, export):
+    [layer] = onnx_qmoe.inspect(with_packed_products(export(name), op_type)).layers
+    assert reason in layer.reason and "float export" in layer.remedy
 
 
 def test_the_remedy_for_an_old_opset_works(export, run, out):

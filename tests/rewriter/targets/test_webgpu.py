@@ -1,13 +1,14 @@
 """The webgpu target. Tests marked `webgpu` run on the real provider; `make test-webgpu` sets it up."""
 
 import dataclasses
+import json
 import os
 
 import numpy as np
 import onnx
 import psutil
 import pytest
-from helpers import errors_by_token, find_nodes, inputs_for, set_attributes
+from helpers import errors_by_token, find_nodes, inputs_for, save, set_attributes
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -124,6 +125,12 @@ def test_a_portable_file_allows_graph_capture_once_repacked(runtime, out, tmp_pa
         runtime.open(portable, CAPTURING)
     assert onnx_qmoe.repack(portable, out, target="webgpu").validation.provider == "webgpu"
     assert "QMoE" in runtime.open(out, CAPTURING).taken
+
+
+@pytest.mark.webgpu
+def test_a_cuda_file_fails_on_the_provider(out):
+    validation = onnx_qmoe.validate(make_model(SMALL), write(SMALL, out, target="cuda"), provider="webgpu").validation
+    assert validation.verdict == "failed" and any("packed for CUDA" in each.message for each in validation.failures)
 
 
 @pytest.mark.webgpu
@@ -245,6 +252,15 @@ def test_attributes_that_it_ignores_fail(changes, without_plugin, out):
     set_attributes(find_nodes(model, "QMoE")[0], **changes)
     failures = onnx_qmoe.validate(make_model(SMALL), model).validation.failures
     assert any(next(iter(changes)) in failure.message and "WebGPU" in failure.message for failure in failures)
+
+
+@pytest.mark.parametrize(("target", "warned"), [("webgpu", False), ("portable", True)])
+def test_a_genai_config_that_selects_it_asks_for_its_target(target, warned, tmp_path):
+    save(make_model(SMALL), tmp_path / "in" / "model.onnx")
+    decoder = {"session_options": {"provider_options": [{"WebGPU": {}}]}}
+    (tmp_path / "in" / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
+    notes = onnx_qmoe.rewrite(tmp_path / "in", target=target, no_validate=True).notes
+    assert any("use --target webgpu" in note for note in notes) == warned
 
 
 def test_attention_that_it_lacks_is_refused_by_rewrite_and_by_repack(export, out, tmp_path):
