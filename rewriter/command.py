@@ -73,10 +73,10 @@ class Command:
         models = [self.load(source) for source in sources]
         return models, target.settings(self.report)
 
-    def plan(self, loaded: Loaded, settings: Settings, wide: Collection[int] = ()) -> Plan:
+    def plan(self, loaded: Loaded, settings: Settings) -> Plan:
         Phase(self.progress, "finding and proving MoE layers")
-        found = survey(loaded.model, self.prover, settings.exclude, settings.matmul_precision is not None)
-        return Plan(loaded, found, settings, wide)
+        found = survey(loaded.model, self.prover, settings.exclude, settings.dense)
+        return Plan(loaded, found, settings)
 
     def check(self, destination: Destination, files: Collection[Path] = ()) -> OutputClaim:
         """Raises unless the output may be written, and in it these files."""

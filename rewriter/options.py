@@ -62,10 +62,11 @@ class Options(TypedDict, total=False):
     ]
     max_size: Annotated[
         int | str | None,
-        Option("The largest output, such as 12GB; calibration mixes formats to fit.", metavar="SIZE", scope="run"),
+        Option("The largest output, such as 12GB. Formats are mixed to fit.", metavar="SIZE", scope="run"),
     ]
     dense: Annotated[
-        Literal["int4", "int8"] | None, Option("Also quantize the other constant MatMuls, to MatMulNBits.")
+        Literal["auto", "int4", "int8"] | None,
+        Option("Also quantize the other constant MatMuls. auto: each as it needs, and the embedding too."),
     ]
     exclude: Annotated[
         str | Sequence[str], Option("Leave layers in float, by number, name or weight name.", (), "GLOB", repeats=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
 
-from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
+from onnx_qmoe.calibration.calibrator import PHASE, PROBE_PHASE, Calibrated
 from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.files.claims import Destination
@@ -15,7 +15,8 @@ from onnx_qmoe.files.folders import SideFiles, Source
 from onnx_qmoe.files.load import Loaded, load
 from onnx_qmoe.files.metadata import record
 from onnx_qmoe.files.staging import require_room
-from onnx_qmoe.ops.splice import Splice, sharing_weights
+from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.planning.budget import size_limits
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.limits import shard_note
 from onnx_qmoe.planning.memory import Memory, Needs
@@ -30,7 +31,8 @@ from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
-_CALIBRATION_WORK = 40  # times that of writing its codes
+_CALIBRATION_WORK, _PROBE_WORK = 40, 10  # times that of writing the codes
+_ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
 @dataclasses.dataclass
@@ -55,7 +57,8 @@ class Pipeline:
         )
         graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
         command.check(destination, [*graphs, *side_files.places(destination.path)])
-        self.calibration = Calibration(self.settings, chosen, self.device.result(), command.runtime)
+        limits = size_limits(list(chosen), side_files.nbytes + _ADDED_FILES_BYTES * (source.folder is not None))
+        self.calibration = Calibration(self.settings, chosen, limits, self.device.result(), command.runtime)
         self._share_memory(chosen, models)
         checkpoint = self.calibration.checkpointed([source.folder, destination.path], command.progress)
         with checkpoint, command.publishing(destination) as stage:
@@ -65,17 +68,20 @@ class Pipeline:
                     part.output = str(source.place(plan.loaded, destination.path))
                     self._model(plan, source.place(plan.loaded, stage.result), stage.scratch, part)
             finally:
-                sum_up(report, side_files.nbytes)
+                sum_up(report, side_files.nbytes, [plan for plan in plans if plan not in chosen])
             side_files.copy_to(stage.result)
             report.notes += side_files.notes + source.provider_warnings(report.options["target"])
 
     def _disk_bytes(self, plan: Plan) -> int:
         """Calibration's codes wait beside the output, unless a checkpoint has them."""
-        keeps_codes = self.settings.calibration is not None and self.settings.checkpoint is None
+        keeps_codes = self.settings.measures and self.settings.checkpoint is None
         return plan.output_bytes() + keeps_codes * sum(group[0].nbytes for group in sharing_weights(plan.replacements))
 
     def _samples(self, plan: Plan) -> Samples:
-        return Samples(plan.loaded, plan.survey, given_feeds(self.settings.inputs, plan.loaded))
+        """The user's inputs are for the models with experts."""
+        return Samples(
+            plan.loaded, plan.survey, given_feeds(self.settings.inputs, plan.loaded) if plan.layers else None
+        )
 
     def _share_memory(self, plans: Collection[Plan], models: Collection[Loaded]) -> None:
         """Refuses a limit that is too small for any step, before the first begins."""
@@ -83,8 +89,10 @@ class Pipeline:
         needs = [Needs(uncut_bytes(plan.replacements)) for plan in plans]
         for plan in plans:
             phases = [("quantizing", 1), *(PHASES if self.settings.validate else ())]
-            if self.settings.calibration is not None:
+            if self.settings.calibration is not None and plan.layers:
                 phases.insert(0, (PHASE, _CALIBRATION_WORK))
+            elif self.settings.measures and plan.layers:
+                phases.insert(0, (PROBE_PHASE, _PROBE_WORK))
             needs += self.calibration.needs(plan)
             self.command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
             if self.settings.validate and self.memory.limit is not None:
@@ -121,8 +129,8 @@ class Pipeline:
             return validator.beyond_float16
 
     def _write(self, plan: Plan, calibrated: Calibrated, path: Path, device: Device, report: Report) -> set[int]:
-        splice = Splice(plan.loaded.model, plan.replacements, device)
-        splice.apply(plan.survey.memos, calibrated.ready)
+        splice = plan.spliced(device, calibrated.ready)
+        plan.describe_sizes(splice.model, report)
         record(splice.model, report.options, self.side_files.record)
         report.bytes_after = write_model(
             splice.model, splice.jobs, path, device, self.command.progress, self.settings.max_shard_size

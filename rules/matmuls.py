@@ -15,9 +15,9 @@ from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Finding, MoeLayer
 
-_SMALLEST_SIDE = 16  # anything narrower is a gate
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_STAYS = "it stays in float"
+SMALLEST_SIDE = 16  # anything narrower is a gate
+NODE_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+STAYS = "it stays in float"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,12 +42,12 @@ def match_matmul(node: ir.Node) -> MatMul:
     """Raises Mismatch unless the node multiplies its first input by one constant float matrix."""
     product = product_of(node.outputs[0])
     if op_of(node) not in ("MatMul", "Gemm") or product is None or product.data_index:
-        raise Mismatch(f"{describe(node)} does not multiply its first input by constant weights", _STAYS, node)
+        raise Mismatch(f"{describe(node)} does not multiply its first input by constant weights", STAYS, node)
     if product.axes not in ("kn", "nk"):
-        raise Mismatch(f"{describe(node)} multiplies by a stack of matrices", _STAYS, node)
+        raise Mismatch(f"{describe(node)} multiplies by a stack of matrices", STAYS, node)
     dtype = dtype_of(product.weights.anchor)
-    if dtype not in _TYPES:
-        raise Mismatch(f"{describe(node)} computes in {dtype}", _STAYS, node)
+    if dtype not in NODE_TYPES:
+        raise Mismatch(f"{describe(node)} computes in {dtype}", STAYS, node)
     fields = identify([product.weights.anchor], node)
     return MatMul(
         **fields, x=product.data, y=node.outputs[0], matrix=product.matrices[0], bias=product.bias, dtype=dtype
@@ -57,7 +57,7 @@ def match_matmul(node: ir.Node) -> MatMul:
 def find_matmuls(model: ir.Model, findings: Sequence[Finding]) -> list[MatMul]:
     """Those that are no router, no gate, and no part of one of the `findings`."""
     nodes = nodes_of(model.graph)
-    routers = _routers(nodes, findings)
+    routers = router_nodes(nodes, findings)
     taken = {name for finding in findings for name in finding.aliases}
     found = []
     for node in nodes:
@@ -67,12 +67,12 @@ def find_matmuls(model: ir.Model, findings: Sequence[Finding]) -> list[MatMul]:
             matmul = match_matmul(node)
         except Mismatch:
             continue
-        if taken.isdisjoint(matmul.aliases) and min(matmul.matrix.shape) >= _SMALLEST_SIDE:
+        if taken.isdisjoint(matmul.aliases) and min(matmul.matrix.shape) >= SMALLEST_SIDE:
             found.append(matmul)
     return found
 
 
-def _routers(nodes: Sequence[ir.Node], findings: Iterable[Finding]) -> set[ir.Node]:
+def router_nodes(nodes: Sequence[ir.Node], findings: Iterable[Finding]) -> set[ir.Node]:
     """The nearest products before anything that chooses or weights experts."""
     pending = [operands(node)[0] for node in nodes if node.op_type in ("TopK", "ArgMax")]
     pending += [operands(node)[1] for node in nodes if node.op_type in ("MoE", "QMoE")]

@@ -91,3 +91,11 @@ def save(model, path, **options):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in sorted(folder.rglob("*"))}
+
+
+def array_named(model, name):
+    return numpy_helper.to_array(tensor_named(model, name))
+
+
+def feeds_of(name):
+    return dict(np.load(EXPORTS / name / "feeds.npz"))

@@ -24,10 +24,12 @@ def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **opt
         source = Source(model)
         models, settings = command.load_for(settings, source.models)
         plans = [command.plan(loaded, settings) for loaded in models]
-        if source.folder is None:
-            command.report.bytes_after = plans[0].output_bytes()  # of a refused model too
+        if source.folder is None and plans[0].refusal():
+            command.report.bytes_after = plans[0].output_bytes()
         chosen = choose_models(source, plans, command.report)
         for plan, part in chosen.items():
-            part.bytes_after = plan.output_bytes()
-        sum_up(command.report, sum(plan.loaded.nbytes for plan in plans if plan not in chosen))
+            output, part.bytes_after = plan.draft()
+            plan.describe_sizes(output, part)
+        carried = [plan for plan in plans if plan not in chosen]
+        sum_up(command.report, sum(plan.loaded.nbytes for plan in carried), carried)
     return command.report

@@ -5,14 +5,17 @@ from __future__ import annotations
 import logging
 from typing import Unpack
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.command import Command
 from onnx_qmoe.editing.copying import take_over
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.metadata import record
-from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.options import Options
+from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
@@ -20,6 +23,19 @@ from onnx_qmoe.report.records import Report
 logger = logging.getLogger(__name__)
 
 _NEED_A_RUN = ("calibration", "text_column", "checkpoint", "max_size", "inputs")
+_SAMPLED_ROWS = 16
+_SAFE_SCALES = 2.0**-17, 2.0**6  # in float16, with room for outliers
+
+
+def _needs_float32_scales(layer: Replacement) -> bool:
+    """By a sample. The graph is fixed before the weights are read, so there is no second try as in `rewrite`."""
+    for _, linears, _, scheme in layer.projections:
+        if scheme.scale_type == layer.dtype.numpy():
+            continue
+        sample = read_weight(linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS)))
+        if not _SAFE_SCALES[0] < np.abs(sample).max() / scheme.middle_code < _SAFE_SCALES[1]:
+            return True
+    return False
 
 
 class QMoEPass(ir.passes.InPlacePass):
@@ -48,11 +64,12 @@ class QMoEPass(ir.passes.InPlacePass):
                 plan.describe_in(report)
                 logger.warning("%s", plan.refusal())
                 return ir.passes.PassResult(model, modified=False)
+            if wide := {each.site.index for each in plan.layers if _needs_float32_scales(each)}:
+                plan = Plan(loaded, plan.survey, settings, wide)
             plan.require_go_ahead(report)
             device = choose_device(self._settings.device)
             report.device, report.bytes_after = device.description, plan.output_bytes()
-            splice = Splice(plan.loaded.model, plan.replacements, device)
-            splice.apply(plan.survey.memos)
+            splice = plan.spliced(device)
             take_over(model, splice.model)
             record(model, report.options)
         return ir.passes.PassResult(model, modified=True)

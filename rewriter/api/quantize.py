@@ -18,7 +18,7 @@ from onnx_qmoe.ops.qmoe.emit import format_attributes
 from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.planning.settings import parse_block, require
 from onnx_qmoe.quantization.device import choose_device
-from onnx_qmoe.quantization.jobs import Job
+from onnx_qmoe.quantization.jobs import Job, declare
 from onnx_qmoe.quantization.stream import stream
 from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.targets import HOST, LAYOUT_NAMES, PREPACKING, LayoutName
@@ -142,7 +142,7 @@ def _on_host(stack: np.ndarray, padded: Shape, scheme: Scheme, device: str) -> P
     job = Job([[whole.taken(0, index)] for index in range(len(stack))], padded, scheme)
     arrays = {}
     for name, (dims, dtype) in scheme.arrays(len(stack), padded).items():
-        pending = job.declare(name, dims, dtype, lambda _: None)
+        pending = declare([job], name, dims, dtype, lambda _: None)
         arrays[name] = pending.place = np.empty(dims, pending.dtype.numpy())
     stream([job], [], choose_device(device), None)
     if not np.isfinite(job.largest_scales).all():

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.command import Command
@@ -77,7 +78,7 @@ def repack(
             old.precision.format.grid == "int" and new.dtype.bitwidth < old.dtype.bitwidth
             for new, old in planned.items()
         ):
-            result.notes.append("the codes are the same, but float32 scales and biases are rounded to float16")
+            result.notes.append("the codes are the same, but whatever QMoE took in float32 is rounded to float16")
         result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
         memory, needs = Memory(limit, [loaded], uses_cupy=False), [Needs(whole_matrix_bytes(planned))]
         if not no_validate:
@@ -129,7 +130,8 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
                 site = found.as_site(index)
                 tensors = tuple(id(tensor) for each in found.projections for tensor in each.tensors.values())
                 site.match = dataclasses.replace(site.match, experts=shared.setdefault(tensors, site.match.experts))
-                replacement = site.plan(target, found.precision)
+                is_narrow = found.projections[0].scheme.scale_type == np.float16
+                replacement = site.plan(target, found.precision, narrow_scales=is_narrow)
                 _check_lossless(found, replacement)
             except Mismatch as mismatch:
                 raise RefusedError(f"{describe(node)}: {mismatch.reason}; {mismatch.remedy}") from None

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_qmoe.calibration.data import Batches
 from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
+from onnx_qmoe.calibration.lookups import look_up
 from onnx_qmoe.calibration.sequential import SequentialPass
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
@@ -26,7 +27,7 @@ from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.text import plural
 
-PHASE = "calibrating: quantizing"
+PHASE, PROBE_PHASE = "calibrating: quantizing", "measuring: quantizing"
 _DAMAGE = "damage"
 
 
@@ -58,18 +59,21 @@ class Calibrator:
         # Sites that share their weights are calibrated as one, which goes by the first.
         self._first = {each.site: group[0] for group in sharing_weights(self.plan.replacements) for each in group}
         self._usual = list(dict.fromkeys(self._first.values()))
+        self._phase = PROBE_PHASE if self.plan.settings.calibration is None else PHASE
+        # Error feedback moves weights away from their values to suit a product, which an embedding would pay for.
+        self._tied = {self._first[site].site for site in self._first if site.looks_up}
 
     def run(self, skeleton: Skeleton, batches: Batches, executor: Executor, maker: FeedMaker) -> Calibrated:
         resumed = [each for each in self._usual if self.store.finished(each)]
         damage = self._fit_and_measure(skeleton, batches, executor, maker.in_place, resumed)
-        if self.budget.has_a_choice:
-            chosen = self.budget.spend(damage)
-            self.plan.choose({site: chosen[first.site] for site, first in self._first.items() if first.site in chosen})
+        self.plan.choose(self.budget.spend(damage))
         final = {each.site: each for each in self.plan.replacements}
         reached = [final[each.site] for each in self._usual if self.store.finished(each)]
         changed = [each for each in reached if not self.store.finished(each)]
         if changed:
-            phase = Phase(self.progress, f"{PHASE} in other formats", sum(each.experts for each in changed), "experts")
+            phase = Phase(
+                self.progress, f"{self._phase} in other formats", sum(each.experts for each in changed), "experts"
+            )
             for each in changed:
                 self._fit(each, self.store.tokens(each.site), phase)
 
@@ -79,8 +83,15 @@ class Calibrator:
             if found is not None:
                 result.sites[site] = dataclasses.replace(found, damage=damage.get(first.site))
                 result.ready[site] = functools.partial(self.store.packed, final[first.site])
-        data = f"{sum(map(maker.token_count, batches.feeds))} tokens of {batches.origin}"
-        result.notes = self._notes([result.sites[each.site] for each in reached], data, final)
+        if batches.feeds:
+            data = f"{sum(map(maker.token_count, batches.feeds))} tokens of {batches.origin}"
+            result.notes = _notes([result.sites[each.site] for each in reached], data)
+        else:
+            probe = f"{maker.token_count(batches.probe)} tokens of {batches.origin}"
+            result.notes = [f"the formats follow each site's damage on {probe}; --calibration does better still"]
+        layers = [each for each in self._usual if isinstance(each.site, MoeSite)]
+        if growth := sum(final[each.site].nbytes for each in layers) / sum(each.nbytes for each in layers) - 1:
+            result.notes.append(f"mixed formats change the experts' size by {growth:+.1%}; --max-size sets that budget")
         if resumed:
             result.notes.append(f"continued from the checkpoint, which had {plural(len(resumed), 'site')} finished")
         return result
@@ -96,11 +107,14 @@ class Calibrator:
         recorded = self.store.recorded(_DAMAGE)
         if recorded is not None:
             return {site: recorded[site.name] for site in self._first if site.name in recorded}
-        phase = Phase(self.progress, PHASE, sum(each.experts for each in self._usual if each not in resumed), "experts")
-        measured = {site for site, first in self._first.items() if first.site in self.budget.measured}
+        fitted = [each for each in self._usual if each not in resumed and not each.site.looks_up]
+        phase = Phase(self.progress, self._phase, sum(each.experts for each in fitted), "experts")
+        measured = set(self.budget.measured)
 
         def fit(site: Site, tokens: Tokens) -> Outcome:
             first = self._first[site]
+            if site.looks_up:
+                return look_up(first, tokens)
             fitted_at = f"{first.site.name}-fitted-at"
             if self.store.recorded(fitted_at) not in (None, site.name):  # its weights have their codes
                 fitter = SiteFitter(first, tokens._replace(exact=tokens.quantized), "rtn", self.workspace, self.scratch)
@@ -122,18 +136,18 @@ class Calibrator:
         with self.store.in_background() as later:
             if keep_as is not None:
                 later(self.store.keep_tokens, replacement.site, tokens, keep_as)
-            fitter = SiteFitter(replacement, tokens, self.plan.settings.method, self.workspace, self.scratch)
+            method = "rtn" if replacement.site in self._tied else self.plan.settings.method
+            fitter = SiteFitter(replacement, tokens, method, self.workspace, self.scratch)
             outcome = fitter.run(functools.partial(later, self.store.write_codes, replacement), phase.advance)
         counts = np.count_nonzero(tokens.mixing[tokens.fitted | tokens.held_out], axis=0).tolist()
         matrices = len(replacement.projections) * replacement.experts
         self.store.finish(replacement, LayerCalibration(counts, None, outcome.improved, matrices))
         return outcome
 
-    def _notes(self, sites: list[LayerCalibration], data: str, final: Mapping[Site, Replacement]) -> list[str]:
-        improved, matrices = sum(each.matrices_improved for each in sites), sum(each.matrices for each in sites)
-        notes = [f"calibrated on {data}; {improved} of {matrices} matrices beat plain search on held-out tokens"]
-        if unrouted := sum(each.tokens_per_expert.count(0) for each in sites):
-            notes.append(f"{unrouted} experts got no token, and lean on their layer's statistics")
-        if growth := sum(final[each.site].nbytes - each.nbytes for each in self._usual) / self.budget.usual_bytes:
-            notes.append(f"mixed formats change the experts' size by {growth:+.1%}; --max-size sets that budget")
-        return notes
+
+def _notes(sites: list[LayerCalibration], data: str) -> list[str]:
+    improved, matrices = sum(each.matrices_improved for each in sites), sum(each.matrices for each in sites)
+    notes = [f"calibrated on {data}; {improved} of {matrices} matrices beat plain search on held-out tokens"]
+    if unrouted := sum(each.tokens_per_expert.count(0) for each in sites):
+        notes.append(f"{unrouted} experts got no token, and lean on their layer's statistics")
+    return notes

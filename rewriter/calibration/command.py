@@ -7,18 +7,19 @@ import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from onnx_qmoe.calibration import checkpoint, sampling
 from onnx_qmoe.calibration.calibrator import Calibrated, Calibrator
-from onnx_qmoe.calibration.data import Batches, load_batches
+from onnx_qmoe.calibration.data import Batches, load_batches, measured_sites
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import expert_bytes, open_workspace, site_bytes
-from onnx_qmoe.errors import InputError, UsageError
-from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.errors import InputError, QMoEError, UsageError
 from onnx_qmoe.options import flag
 from onnx_qmoe.planning.budget import Budget
 from onnx_qmoe.planning.memory import Memory, Needs
@@ -48,12 +49,28 @@ class _Model:
         self.attempts = load_batches(plan, self.maker)
 
 
+def _explained(failure: Exception) -> QMoEError:
+    if isinstance(failure, TooLarge):
+        return UsageError(f"calibration has no room to run the model: {failure}")
+    if isinstance(failure, LoadFailure):
+        return InputError(f"calibration has to run the model, which does not load: {failure}")
+    return InputError(f"the model fails on the calibration data: {failure}; give valid feeds as an .npz")
+
+
 class Calibration:
     """Reads the calibration set at once, so that a bad file is refused before any work."""
 
-    def __init__(self, settings: Settings, plans: Collection[Plan], device: Device, runtime: Runtime) -> None:
-        self._settings, self._device, self._runtime = settings, device, runtime
-        calibrated = () if settings.calibration is None else plans
+    def __init__(
+        self,
+        settings: Settings,
+        plans: Collection[Plan],
+        limits: Mapping[ir.Model, int],
+        device: Device,
+        runtime: Runtime,
+    ) -> None:
+        """`limits` are the models' shares of --max-size."""
+        self._settings, self._limits, self._device, self._runtime = settings, limits, device, runtime
+        calibrated = [plan for plan in plans if plan.layers and settings.measures]
         self._models = {plan.loaded.model: _Model(plan, number) for number, plan in enumerate(calibrated)}
 
     @functools.cached_property
@@ -64,14 +81,15 @@ class Calibration:
         return [HOST]
 
     def needs(self, plan: Plan) -> list[Needs]:
-        if not self._models:
+        if plan.loaded.model not in self._models:
             return []
         model, provider = self._models[plan.loaded.model], self._targets[0].providers[0]
         tokens, probe, run = sampling.SAMPLED_TOKENS, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
         if model.attempts:
             counts = list(map(model.maker.token_count, model.attempts[0].feeds))
-            tokens, probe, run = sum(counts), model.maker.token_count(model.attempts[0].probe), max(counts)
-        tokens += probe * (len(plan.layers) + 1)
+            probe = model.maker.token_count(model.attempts[0].probe)
+            tokens, run = sum(counts), max([probe, *counts])
+        tokens += probe * (measured_sites(plan) + 1)
         fitting = 0
         for each in plan.replacements:
             matrix = max(projection.scheme.nbytes(1, projection.shape) for projection in each.projections)
@@ -105,23 +123,25 @@ class Calibration:
 
     def run(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
         """Changes the plan, if some sites get another format."""
-        if not self._models:
+        if plan.loaded.model not in self._models:
             unused = "--checkpoint keeps calibration's work, and there is none without --calibration"
-            return Calibrated(notes=[unused] if self._settings.checkpoint else [])
-        budget = Budget(plan, sharing_weights(plan.layers))
-        Phase(progress, "calibrating: preparing the model")
+            return Calibrated(notes=[unused] if self._settings.checkpoint and not self._models else [])
+        budget = Budget(plan, self._limits.get(plan.loaded.model))
+        is_probe = self._settings.calibration is None
+        if is_probe and not budget.has_a_choice:
+            return Calibrated()
+        Phase(progress, f"{'measuring' if is_probe else 'calibrating'}: preparing the model")
         room, scratch = memory.room(*self.needs(plan)), Path(tempfile.mkdtemp(dir=scratch))
         self._device = dataclasses.replace(self._device, room=room.host)
         with Executor(self._runtime, room, scratch) as executor:
             try:
                 return self._first_that_runs(plan, budget, executor, progress)
-            except TooLarge as failure:
-                raise UsageError(f"calibration has no room to run the model: {failure}") from None
-            except LoadFailure as failure:
-                raise InputError(f"calibration has to run the model, which does not load: {failure}") from None
             except (RuntimeFailure, CannotMakeInput) as failure:
-                remedy = "give valid feeds as an .npz"
-                raise InputError(f"the model fails on the calibration data: {failure}; {remedy}") from None
+                if not is_probe:
+                    raise _explained(failure) from None
+                plan.choose(budget.spend({}))
+                note = f"the formats follow a rule and no measurement, since the model did not run: {failure}"
+                return Calibrated(notes=[f"{note}; --calibration FEEDS.npz gives it inputs"])
 
     def _first_that_runs(
         self, plan: Plan, budget: Budget, executor: Executor, progress: ProgressCallback | None
@@ -134,6 +154,7 @@ class Calibration:
         for target in self._targets:
             skeleton = Skeleton(plan, target.providers[0])
             for batches in attempts:
+                plan.choose(budget.trial)
                 store = self._store(plan, target, batches, executor.scratch)
                 try:
                     with open_workspace(self._device, executor.room.host) as workspace:

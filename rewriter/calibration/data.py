@@ -24,7 +24,7 @@ HELD_OUT_EVERY = 12  # batches
 PROBE_TOKENS = 8192  # over all measured sites, unless that leaves each too few
 _SEQUENCE_LENGTHS = (256, 128, 32)  # the shorter ones are for a model that fails on the longer
 _FEWEST_TOKENS = 16
-_PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
+PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
 
 
 class Batches(NamedTuple):
@@ -42,6 +42,11 @@ def of_feeds(feeds: Sequence[Feeds], origin: str) -> Batches:
     return Batches(feeds, origin, feeds[min(HELD_OUT_EVERY, len(feeds)) // 2])
 
 
+def measured_sites(plan: Plan) -> int:
+    """At most."""
+    return len(plan.replacements if plan.settings.dense == "auto" else plan.layers)
+
+
 def _enough_tokens(plan: Plan) -> int:
     layers = [each.site.match for each in plan.layers]
     wanted = max(max(each.hidden, each.intermediate) * len(each.experts) // each.routing.k for each in layers)
@@ -49,15 +54,19 @@ def _enough_tokens(plan: Plan) -> int:
 
 
 def load_batches(plan: Plan, maker: FeedMaker) -> list[Batches]:
-    """Each asks less of the model than the one before. There are none for `auto`, if the model cannot read our text."""
+    """Each asks less of the model than the one before. There are none if the model cannot read our own text.
+
+    Without calibration, they hold only a probe.
+    """
     settings, folder = plan.settings, plan.loaded.folder
     source = settings.calibration
-    if not isinstance(source, str):
+    if source is not None and not isinstance(source, str):
         return [_given(source, "calibration", maker)]
-    if source == "auto":
+    if source is None or source == "auto":
         with contextlib.suppress(InputError):
             own = resources.files(__package__).joinpath("builtin.txt").read_text(encoding="utf-8")
-            return _of_text(TokenizedText([own], source, maker, folder), "the built-in text", maker, plan)
+            attempts = _of_text(TokenizedText([own], "auto", maker, folder), "the built-in text", maker, plan)
+            return attempts if source else [each._replace(feeds=[]) for each in attempts]
         return []
     if Path(source).suffix.lower() == ".npz":
         return [_given([read_npz(source)], source, maker)]
@@ -70,7 +79,7 @@ def _of_text(text: TokenizedText, origin: str, maker: FeedMaker, plan: Plan) -> 
     try:
         cuts = [text.batches(min(length, longest), _enough_tokens(plan)) for length in _SEQUENCE_LENGTHS]
         attempts = [of_feeds([maker.make(ids) for ids in batches], origin) for batches in cuts]
-        attempts[0] = attempts[0]._replace(probe=maker.make(_probe_ids(cuts[0], maker, len(plan.layers))))
+        attempts[0] = attempts[0]._replace(probe=maker.make(_probe_ids(cuts[0], maker, measured_sites(plan))))
     except CannotMakeInput as error:
         raise InputError(f"calibration: {error}; give feeds in an .npz file") from None
     return attempts
@@ -80,8 +89,8 @@ def _probe_ids(batches: Sequence[np.ndarray], maker: FeedMaker, sites: int) -> n
     """The beginnings of several sequences, since a sequence's first token may decide much."""
     held_out = [ids for number, ids in enumerate(batches) if is_held_out(number, len(batches))]
     rows = np.concatenate(held_out or batches)
-    count = min(len(rows), _MOST_PROBE_ROWS, max(1, PROBE_TOKENS // sites // _PROBE_LENGTH))
-    count, length = maker.batch_shape(count, _PROBE_LENGTH)
+    count = min(len(rows), _MOST_PROBE_ROWS, max(1, PROBE_TOKENS // sites // PROBE_LENGTH))
+    count, length = maker.batch_shape(count, PROBE_LENGTH)
     return rows[np.linspace(0, len(rows) - 1, count).astype(int), :length]
 
 

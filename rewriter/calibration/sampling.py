@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, of_feeds
+from onnx_qmoe.calibration.data import HELD_OUT_EVERY, PROBE_LENGTH, Batches, of_feeds
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.ops.splice import Splice
@@ -40,6 +40,8 @@ def make_batches(
     random = np.random.default_rng(0)
     batch, length = maker.batch_shape(_SEQUENCES, 1)
     rows = maker.batch_shape(_ROWS_A_BATCH, 1)[0]
+    if plan.settings.calibration is None:
+        return Batches([], "random inputs", maker.make(maker.draw_ids(1, PROBE_LENGTH, random), seed=0))
     if maker.has_cache and maker.ids_name and length == 1 and batch <= _SEQUENCES:
         groups = min(_SEQUENCES // batch, _MOST_STEPS // _LENGTH)
         phase = Phase(progress, "calibrating: sampling text", groups * batch * (_LENGTH - 1), "tokens")

@@ -17,6 +17,7 @@ from onnx_qmoe.calibration.experts import Outcome, Tokens
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.machine import thread_count
+from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.runtime.segments import Caches, Executor, Run, Visit
 from onnx_qmoe.runtime.spilled import Held, spill
@@ -91,6 +92,8 @@ class SequentialPass:
         return forks
 
     def passed(self, node: ir.Node) -> None:
+        if not isinstance(self.skeleton.holes[node], MoeSite):  # the others take less time than saving every run
+            return
         forks = [site.name for site in self._probes.forks.values()]
         self.store.save_snapshot(self.skeleton.holes[node], forks, self._runs(), self.skeleton.values)
 

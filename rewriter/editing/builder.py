@@ -111,3 +111,14 @@ class Builder:
         new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+    def replace_stored(self, replaced: ir.Value, new: ir.Value) -> None:
+        """Insert the nodes first in the graph of an initializer or a constant, and give `new` its users."""
+        old = self._copies[replaced]
+        graph = old.graph
+        assert isinstance(graph, ir.Graph)
+        graph.insert_before(graph[0], self.take_nodes())
+        new.type, new.shape = old.type, old.shape
+        ir.convenience.replace_all_uses_with(old, new)
+        if old.is_initializer():
+            del graph.initializers[old.name or ""]

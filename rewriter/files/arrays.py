@@ -108,6 +108,17 @@ def read_weight(weight: Weight) -> np.ndarray:
     return array
 
 
+def are_equal(one: Weight, other: Weight) -> bool:
+    """For matrices of one shape. Two that differ mostly do so at once, so the first slab is one row."""
+    (rows, columns), first, count = one.shape, 0, 1
+    while first < rows:
+        some = slice(first, first + count)
+        if not np.array_equal(read_weight(one.taken(0, some)), read_weight(other.taken(0, some))):
+            return False
+        first, count = first + count, max(1, _SLAB_BYTES // 4 // columns)
+    return True
+
+
 def read_affine(linear: Linear) -> Affine:
     return Affine(read_weight(linear.matrix), None if linear.bias is None else read_weight(linear.bias))
 

@@ -22,6 +22,10 @@ ALIGNMENT = 4096
 _COPY_BYTES = 32 << 20
 
 
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 class Pending(ir.LazyTensor):
     """A tensor that the quantizer has yet to produce. Once laid out, `place` says where it goes."""
 
@@ -108,7 +112,7 @@ class DataFile:
         return self.path
 
     def _next_offset(self, file: Path) -> int:
-        return -(-self.sizes.get(file, 0) // ALIGNMENT) * ALIGNMENT
+        return aligned(self.sizes.get(file, 0))
 
     def create(self) -> None:
         for path, nbytes in self.sizes.items():

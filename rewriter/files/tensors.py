@@ -82,6 +82,15 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
     return out
 
 
+def leading_part(tensor: ir.TensorProtocol, some: range, count: int) -> ir.TensorProtocol:
+    """`some` of the tensor's `count` equal parts, flattened and not copied."""
+    start, stop = (tensor.size // count * edge for edge in (some.start, some.stop))
+    if not isinstance(tensor, FileTensor):
+        return ir.Tensor(tensor.numpy().ravel()[start:stop], tensor.dtype, name=tensor.name)
+    like = ir.Tensor(np.broadcast_to(np.zeros((), tensor.dtype.numpy()), stop - start), tensor.dtype, name=tensor.name)
+    return FileTensor(tensor.file, (tensor.offset or 0) + int(start * tensor.dtype.itemsize), like)
+
+
 def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for body in (model.graph, *model.functions.values()) for node in nodes_of(body)]
 

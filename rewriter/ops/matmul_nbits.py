@@ -25,6 +25,7 @@ from onnx_qmoe.ops.site import (
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
+from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.matmuls import MatMul
 from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets.formats import FORMATS, Precision
@@ -71,14 +72,22 @@ class MatMulSite(Site):
         bias = arrays[self.match.bias] if self.match.bias else np.float32(0)
         return Traffic(x, mixing, arrays[self.y], np.broadcast_to(bias, (len(x), self.match.matrix.shape[0])))
 
-    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
-        (rows, columns), block = self.match.matrix.shape, precision.block or 0
-        # The operator pads K to a whole block, and the kernels to a whole group: the two must agree.
-        if block not in _BLOCKS or (columns + -columns % block) % GROUP:
-            block = _USUAL_BLOCK
-        scheme = Scheme(bits=precision.format.bits, block=block, search=search, scale_type=self.dtype.numpy())
-        projection = Projection("", [[Linear(self.match.matrix)]], (rows, columns + -columns % block), scheme)
-        return MatMulReplacement(self, target, Precision(precision.format, block), self.dtype, (projection,))
+    def plan(
+        self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
+    ) -> Replacement:
+        """Its scales are never narrowed: behind a Cast that is not folded, the CPU's MatMulNBits gives zeros."""
+        precision, projection = blockwise(self.match.matrix, precision, self.dtype, search)
+        return MatMulReplacement(self, target, precision, self.dtype, (projection,))
+
+
+def blockwise(matrix: Weight, asked: Precision, dtype: ir.DataType, search: bool) -> tuple[Precision, Projection]:
+    (rows, columns), block = matrix.shape, asked.block or 0
+    # The operator pads K to a whole block, and the kernels to a whole group: the two must agree.
+    if block not in _BLOCKS or (columns + -columns % block) % GROUP:
+        block = _USUAL_BLOCK
+    scheme = Scheme("int", asked.format.bits, block, asked.zero_points, search, dtype.numpy())
+    projection = Projection("", [[Linear(matrix)]], (rows, columns + -columns % block), scheme)
+    return Precision(asked.format, block, asked.zero_points), projection
 
 
 class MatMulReplacement(Replacement):
@@ -89,17 +98,22 @@ class MatMulReplacement(Replacement):
         return (dims[1], blocks, dims[2] // blocks) if name == "codes" else dims[1:]
 
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
-        match, precision = self.site.match, self.precision
-        rows, columns = match.matrix.shape
+        return self.with_bias(build, self.product(build, tensors, self.width))
+
+    def product(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]], rows: int) -> ir.Value:
         attributes: dict[str, Any] = {
-            "K": columns,
+            "K": self.site.columns,
             "N": rows,
-            "bits": precision.format.bits,
-            "block_size": precision.block,
+            "bits": self.precision.format.bits,
+            "block_size": self.precision.block,
         }
-        attributes |= self.target.speed_attributes(precision)
-        result = build.op("MatMulNBits", match.x, *tensors[0].values(), domain=MICROSOFT, **attributes)
-        return result if match.bias is None else build.op("Add", result, match.bias)
+        if self.target.matmul_accuracy_level:
+            attributes["accuracy_level"] = self.target.matmul_accuracy_level
+        return build.op("MatMulNBits", self.site.x, *tensors[0].values(), domain=MICROSOFT, **attributes)
+
+    def with_bias(self, build: Builder, product: ir.Value) -> ir.Value:
+        bias = self.site.match.bias
+        return product if bias is None else build.op("Add", product, bias)
 
 
 class MatMulNBitsNode(QuantizedNode):
@@ -111,7 +125,7 @@ class MatMulNBitsNode(QuantizedNode):
         return [["weight"]]
 
     def differences(self, site: Site) -> Iterator[str]:
-        if (attribute(self.node, "N"), attribute(self.node, "K")) != self.originals(site)[0][0][0].shape:
+        if (self.projections[0].shape[0], attribute(self.node, "K")) != self.originals(site)[0][0][0].shape:
             yield "it has other sizes than the matrix that it replaces"
 
     def tolerance(self, provider: Provider) -> float:
@@ -119,8 +133,8 @@ class MatMulNBitsNode(QuantizedNode):
         return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * rounds)
 
 
-def read_matmul_nbits(node: ir.Node) -> MatMulNBitsNode:
-    """Raises Mismatch for any form but the plain one."""
+def read_matmul_nbits(node: ir.Node, rows: range | None = None) -> MatMulNBitsNode:
+    """Or only some `rows` of it. Raises Mismatch for any form but the plain one."""
     values = {name: optional_operand(node, index) for index, name in enumerate(("codes", "scales", "zero_points"), 1)}
     tensors = {name: tensor for name, value in values.items() if value and (tensor := stored(value)) is not None}
     chosen, block = FORMATS.get(f"int{attribute(node, 'bits', 4)}"), attribute(node, "block_size")
@@ -135,4 +149,7 @@ def read_matmul_nbits(node: ir.Node) -> MatMulNBitsNode:
     sizes = {name: (math.prod(dims), kind) for name, (dims, kind) in scheme.arrays(1, shape).items()}
     if sizes != {name: (tensor.size, tensor.dtype.numpy()) for name, tensor in tensors.items()}:
         raise unread
-    return MatMulNBitsNode(node, precision, dtype, (StoredProjection(tensors, 1, shape, scheme),), None)
+    if rows is not None and not 0 <= rows.start < rows.stop <= shape[0]:
+        raise unread
+    projection = StoredProjection(tensors, 1, shape, scheme)
+    return MatMulNBitsNode(node, precision, dtype, (projection if rows is None else projection.cut(rows),), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack_bits
 from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
-from onnx_qmoe.files.tensors import read_bytes
+from onnx_qmoe.files.tensors import leading_part, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic
 from onnx_qmoe.ops.stored_codes import StoredGrid, packed_as_stored
 from onnx_qmoe.report.records import Cost
@@ -32,6 +33,7 @@ class Site(abc.ABC):
     """A place whose weights we replace: `y = addends + sum over experts e of mixing[e] * expert_e(x)`."""
 
     kind: ClassVar[str]
+    looks_up: ClassVar[bool] = False  # whether x holds numbers of the matrix's rows, and y those rows
     index: int  # among the sites of its kind
     match: Finding
     x: ir.Value
@@ -79,8 +81,13 @@ class Site(abc.ABC):
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic: ...
 
     @abc.abstractmethod
-    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> Replacement:
-        """Raises Mismatch if the target cannot run it. `wide` asks for more range than float16 has."""
+    def plan(
+        self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
+    ) -> Replacement:
+        """Raises Mismatch if the target cannot run it.
+
+        `wide` asks for more range than float16 has. `narrow_scales` allows float16 scales beside wider activations.
+        """
 
 
 class Projection(NamedTuple):
@@ -107,7 +114,7 @@ class Replacement(Chain, abc.ABC):
     site: Site
     target: Target
     precision: Precision
-    dtype: ir.DataType  # of the node's activations, integer scales and biases
+    dtype: ir.DataType  # of the node's activations and biases
     projections: tuple[Projection, ...]
 
     @abc.abstractmethod
@@ -135,6 +142,14 @@ class Replacement(Chain, abc.ABC):
     @property
     def nbytes(self) -> int:
         return sum(each.scheme.nbytes(self.experts, each.shape) for each in self.projections)
+
+    def tensor_sizes(self) -> dict[str, int]:
+        """The bytes of its codes, scales and zero points."""
+        return {
+            prefix + name: math.prod(dims) * dtype.itemsize
+            for prefix, _, shape, scheme in self.projections
+            for name, (dims, dtype) in scheme.arrays(self.experts, shape).items()
+        }
 
     @property
     def keeps_codes(self) -> bool:
@@ -192,6 +207,17 @@ class StoredProjection:
         if "bias" not in self.tensors:
             return None
         return self._array("bias", experts, range(self.shape[0])).astype(np.float32).reshape(len(experts), -1)
+
+    def cut(self, rows: range) -> StoredProjection:
+        """Some rows of a projection that has one matrix, and an axis of rows first."""
+        tensors = {name: leading_part(tensor, rows, self.shape[0]) for name, tensor in self.tensors.items()}
+        return dataclasses.replace(self, tensors=tensors, shape=(len(rows), self.shape[1]))
+
+    def decoded_rows(self, numbers: np.ndarray) -> np.ndarray:
+        """Of its first matrix."""
+        distinct, places = np.unique(numbers % self.shape[0], return_inverse=True)
+        rows = (self.packed(range(1), range(number, number + 1)) for number in distinct.tolist())
+        return np.concatenate([decode(row, (1, self.shape[1]), self.scheme)[0] for row in rows])[places]
 
     def affine(self, expert: int) -> Affine:
         only = range(expert, expert + 1)

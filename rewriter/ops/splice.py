@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +14,14 @@ from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import ModelCopy, live_nodes, remove_made_dead
 from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.ops.merging import merged_siblings
 from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Projection, Replacement, Site
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.quantization.jobs import Job, matrices_of
+from onnx_qmoe.quantization.jobs import Job, declare, matrices_of
 from onnx_qmoe.quantization.stream import not_finite, stream
+from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import Memos, remembering
 from onnx_qmoe.targets import HOST
 
@@ -41,9 +45,18 @@ def _bias(projection: Projection) -> np.ndarray | None:
     return bias if bias.any() else None
 
 
+def _jobs_of(replacement: Replacement, ready: Ready | None) -> list[Job]:
+    if replacement.keeps_codes:
+        ready = replacement.stored_matrix
+    return [
+        Job(matrices_of(linears, scheme), shape, scheme, ready and functools.partial(ready, which))
+        for which, (_, linears, shape, scheme) in enumerate(replacement.projections)
+    ]
+
+
 def sharing_weights(replacements: Sequence[Replacement]) -> list[list[Replacement]]:
     """In groups that store one set of tensors."""
-    if len({each.site.match.aliases for each in replacements}) == len(replacements):
+    if len({each.projections[0].linears[0][0].key for each in replacements}) == len(replacements):
         return [[each] for each in replacements]
     groups: dict[Hashable, list[Replacement]] = {}
     for each in replacements:
@@ -51,14 +64,26 @@ def sharing_weights(replacements: Sequence[Replacement]) -> list[list[Replacemen
     return list(groups.values())
 
 
+class _Declared(NamedTuple):
+    tensors: list[dict[str, ir.Value]]  # for each projection
+    jobs: list[list[Job]]  # for each replacement that has rows in them
+
+
 class Splice:
     """The original stays as it is, so its sites serve calibration and validation too."""
 
-    def __init__(self, original: ir.Model, replacements: Sequence[Replacement], device: Device) -> None:
+    def __init__(
+        self,
+        original: ir.Model,
+        replacements: Sequence[Replacement],
+        device: Device,
+        tables: Mapping[ir.Value, Table] | None = None,
+    ) -> None:
         cuts = {node: each.site.inputs for each in replacements if (node := each.site.y.producer())}
         self.copy = ModelCopy(original, cuts)
         self.model = self.copy.model
         self._replacements, self._device, self._prefix = replacements, device, unused_prefix(original, "qmoe")
+        self._tables = tables or {}
         self._jobs: dict[Site, list[Job]] = {}
         self._overflowing_biases: set[Site] = set()
 
@@ -69,49 +94,64 @@ class Splice:
     def apply(self, memos: Memos | None = None, ready: Mapping[Site, Ready] | None = None) -> None:
         """`memos` are what the rules know of the original, such as its shapes."""
         were_live = live_nodes(self.model)
+        with remembering(memos):
+            self._replace_sites(ready or {})
+            self._replace_tables()
+        remove_made_dead(self.model, were_live)
+
+    def _replace_sites(self, ready: Mapping[Site, Ready]) -> None:
         first_of = {each: group[0] for group in sharing_weights(self._replacements) for each in group}
-        declared: dict[Replacement, tuple[list[dict[str, ir.Value]], list[Job]]] = {}
+        merged = merged_siblings(self._replacements, first_of)
+        declared: dict[tuple[Replacement, ...], _Declared] = {}
         # The order of the tensors in the file: the layers from the last to the first, and then the rest.
         layers = [each for each in reversed(self._replacements) if isinstance(each.site, MoeSite)]
-        with remembering(memos):
-            for each in dict.fromkeys([*layers, *self._replacements]):
-                site = each.site
-                build = Builder(self.model, f"{self._prefix}{site.name}/", self.copy.values)
-                if first_of[each] not in declared:
-                    declared[first_of[each]] = self._declare(build, each, (ready or {}).get(site))
-                tensors, self._jobs[site] = declared[first_of[each]]
-                build.replace(site.y, each.emit(build, tensors))
-        remove_made_dead(self.model, were_live)
+        for each in dict.fromkeys([*layers, *self._replacements]):
+            build = Builder(self.model, f"{self._prefix}{each.site.name}/", self.copy.values)
+            members: Sequence[Replacement] = merged[each].members if each in merged else [each]
+            owners = tuple(first_of[member] for member in members)
+            if owners not in declared:
+                declared[owners] = self._declare(build, members, ready)
+            tensors, jobs = declared[owners]
+            self._jobs[each.site] = jobs[members.index(each)]
+            result = merged[each].emit(build, tensors, each) if each in merged else each.emit(build, tensors)
+            build.replace(each.site.y, result)
+
+    def _replace_tables(self) -> None:
+        for number, (value, table) in enumerate(self._tables.items()):
+            tensor = stored(value)
+            if tensor is not None and value in self.copy.values:
+                build = Builder(self.model, f"{self._prefix}rotary{number}/", self.copy.values)
+                build.replace_stored(value, build.cast(table.emit(build), tensor.dtype))
 
     def _fill(self, job: Job) -> None:
         """For a model that stays in memory. By now its graph is fixed, so a wider type is no way out."""
         stream([job], [], self._device, None)
         largest = job.largest_scales.max()
         if job.scheme.scale_type == np.float16 and (np.isinf(largest) or 0 < largest < _COARSE_SCALE):
-            name = job.outputs["codes"].name
-            raise RefusedError(f"the scales of '{name}' do not fit float16; use target='{HOST.name}'")
+            name = job.outputs["codes"].tensor.name
+            raise RefusedError(
+                f"the scales of '{name}' do not fit float16; use onnx_qmoe.rewrite, or target='{HOST.name}'"
+            )
 
-    def _declare(
-        self, build: Builder, replacement: Replacement, ready: Ready | None
-    ) -> tuple[list[dict[str, ir.Value]], list[Job]]:
-        values, jobs = [], []
-        if replacement.keeps_codes:
-            ready = replacement.stored_matrix
-        for which, projection in enumerate(replacement.projections):
-            prefix, _, shape, scheme = projection
-            job = Job(matrices_of(projection.linears, scheme), shape, scheme, ready and functools.partial(ready, which))
+    def _declare(self, build: Builder, members: Sequence[Replacement], ready: Mapping[Site, Ready]) -> _Declared:
+        """One replacement's tensors, or those that hold the rows of several."""
+        first = members[0]
+        declared = _Declared([], [_jobs_of(each, ready.get(each.site)) for each in members])
+        for which, projection in enumerate(first.projections):
+            jobs = [own[which] for own in declared.jobs]
+            shape = sum(job.shape[0] for job in jobs), projection.shape[1]
             tensors: dict[str, ir.TensorProtocol] = {
-                name: job.declare(name, replacement.declared_shape(name, dims, projection), dtype, self._fill)
-                for name, (dims, dtype) in scheme.arrays(replacement.experts, shape).items()
+                name: declare(jobs, name, first.declared_shape(name, dims, projection), dtype, self._fill)
+                for name, (dims, dtype) in projection.scheme.arrays(first.experts, shape).items()
             }
             if (bias := _bias(projection)) is not None:
                 with np.errstate(over="ignore"):
-                    tensors["bias"] = ir.Tensor(bias.astype(replacement.dtype.numpy()), replacement.dtype)
+                    tensors["bias"] = ir.Tensor(bias.astype(first.dtype.numpy()), first.dtype)
                 if not np.isfinite(tensors["bias"].numpy()).all():
-                    self._overflowing_biases.add(replacement.site)
-            values.append({name: build.initializer(prefix + name, tensor) for name, tensor in tensors.items()})
-            jobs.append(job)
-        return values, jobs
+                    self._overflowing_biases.add(first.site)
+            values = {name: build.initializer(projection.prefix + name, tensor) for name, tensor in tensors.items()}
+            declared.tensors.append(values)
+        return declared
 
     def beyond_float16(self) -> set[int]:
         """Once the jobs are done: the layers whose scales or biases float16 cannot hold."""

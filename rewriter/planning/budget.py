@@ -2,94 +2,158 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+import math
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
+import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
 from onnx_qmoe.errors import UsageError
-from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.ops.site import Replacement, Site
+from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.site import Site
+from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.planning.choices import Choice, choices
 from onnx_qmoe.planning.plan import Plan
-from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.text import size
+from onnx_qmoe.targets.formats import Precision
 
-DEFAULT_HEADROOM = 0.08  # of the experts' bytes
-_SAMPLED_ROWS = 16
+DEFAULT_HEADROOM = 0.08  # of the experts' bytes, with calibration
+_DENSE_SHARE = 0.1  # of the experts' damage: what all other sites together may add, unless a size decides
+_LEAST_DAMAGE = 1e-12
 
-
-class Choice(NamedTuple):
-    precision: Precision
-    nbytes: int
-    harm: float  # the damage as a multiple of the usual format's: the square of their rounding errors' ratio
-
-
-def _choices(plan: Plan, group: Sequence[Replacement]) -> list[Choice]:
-    """The usual format first. Zero points are slower, so they stay as the user set them."""
-    usual, options = group[0], [group[0]]
-    formats = sorted(FORMATS.values(), key=lambda chosen: -chosen.bits)
-    others = [Precision(each, block, usual.precision.zero_points) for each in formats for block in each.budget_blocks]
-    for precision in () if any(plan.fixed_precision(each.site) for each in group) else others:
-        with contextlib.suppress(Mismatch):
-            if precision != usual.precision and usual.target.runs(precision):
-                options.append(plan.replacement(usual.site, precision))
-    options = [each for each in options if each.function == usual.function]
-    sample = np.nan_to_num(read_weight(usual.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
-    errors = [max(rounding_cost(sample, each.projections[0].scheme), 1e-4) for each in options]
-    return [Choice(o.precision, o.nbytes, (error / errors[0]) ** 2) for o, error in zip(options, errors, strict=True)]
+Options = Mapping[Site, Sequence[Choice]]
+Damage = Mapping[Site, float]
 
 
 class Budget:
-    """Each of the `groups` shares its weights, and goes by its first site. Raises if --max-size cannot be met."""
+    """Sites that share their weights go by the first. `limit` is for this model's files."""
 
-    def __init__(self, plan: Plan, groups: Sequence[Sequence[Replacement]]) -> None:
-        self.usual_bytes = sum(group[0].nbytes for group in groups)
-        self._options = {group[0].site: _choices(plan, group) for group in groups}
-        if (limit := plan.settings.max_size) is None:
-            self._bytes = int(self.usual_bytes * (1 + DEFAULT_HEADROOM))
-        else:
-            rest = plan.output_bytes(at_most=True) - self.usual_bytes
-            least = rest + sum(min(choice.nbytes for choice in each) for each in self._options.values())
-            if least > limit:
-                raise UsageError(
-                    f"--max-size is too small: the model needs {size(least)}; --dense int4 shrinks it further"
-                )
-            self._bytes = limit - rest
-        if (spare := self._bytes - self.usual_bytes) >= 0:
-            # The measurements are too noisy to justify making one layer worse for another's sake.
-            self._options = {
-                site: [c for c in each if c.harm <= 1 and 0 <= c.nbytes - each[0].nbytes <= spare]
-                for site, each in self._options.items()
-            }
+    def __init__(self, plan: Plan, limit: int | None = None) -> None:
+        self._options = _options(plan, layers_may_change=limit is not None or plan.settings.calibration is not None)
+        self._groups = {group[0].site: [each.site for each in group] for group in sharing_weights(plan.replacements)}
+        self._layers: list[Site] = [site for site in self._options if isinstance(site, MoeSite)]
+        self._bytes = None if limit is None else limit - plan.bytes_beside_the_codes
+        if limit is not None and self._bytes is not None and self._bytes < _least_bytes(self._options):
+            raise _too_small(limit + _least_bytes(self._options) - self._bytes, plan)
+        spare = DEFAULT_HEADROOM * self._first_bytes(self._layers)
+        if self._bytes is not None:
+            spare = self._bytes - self._first_bytes(self._options)
+        # While the experts fit as they are, the measurements are too noisy to make one worse for another's sake.
+        if limit is None or (spare >= 0 and not any(len(self._options[site]) > 1 for site in self._others)):
+            for site in self._layers:
+                first = self._options[site][0]
+                self._options[site] = [
+                    each for each in self._options[site] if each.harm <= 1 and 0 <= each.nbytes - first.nbytes <= spare
+                ]
+
+    @property
+    def _others(self) -> list[Site]:
+        return [site for site in self._options if not isinstance(site, MoeSite)]
+
+    def _first_bytes(self, sites: Collection[Site]) -> int:
+        return sum(self._options[site][0].nbytes for site in sites)
 
     @property
     def has_a_choice(self) -> bool:
         return any(len(each) > 1 for each in self._options.values())
 
     @property
-    def measured(self) -> Collection[Site]:
+    def measured(self) -> list[Site]:
         """The sites whose damage `spend` goes by."""
-        return self._options.keys() if self.has_a_choice else ()
+        others = [site for site in self._others if len(self._options[site]) > 1]
+        firsts = [*self._layers, *others] if self.has_a_choice else []
+        return [site for first in firsts for site in self._groups[first]]
 
-    def spend(self, damage: Mapping[Site, float]) -> dict[Site, Precision]:
-        """Start from each site's smallest choice, and keep taking the step that mends most damage for each byte."""
-        typical = float(np.median(list(damage.values()) or [1.0]))
-        chosen = {site: min(each, key=lambda choice: choice.nbytes) for site, each in self._options.items()}
-        spare = self._bytes - sum(choice.nbytes for choice in chosen.values())
-        while steps := [
-            (
-                max(damage.get(site, typical), 1e-12) * (now.harm - choice.harm) / max(1, choice.nbytes - now.nbytes),
-                site,
-                choice,
-            )
-            for site, now in chosen.items()
-            for choice in self._options[site]
-            if choice.harm < now.harm and choice.nbytes - now.nbytes <= spare
-        ]:
-            _, site, choice = max(steps, key=lambda step: step[0])
-            spare -= choice.nbytes - chosen[site].nbytes
-            chosen[site] = choice
-        return {site: choice.precision for site, choice in chosen.items()}
+    @property
+    def trial(self) -> dict[Site, Precision]:
+        """The formats in which damage is measured."""
+        return self._for_every_site({site: options[0] for site, options in self._options.items()})
+
+    def _for_every_site(self, chosen: Mapping[Site, Choice]) -> dict[Site, Precision]:
+        return {site: choice.precision for first, choice in chosen.items() for site in self._groups[first]}
+
+    def spend(self, measured: Damage) -> dict[Site, Precision]:
+        """A site that it leaves out keeps its usual format."""
+        damage = {site: max(measured.get(site, _typical(site, measured)), _LEAST_DAMAGE) for site in self._options}
+        if self._bytes is not None:
+            return self._for_every_site(_within(self._options, damage, self._bytes))
+        layers = {site: self._options[site] for site in self._layers}
+        chosen = _within(layers, damage, (1 + DEFAULT_HEADROOM) * self._first_bytes(layers))
+        if any(site in measured for site in layers):
+            others = {site: self._options[site] for site in self._others if site in measured}
+            chosen |= _harmless(others, damage, _DENSE_SHARE * _total(chosen, damage))
+        return self._for_every_site(chosen)
+
+
+def _options(plan: Plan, layers_may_change: bool) -> dict[Site, list[Choice]]:
+    return {
+        group[0].site: choices(plan, group, layers_may_change or not isinstance(group[0].site, MoeSite))
+        for group in sharing_weights(plan.replacements)
+    }
+
+
+def _least_bytes(options: Options) -> int:
+    return sum(min(choice.nbytes for choice in each) for each in options.values())
+
+
+def _typical(site: Site, measured: Damage) -> float:
+    alike = [damage for other, damage in measured.items() if other.kind == site.kind]
+    return statistics.median(alike or list(measured.values()) or [1.0])
+
+
+def _total(chosen: Mapping[Site, Choice], damage: Damage) -> float:
+    return sum(damage[site] * choice.harm for site, choice in chosen.items())
+
+
+def _upgrades(options: Options, damage: Damage, most_bytes: float) -> Iterator[dict[Site, Choice]]:
+    """Each site's smallest choice, and then step by step whatever mends most damage for each byte."""
+    chosen = {site: min(each, key=lambda choice: (choice.nbytes, choice.harm)) for site, each in options.items()}
+    while True:
+        yield chosen
+        spare, best, step = most_bytes - sum(choice.nbytes for choice in chosen.values()), 0.0, {}
+        for site, now in chosen.items():
+            for choice in options[site]:
+                growth = choice.nbytes - now.nbytes
+                gain = damage[site] * (now.harm - choice.harm) / max(1, growth)
+                if gain > best and growth <= spare:
+                    best, step = gain, {site: choice}
+        if not step:
+            return
+        chosen = chosen | step
+
+
+def _within(options: Options, damage: Damage, most_bytes: float) -> dict[Site, Choice]:
+    for chosen in _upgrades(options, damage, most_bytes):
+        last = chosen
+    return last
+
+
+def _harmless(options: Options, damage: Damage, most_damage: float) -> dict[Site, Choice]:
+    """The finest, if nothing is."""
+    for chosen in _upgrades(options, damage, math.inf):
+        if _total(chosen, damage) <= most_damage:
+            break
+    return chosen
+
+
+def _too_small(least: int, plan: Plan) -> UsageError:
+    advice = "" if plan.settings.dense == "auto" else "; --dense auto lets the rest of the model shrink too"
+    unit, name = (10**6, "MB") if least > 10**8 else (10**3, "kB")
+    return UsageError(f"--max-size is too small: the least that works is {-(-least // unit)}{name}{advice}")
+
+
+def size_limits(plans: Sequence[Plan], carried_bytes: int) -> dict[ir.Model, int]:
+    """Shares --max-size among the MoE models of one output. Raises if it cannot be met."""
+    limit = plans[0].settings.max_size
+    if limit is None:
+        return {}
+    fixed = carried_bytes + sum(plan.bytes_beside_the_codes for plan in plans)
+    for plan in (plan for plan in plans if not plan.layers):
+        fixed += sum(choices(plan, group, False)[0].nbytes for group in sharing_weights(plan.replacements))
+    least = {plan: _least_bytes(_options(plan, layers_may_change=True)) for plan in plans if plan.layers}
+    spare = limit - fixed - sum(least.values())
+    if spare < 0:
+        raise _too_small(limit - spare, plans[0])
+    return {
+        plan.loaded.model: plan.bytes_beside_the_codes + nbytes + spare * nbytes // sum(least.values())
+        for plan, nbytes in least.items()
+    }

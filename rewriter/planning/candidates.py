@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 from fnmatch import fnmatchcase
 
+import onnx_ir as ir
+
 from onnx_qmoe.ops.qmoe.site import MoeSite
+from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import Memos
@@ -43,6 +46,7 @@ class Candidate:
 class Survey:
     layers: list[Candidate]
     others: list[Site]  # those outside the experts, if they were asked for
+    tables: dict[ir.Value, Table]  # a smaller form for rotary tables, likewise
     notes: list[str]
     why_empty: str
     memos: Memos  # what the rules know of the graph, such as its shapes

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_qmoe.files.datafile import INLINE_BELOW
 from onnx_qmoe.files.staging import data_paths
 from onnx_qmoe.ops.site import Replacement
+from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.rules.graph.nodes import attribute, describe, graphs_of, nodes_of, op_of
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Target
@@ -41,10 +42,8 @@ def _tensor_sizes(model: ir.Model, replacements: Sequence[Replacement]) -> dict[
         if each.site.freed_bytes:
             for name in each.site.match.aliases:
                 sizes.pop(name, None)
-    for each in replacements:
-        for prefix, _, shape, scheme in each.projections:
-            for name, (dims, dtype) in scheme.arrays(each.experts, shape).items():
-                sizes[f"{each.site.name}/{prefix}{name}"] = math.prod(dims) * dtype.itemsize
+    for each, *_ in sharing_weights(replacements):
+        sizes |= {f"{each.site.name}/{name}": nbytes for name, nbytes in each.tensor_sizes().items()}
     return sizes
 
 

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
 
 from onnx_qmoe.errors import RefusedError
-from onnx_qmoe.files.datafile import ALIGNMENT, INLINE_BELOW
-from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.files.datafile import INLINE_BELOW, DataFile, aligned
+from onnx_qmoe.files.load import Loaded, serialize
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement, Site
-from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
 from onnx_qmoe.planning.candidates import Candidate, Survey
 from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.quantized_sources import grid_to_keep, notes_on_sources, precision_for, target_for
 from onnx_qmoe.planning.settings import Settings
-from onnx_qmoe.report.records import Cost, Layer, Report
+from onnx_qmoe.planning.sizes import bytes_by_part, loaded_bytes
+from onnx_qmoe.quantization.device import Device, choose_device
+from onnx_qmoe.report.records import Cost, DenseSite, Layer, Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import describe
 from onnx_qmoe.rules.moe.layer import MoeLayer, Refusal
@@ -24,6 +31,8 @@ from onnx_qmoe.targets.formats import Precision
 from onnx_qmoe.text import plural
 
 _BYTES_PER_NODE = 100  # a rough share of the graph file; only the estimate uses it
+_METADATA_BYTES, _LONGEST_NAME = 4096, 255
+_MOST_GLUE_BYTES = 2048  # that another format may add to a site: padding, zero points, or nodes no longer merged
 
 
 class Plan:
@@ -60,6 +69,8 @@ class Plan:
     def usual_precision(self, site: Site) -> Precision:
         """Experts that are block-quantized already keep their grid, unless the user asks for another."""
         grid, settings = grid_to_keep(site, self.settings), self.settings
+        if not isinstance(site, MoeSite):  # int4 is for those that are measured to bear it
+            return next(each for each in settings.target.matmul_precisions() if each.format.bits == 8)
         if grid is None:
             return settings.precision
         return precision_for(grid, settings.target, settings.precision)
@@ -72,7 +83,9 @@ class Plan:
         return next((p for pattern, p in reversed(self.settings.layer_formats) if layer.matches(pattern)), None)
 
     def replacement(self, site: Site, precision: Precision) -> Replacement:
-        return site.plan(self.settings.target, precision, self.settings.method != "rtn", site.index in self.wide)
+        is_wide = isinstance(site, MoeSite) and site.index in self.wide
+        narrows = site.stored_grid is None  # else its scales are kept as they are
+        return site.plan(self.settings.target, precision, self.settings.method != "rtn", is_wide, narrows)
 
     def choose(self, chosen: Mapping[Site, Precision]) -> None:
         """Give each site its fixed precision, else the chosen one, else the usual one."""
@@ -84,26 +97,51 @@ class Plan:
             except Mismatch as mismatch:
                 self.survey.layers[site.index].refuse(mismatch)
 
-    def output_bytes(self, at_most: bool = False) -> int:
-        """An estimate, or a bound."""
-        stored = [group[0] for group in sharing_weights(self.replacements)]
-        written = sum(each.nbytes for each in stored)
-        nbytes = self.loaded.nbytes + written - sum(each.site.freed_bytes for each in stored)
-        if at_most:  # the graph is taken not to shrink, and each new or moved tensor may waste its alignment
-            moved = [tensor for tensor in tensors_of(self.loaded.model) if tensor.nbytes >= INLINE_BELOW]
-            gone = sum(len(each.site.match.aliases) for each in stored if each.site.freed_bytes)
-            projections = [projection for each in self.replacements for projection in each.projections]
-            biases = sum(4 * len(each.linears) * each.shape[0] for each in projections if each.linears[0][0].bias)
-            nbytes += biases + ALIGNMENT * (max(0, len(moved) - gone) + 4 * len(projections))
-        else:
-            regions = filter(None, (layer.site.match.region for layer in self.layers))
-            nbytes -= _BYTES_PER_NODE * sum(len(region.nodes) for region in regions)
-        return max(nbytes, written)
+    def spliced(self, device: Device, ready: Mapping[Site, Ready] | None = None) -> Splice:
+        splice = Splice(self.loaded.model, self.replacements, device, self.survey.tables)
+        splice.apply(self.survey.memos, ready)
+        return splice
+
+    def output_bytes(self) -> int:
+        """A quick estimate."""
+        written = sum(group[0].nbytes for group in sharing_weights(self.replacements))
+        freed = {each.site.match.aliases: each.site.freed_bytes for each in self.replacements if each.site.freed_bytes}
+        regions = filter(None, (layer.site.match.region for layer in self.layers))
+        graph = _BYTES_PER_NODE * sum(len(region.nodes) for region in regions)
+        return max(self.loaded.nbytes + written - sum(freed.values()) - graph, written)
+
+    def draft(self) -> tuple[ir.Model, int]:
+        """The output without any of its data, and its bytes but for the metadata."""
+        model, data = self.spliced(choose_device("cpu")).model, DataFile(Path("model.onnx.data"))
+        data.lay_out(model)
+        return model, data.nbytes + serialize(model).ByteSize()
+
+    @functools.cached_property
+    def bytes_beside_the_codes(self) -> int:
+        """A bound, whatever formats the sites get and whatever the output is called."""
+        splice = self.spliced(choose_device("cpu"))
+        codes = {id(output.tensor) for job in splice.jobs for output in job.outputs.values()}
+        tensors = [tensor for tensor in tensors_of(splice.model) if tensor.dtype != ir.DataType.STRING]
+        large = [tensor for tensor in tensors if tensor.nbytes >= INLINE_BELOW and id(tensor) not in codes]
+        DataFile(Path("data")).lay_out(splice.model)
+        graph = serialize(splice.model).ByteSize() + _METADATA_BYTES
+        graph += _LONGEST_NAME * (len(large) + len(codes)) + _MOST_GLUE_BYTES * len(self.replacements)
+        return graph + sum(aligned(tensor.nbytes) for tensor in large)
+
+    def describe_sizes(self, output: ir.Model, report: Report) -> None:
+        report.bytes_by_part = dict(bytes_by_part(output, self.float_experts))
+        report.bytes_loaded = loaded_bytes(output, self.settings.target)
+
+    @property
+    def float_experts(self) -> set[str]:
+        """The names of the weights of the layers that stay as they are."""
+        return {name for layer in self.survey.layers if not layer.site for name in layer.finding.aliases}
 
     def describe_in(self, report: Report) -> None:
         report.options, report.bytes_before = self.settings.recorded(), self.loaded.nbytes
         describe_layers(report, self.survey.layers, self.layers)
-        report.dense_matrices = len(self.survey.others)
+        report.dense = _dense_rows(self.replacements)
+        report.dense_matrices = sum(not site.looks_up for site in self.survey.others)
         notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
         notes += limit_warnings(
             self.settings.target, self.loaded.model, self.replacements, self.settings.max_shard_size
@@ -142,6 +180,19 @@ def describe_layers(report: Report, layers: Sequence[Candidate], replacements: S
         report.layers[each.site.index].status = "accepted"
         each.describe_in(report.layers[each.site.index])
     report.cost = sum((group[0].cost() for group in sharing_weights(replacements)), Cost())
+
+
+def _dense_rows(replacements: Sequence[Replacement]) -> list[DenseSite]:
+    rows = []
+    for first, *others in sharing_weights([each for each in replacements if not isinstance(each.site, MoeSite)]):
+        kind: Any = "embedding" if first.site.looks_up else "product"
+        if any(each.site.looks_up != first.site.looks_up for each in others):
+            kind = "tied"
+        found, precision = first.site.match, first.precision
+        sizes = found.weight_bytes, first.nbytes
+        name = found.aliases[0] if found.aliases else found.name
+        rows.append(DenseSite(name, kind, precision.format.name, precision.block, precision.zero_points, *sizes))
+    return rows
 
 
 def _row(layer: Candidate) -> Layer:

@@ -33,7 +33,8 @@ class Settings:
     text_column: str | None
     checkpoint: Path | None
     max_size: int | None
-    matmul_precision: Precision | None
+    dense: str | None
+    matmul_precision: Precision | None  # where --dense names a format
     exclude: tuple[str, ...]
     layer_formats: tuple[tuple[str, Precision], ...]
     allow_partial: bool
@@ -43,6 +44,11 @@ class Settings:
     max_shard_size: int | None
     report: Path | None
     force: bool
+
+    @property
+    def measures(self) -> bool:
+        """Whether the model is run before it is written: on calibration data, or else on a short probe."""
+        return self.calibration is not None or self.max_size is not None or self.dense == "auto"
 
     def for_a_gpu(self) -> Settings:
         """With the target that `auto` means where ONNX Runtime runs on the GPU."""
@@ -63,7 +69,7 @@ class Settings:
             "method": self.method,
             "calibration": None if self.calibration is None else calibration,
             "max_size": self.max_size,
-            "dense": self.matmul_precision and self.matmul_precision.format.name,
+            "dense": self.dense,
             "exclude": list(self.exclude),
             "layer_format": [f"{glob}={p.format.name}:{block_name(p.block)}" for glob, p in self.layer_formats],
             "allow_partial": self.allow_partial,
@@ -137,7 +143,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     gpu_asked_for(str(value_of["device"]))
     if value_of["no_validate"] and value_of["inputs"] is not None:
         raise UsageError("--inputs is for the validator, which --no-validate turns off; leave one of them out")
-    calibration = value_of["calibration"]
+    calibration, dense = value_of["calibration"], value_of["dense"]
     if value_of["text_column"] is not None and calibration is None:
         raise UsageError("--text-column names a column of the calibration file; add --calibration FILE")
     return Settings(
@@ -150,8 +156,9 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         calibration=_calibration(calibration),
         text_column=value_of["text_column"],
         checkpoint=None if value_of["checkpoint"] is None else Path(value_of["checkpoint"]),
-        max_size=_max_size(value_of["max_size"], calibration is not None),
-        matmul_precision=value_of["dense"] and Precision(FORMATS[value_of["dense"]], matmul_block),
+        max_size=size_option("max_size", value_of["max_size"]),
+        dense=dense,
+        matmul_precision=Precision(FORMATS[dense], matmul_block) if dense in FORMATS else None,
         exclude=tuple(_listed(value_of["exclude"])),
         layer_formats=layer_formats,
         allow_partial=bool(value_of["allow_partial"]),
@@ -180,10 +187,3 @@ def _method(request: str | None, calibrated: bool, precision: Precision) -> str:
     if request == "gptq" and not has_feedback:
         raise UsageError(f"--method gptq does not work on {precision.format.name}; use search")
     return request or ("gptq" if calibrated and has_feedback else "search")
-
-
-def _max_size(request: int | str | None, calibrated: bool) -> int | None:
-    nbytes = size_option("max_size", request)
-    if nbytes and not calibrated:
-        raise UsageError("--max-size chooses formats by measured damage; add --calibration FILE or --calibration auto")
-    return nbytes

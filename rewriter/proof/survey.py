@@ -7,26 +7,25 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.ops.matmul_nbits import MatMulSite
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.planning.candidates import Candidate, Survey, is_named
+from onnx_qmoe.proof.outside import find_outside
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of, remembering
-from onnx_qmoe.rules.matmuls import find_matmuls
 from onnx_qmoe.rules.moe.finder import cause_behind, find
 from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
 from onnx_qmoe.rules.moe.traces import listing
 from onnx_qmoe.text import first_line, plural, size
 
 
-def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_matmuls: bool = False) -> Survey:
+def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), dense: str | None = None) -> Survey:
     memos: Memos = {}
     try:
         findings = find(model, memos)
         experts = [found for found in findings if not isinstance(found, RoutedAttention)]
         with remembering(memos):
-            matmuls = find_matmuls(model, experts) if with_matmuls else []
+            outside = find_outside(model, experts, exclude, dense)
     except (MalformedGraphError, IndexError, TypeError, ValueError, AttributeError) as error:
         # The rules take a node's inputs and attributes to be as ONNX defines them.
         raise InputError(f"the model breaks the rules of ONNX ({first_line(error, 160)}); export it again") from error
@@ -47,14 +46,10 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), with_ma
         if isinstance(found, RoutedAttention)
     ]
     notes += _notes_on(layers)
-    kept = matmuls
     for pattern in exclude:
-        named = [matmul for matmul in matmuls if is_named(pattern, *matmul.aliases)]
-        kept = [matmul for matmul in kept if matmul not in named]
-        if not named and not any(layer.matches(pattern) for layer in layers):
+        if not is_named(pattern, *outside.excluded) and not any(layer.matches(pattern) for layer in layers):
             notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")
-    others = [MatMulSite(index, matmul) for index, matmul in enumerate(kept)]
-    return Survey(layers, [*others], notes, "" if layers else _why_empty(model), memos)
+    return Survey(layers, outside.sites, outside.tables, notes, "" if layers else _why_empty(model), memos)
 
 
 def _notes_on(layers: Sequence[Candidate]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,45 +15,63 @@ from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Linear
 
 
+class Output(NamedTuple):
+    """The bytes of a tensor that one job fills."""
+
+    tensor: Pending
+    start: int
+    nbytes: int
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     matrices: Sequence[Sequence[Weight]]  # the parts of each matrix
     shape: Shape  # padded
     scheme: Scheme
     ready: Callable[[int], Packed] | None = None  # gives one matrix, where its codes are known already
-    outputs: dict[str, Pending] = dataclasses.field(default_factory=dict)
+    outputs: dict[str, Output] = dataclasses.field(default_factory=dict)
     largest_scales: np.ndarray = dataclasses.field(init=False)  # of each matrix, once it is quantized
 
     def __post_init__(self) -> None:
         self.largest_scales = np.zeros(len(self.matrices))
-
-    def declare(self, name: str, shape: Sequence[int], dtype: np.dtype, fill: Callable[[Job], None]) -> Pending:
-        """The tensor for one of the arrays. If no file is written, reading it calls `fill`."""
-
-        def materialize() -> ir.TensorProtocol:
-            if not hasattr(pending, "place"):
-                for output in self.outputs.values():
-                    output.place = np.empty(output.shape.numpy(), output.dtype.numpy())
-                try:
-                    fill(self)
-                except BaseException:
-                    for output in self.outputs.values():
-                        del output.place
-                    raise
-            assert isinstance(pending.place, np.ndarray)
-            return ir.Tensor(pending.place, pending.dtype)
-
-        stored_type = E4M3 if name == "codes" and self.scheme.grid == "fp8" else dtype
-        pending = self.outputs[name] = Pending(materialize, ir.DataType.from_numpy(stored_type), ir.Shape(shape))
-        return pending
 
     def store(self, first: int, first_row: int, packed: Packed) -> None:
         """Write consecutive matrices, or some rows of one."""
         for name, array in packed.arrays().items():
             if first_row and name == "global_scales":  # a matrix has one, which its first rows bring
                 continue
-            per_matrix = self.outputs[name].nbytes // len(self.matrices)
-            self.outputs[name].write(first * per_matrix + first_row * per_matrix // self.shape[0], array)
+            tensor, start, nbytes = self.outputs[name]
+            per_matrix = nbytes // len(self.matrices)
+            tensor.write(start + first * per_matrix + first_row * per_matrix // self.shape[0], array)
+
+
+def declare(
+    jobs: Sequence[Job], name: str, shape: Sequence[int], dtype: np.dtype, fill: Callable[[Job], None]
+) -> Pending:
+    """One of the arrays, with the jobs' rows in order. If no file is written, reading the tensor calls `fill`."""
+
+    def materialize() -> ir.TensorProtocol:
+        if not hasattr(pending, "place"):
+            tensors = [output.tensor for output in jobs[0].outputs.values()]
+            for tensor in tensors:
+                tensor.place = np.empty(tensor.shape.numpy(), tensor.dtype.numpy())
+            try:
+                for job in jobs:
+                    fill(job)
+            except BaseException:
+                for tensor in tensors:
+                    del tensor.place
+                raise
+        assert isinstance(pending.place, np.ndarray)
+        return ir.Tensor(pending.place, pending.dtype)
+
+    stored_type = E4M3 if name == "codes" and jobs[0].scheme.grid == "fp8" else dtype
+    pending = Pending(materialize, ir.DataType.from_numpy(stored_type), ir.Shape(shape))
+    rows, start = sum(job.shape[0] for job in jobs), 0
+    for job in jobs:
+        job.outputs[name] = Output(pending, start, pending.nbytes * job.shape[0] // rows)
+        start += job.outputs[name].nbytes
+    return pending
 
 
 def matrices_of(every: Sequence[Sequence[Linear]], scheme: Scheme) -> list[list[Weight]]:

@@ -64,6 +64,20 @@ class Layer:
     reason: str | None = None
     remedy: str | None = None
     source_dtype: str | None = None  # what the experts computed in
+    down_format: str | None = None  # where fc2 has another than `format`
+
+
+@dataclass
+class DenseSite:
+    """One stored matrix outside the experts. A `tied` one serves an embedding and a product."""
+
+    name: str
+    kind: Literal["product", "embedding", "tied"]
+    format: str
+    block_size: int | None
+    zero_points: bool
+    bytes_before: int
+    bytes_after: int
 
 
 @dataclass
@@ -144,7 +158,10 @@ class Report:
     dense_matrices: int = 0
     notes: list[str] = field(default_factory=list)
     validation: Validation | None = None
-    models: list[Report] = field(default_factory=list)  # for a folder: one report for each MoE model in it
+    models: list[Report] = field(default_factory=list)  # for a folder: one report for each rewritten model in it
+    dense: list[DenseSite] = field(default_factory=list)
+    bytes_by_part: dict[str, int] = field(default_factory=dict)  # of the output; what is left is norms, graph and files
+    bytes_loaded: int | None = None  # an estimate of its weights in a session
 
     @property
     def ok(self) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from onnx_qmoe.report.records import Failure, Layer, OutputCheck, Report, Validation
+from onnx_qmoe.report.records import DenseSite, Failure, Layer, OutputCheck, Report, Validation
 from onnx_qmoe.targets import HOST, PROVIDERS
 from onnx_qmoe.text import plural, quantity, size
 
@@ -49,9 +49,36 @@ def verdict(report: Report) -> str:
     return f"passed on {provider}{on_gpu if validation.provider != HOST.name else ''}{limits}"
 
 
-def _precision(layer: Layer) -> str:
-    block = "per channel" if layer.block_size == "channel" else f"block {layer.block_size}"
-    return f"{layer.format} {block}{' zero points' if layer.zero_points else ''}"
+def _precision(site: Layer | DenseSite) -> str:
+    block = "per channel" if site.block_size == "channel" else f"block {site.block_size}"
+    down = f"+{site.down_format}" if isinstance(site, Layer) and site.down_format else ""
+    return f"{site.format}{down} {block}{' zero points' if site.zero_points else ''}"
+
+
+def _dense(sites: Sequence[DenseSite]) -> str:
+    products = Counter(_precision(site) for site in sites if site.kind == "product")
+    listed = [f"{plural(count, 'product')} in {name}" for name, count in products.most_common()]
+    nouns = {"embedding": "an embedding", "tied": "one table for embedding and head"}
+    return "; ".join([*listed, *(f"{nouns[site.kind]} in {_precision(site)}" for site in sites if site.kind in nouns)])
+
+
+def _parts(report: Report) -> str:
+    sizes = Counter({name.replace("_", " "): nbytes for name, nbytes in report.bytes_by_part.items()})
+    rest = (report.bytes_after or 0) - sizes.total()
+    return ", ".join(f"{name} {size(nbytes)}" for name, nbytes in [*sizes.most_common(), ("the rest", rest)])
+
+
+def _still_float(report: Report) -> list[str]:
+    sizes = Counter(report.bytes_by_part)
+    experts, others = sizes.pop("float_experts", 0), sizes.pop("float_products", 0) + sizes.pop("float_embeddings", 0)
+    largest = max(experts, others, *sizes.values())
+    if not largest or not report.ok:
+        return []
+    if experts == largest:
+        return [f"the largest part is still float: {size(experts)} of experts that are excluded or refused"]
+    if others == largest and report.options.get("dense") != "auto":
+        return [f"the largest part is still float: {size(others)} outside the experts; --dense auto shrinks it"]
+    return []
 
 
 def _formats(layers: Sequence[Layer]) -> str:
@@ -68,10 +95,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         method = f", {report.options['method']}" if report.command == "rewrite" else ""
         rows.append(("layers", f"{len(accepted)} of {len(report.layers)} {done}: {_formats(accepted)}{method}"))
         rows.append(("target", report.options.get("target")))
-    if report.dense_matrices:
-        rows.append(
-            ("dense", f"{plural(report.dense_matrices, 'other product')} as {report.options['dense']} MatMulNBits")
-        )
+    if report.ok or report.command == "inspect":
+        rows.append(("dense", _dense(report.dense)))
     if report.command == "inspect" and accepted:
         active = f"{quantity(cost.active_parameters)} active for each token"
         flops = f"{quantity(cost.flops_before, 'FLOP')} -> {quantity(cost.flops_after, 'FLOP')} in the experts"
@@ -81,6 +106,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         about = "about " if report.command == "inspect" else ""
         experts = f" (experts {size(cost.bytes_before)} -> {size(cost.bytes_after)})" if cost.bytes_after else ""
         rows.append(("size", f"{size(report.bytes_before)} -> {about}{size(report.bytes_after)}{experts}"))
+    if report.bytes_after and report.bytes_by_part and report.bytes_loaded:
+        rows += [("made of", _parts(report)), ("in memory", f"about {size(report.bytes_loaded)} of weights")]
     if report.command != "inspect" and report.exit_status != 3:
         rows += [("device", report.device), ("time", f"{report.seconds:.1f} s")]
     if report.validation and report.validation.outputs:
@@ -145,7 +172,7 @@ def notes(report: Report) -> list[str]:
         )
     if excluded := [layer.index for layer in report.layers if layer.status == "excluded"]:
         lines.append(f"layer {spans(excluded)}: excluded, and left in float")
-    return lines
+    return lines + _still_float(report)
 
 
 def failures(validation: Validation) -> list[str]:

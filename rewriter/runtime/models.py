@@ -56,18 +56,15 @@ def has_bfloat16(model: ir.Model) -> bool:
     return BFLOAT16 in types or any(attribute(n, "to") == BFLOAT16 for n in all_nodes(model))
 
 
+def in_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FLOAT, ir.Shape(tensor.shape.numpy()))
+
+
 def widen_bfloat16(model: ir.Model) -> bool:
     """bfloat16 becomes float32 throughout, for a provider that has hardly any kernels for it."""
     changed = False
 
-    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype != BFLOAT16:
-            return tensor
-        return ir.LazyTensor(
-            lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FLOAT, ir.Shape(tensor.shape.numpy())
-        )
-
-    replace_tensors(model, widened)
+    replace_tensors(model, lambda tensor: in_float32(tensor) if tensor.dtype == BFLOAT16 else tensor)
     values = [value for graph in graphs_of(model.graph) for value in (*graph.inputs, *graph.initializers.values())]
     for node in all_nodes(model):
         values += node.outputs

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import remembering
+from onnx_qmoe.rules.graph.nodes import maker, remembering
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Placement, Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.runtime.cutting import Cutter, Segment
@@ -291,12 +291,12 @@ class _Tour:
         self.runtimes[slot].close()  # it may have mapped the file that is written next
         built = SegmentModel(self.model, self.segments[index], types, self.weights_folder / f"{slot}.data")
         # On the host, packing a float matrix takes as long as 512 tokens through it, and then saves nothing.
-        is_quantized = any(node.op_type in ("QMoE", "MatMulNBits") for node in self.segments[index].nodes)
-        prepack = self.optimize or is_quantized or self.provider.device != "cpu"
+        quantized = [node for node in self.segments[index].nodes if node.op_type in ("QMoE", "MatMulNBits")]
+        prepack = self.optimize or bool(quantized) or self.provider.device != "cpu"
+        # Scales behind a Cast must be folded, as in a user's session: until then another kernel runs.
+        optimize = self.optimize or any(maker(value, "Cast") for node in quantized for value in node.inputs[2:])
         try:
-            placement = self.runtimes[slot].open(
-                built.serialized, self.provider, built.data_folder, self.optimize, prepack
-            )
+            placement = self.runtimes[slot].open(built.serialized, self.provider, built.data_folder, optimize, prepack)
         except RuntimeFailure as failure:
             raise LoadFailure(str(failure)) from failure
         return _Loaded(types, placement)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import NodeFacts, Provider, Support, Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
@@ -38,5 +39,12 @@ PROVIDER = Provider(
     silent_faults=_silent_faults,
     rejections=_rejections,
     rounds_activations=True,
+    packs_when_loading=True,
+    takes_float16_scales=True,
+    matmul_precisions=(
+        *(Precision(FORMATS["int4"], block, zeros) for block in (32, 64, 128) for zeros in (False, True)),
+        *(Precision(FORMATS["int8"], block) for block in (128, 32)),
+    ),
+    matmul_accuracy_level=4,  # without it, int8 takes over ten times as long
 )
 TARGET = Target("cpu", (PROVIDER,), accuracy_level=4)

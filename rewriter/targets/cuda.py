@@ -92,6 +92,7 @@ PROVIDER = Provider(
     pairs_zero_point_blocks=True,
     breaks_ties_as_top_k=True,
     widens_log=True,
+    mixed_widths=frozenset({("int2", "int4")}),
     device="cuda",
     free_memory=free_gpu_memory,
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},

@@ -46,8 +46,10 @@ class Precision:
     format: Format
     block: Block
     zero_points: bool = False
+    down: Format | None = None  # of an MoE layer's fc2, where that has another
 
     def __str__(self) -> str:
         whole = "per expert" if self.format.grid == "fp8" else "per channel"
         blocks = whole if self.block is None else f"block {self.block}"
-        return f"{self.format.name} {blocks}{' with zero points' if self.zero_points else ''}"
+        name = self.format.name + (f"+{self.down.name}" if self.down else "")
+        return f"{name} {blocks}{' with zero points' if self.zero_points else ''}"

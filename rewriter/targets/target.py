@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from onnx_qmoe.targets.formats import Block, Format, Precision
+from onnx_qmoe.targets.formats import FORMATS, Block, Format, Precision
 
 Layout = Literal["raw", "sm80", "n-packed"]
 
@@ -98,6 +98,12 @@ class Provider:
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
     rounds_activations: bool = False  # to int8, for some formats
     fixed_accuracy_level: int | None = None  # what its QMoE takes, whatever the node says
+    packs_when_loading: bool = False  # into a layout of its own, with float32 scales
+    takes_float16_scales: bool = False  # behind a Cast, for a float32 QMoE node
+    # What a budget may choose for MatMulNBits and GatherBlockQuantized. The first int8 is for a site never measured.
+    matmul_precisions: tuple[Precision, ...] = (Precision(FORMATS["int4"], 32), Precision(FORMATS["int8"], 32))
+    matmul_accuracy_level: int | None = None  # the providers that do not ask for one ignore it
+    mixed_widths: frozenset[tuple[str, str]] = frozenset()  # the formats of fc1 and fc2 that have a fast kernel
     limits: Limits | None = None
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # defaults for the runtime's process
     plugin: str | None = None  # the module that brings it, unless it is part of ONNX Runtime
@@ -147,6 +153,10 @@ class Target:
         return next((each.default_block for each in self._supports(chosen) if each.default_block), chosen.default_block)
 
     def runs(self, precision: Precision) -> bool:
+        if precision.down is not None:
+            pair = precision.format.name, precision.down.name
+            if any(pair not in provider.mixed_widths for provider in self.providers):
+                return False
         return precision.block in self.blocks(precision.format, precision.zero_points)
 
     def types(self, chosen: Format) -> list[str]:
@@ -165,6 +175,14 @@ class Target:
         if fewest_blocks > 1 and precision.block:
             size = max(size, fewest_blocks * precision.block)
         return self.padded(size, precision)
+
+    @property
+    def matmul_accuracy_level(self) -> int | None:
+        return next((each.matmul_accuracy_level for each in self.providers if each.matmul_accuracy_level), None)
+
+    def matmul_precisions(self) -> list[Precision]:
+        """What all of its providers run fast outside the experts."""
+        return _shared(provider.matmul_precisions for provider in self.providers)
 
     def speed_attributes(self, precision: Precision) -> dict[str, int]:
         if self.accuracy_level and precision.format.name == "int4" and precision.block:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +21,7 @@ from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
 from onnx_qmoe.editing.copying import live_nodes
 from onnx_qmoe.files.comparing import are_comparable, worst_rows
 from onnx_qmoe.files.metadata import recorded_options
+from onnx_qmoe.ops.rotary import read_table, stands_for
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.report.summary import percent
@@ -198,6 +200,10 @@ class _Walk:
             self.tensors.append(
                 _TensorPair(f"tensor '{new.name}'", tensor, new_tensor, glue, old.name == new.name, is_table)
             )
+            return
+        elif tensor is not None and node is not None and _is_glue(node) and (table := read_table(new)) is not None:
+            if not stands_for(table, tensor):
+                self.differences.append(_Difference(f"the rotary table '{old.name}' differs", False, True, math.inf))
             return
         elif source is None or node is None:
             is_alike = source is node and tensor is new_tensor and self._is_the_same_input(old, new)

@@ -19,9 +19,10 @@ from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.ops.site import QuantizedNode
-from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.constants import stored, stored_before_cast
 from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.runtime.models import in_float32
 from onnx_qmoe.runtime.segments import Executor, Run
 from onnx_qmoe.targets.formats import Format
 from onnx_qmoe.targets.target import Provider
@@ -60,14 +61,19 @@ class KernelProbe:
         return cls(rows, scores, top_k_softmax(scores, k, bool(attribute(found.node, "normalize_routing_weights"))))
 
 
+def _own_constant(value: ir.Value, index: int) -> ir.Value | None:
+    """As the node gets it."""
+    tensor = stored_before_cast(value)
+    if tensor is None:
+        return None
+    return ir.Value(
+        name=f"input{index}", const_value=copy.copy(tensor) if stored(value) is tensor else in_float32(tensor)
+    )
+
+
 def _alone(found: QmoeNode) -> ir.Model:
     x, logits, y = (ir.Value(name=name, type=ir.TensorType(found.dtype)) for name in ("x", "logits", "y"))
-    constants = [
-        ir.Value(name=f"input{index}", const_value=copy.copy(tensor))
-        if value is not None and (tensor := stored(value)) is not None
-        else None
-        for index, value in enumerate(found.node.inputs[2:])
-    ]
+    constants = [value and _own_constant(value, index) for index, value in enumerate(found.node.inputs[2:])]
     node = ir.Node(MICROSOFT, "QMoE", [x, logits, *constants], list(found.node.attributes.values()), outputs=[y])
     initializers = [value for value in constants if value is not None]
     graph = ir.Graph(

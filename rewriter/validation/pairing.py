@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_qmoe.ops.embedding import EmbeddingSite, read_gather
 from onnx_qmoe.ops.matmul_nbits import MatMulSite, read_matmul_nbits
 from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import QuantizedNode, Site
 from onnx_qmoe.report.records import Failure
+from onnx_qmoe.rules.embeddings import match_embedding
+from onnx_qmoe.rules.graph.constants import integers
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import MEASURES, describe, graphs_of, nodes_of, op_of, operands
+from onnx_qmoe.rules.graph.nodes import (
+    MEASURES,
+    attribute,
+    describe,
+    graphs_of,
+    nodes_of,
+    op_of,
+    operands,
+    optional_operand,
+)
 from onnx_qmoe.rules.graph.products import PRODUCTS
 from onnx_qmoe.rules.matmuls import match_matmul
 
 _LONGEST_GLUE = 12
+_LOOKUP = "com.microsoft.GatherBlockQuantized"
 _QUANTIZED = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
@@ -106,16 +119,45 @@ def pair_others(after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list
     pairs: list[Pair] = []
     opaque = []
     for node in (node for node in nodes_of(after.graph) if node.op_type in _QUANTIZED):
-        output, users = node.outputs[0], node.outputs[0].consumers()
-        if _counterpart(output, in_before) is None and len(users) == 1 and users[0].op_type == "Add":  # a Gemm's bias
-            output = users[0].outputs[0]
-        original = _counterpart(output, in_before)
-        source = original.producer() if original else None
-        if op_of(source) == op_of(output.producer()):
-            continue
-        with contextlib.suppress(Mismatch):
-            if source is not None and node.op_type == "MatMulNBits":
-                pairs.append(Pair(MatMulSite(len(pairs), match_matmul(source)), read_matmul_nbits(node), output))
+        for part, rows in _parts(node, in_before):
+            output = _behind_glue(part, in_before)
+            original = _counterpart(output, in_before)
+            source = original.producer() if original else None
+            if op_of(source) == op_of(output.producer()):
                 continue
-        opaque.append(Opaque(node, original, output))
+            try:
+                pairs.append(Pair(*_read(node, rows, source, len(pairs)), output))
+            except Mismatch:
+                opaque.append(Opaque(node, original, output))
     return pairs, opaque
+
+
+def _parts(node: ir.Node, in_before: Namesakes) -> Sequence[tuple[ir.Value, range | None]]:
+    """Its result; or, for merged siblings, each one's result and rows."""
+    whole, users = node.outputs[0], node.outputs[0].consumers()
+    if len(users) != 1 or op_of(users[0]) != "Split" or _counterpart(whole, in_before) is not None:
+        return [(whole, None)]
+    widths = integers(optional_operand(users[0], 1))
+    if not widths or len(widths) != len(users[0].outputs) or attribute(users[0], "axis") != -1:
+        return [(whole, None)]
+    edges = list(itertools.accumulate(widths, initial=0))
+    return list(zip(users[0].outputs, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
+
+
+def _behind_glue(value: ir.Value, in_before: Namesakes) -> ir.Value:
+    """Past a Gemm's bias, or what brings an embedding's rows into shape."""
+    is_lookup = op_of(value.producer()) == _LOOKUP
+    for operator in ("Reshape", "Slice") if is_lookup else ("Add",):
+        users = value.consumers()
+        if _counterpart(value, in_before) is None and len(users) == 1 and users[0].op_type == operator:
+            value = users[0].outputs[0]
+    return value
+
+
+def _read(node: ir.Node, rows: range | None, source: ir.Node | None, index: int) -> tuple[Site, QuantizedNode]:
+    """Raises Mismatch unless we can read both the node's weights and those of its source."""
+    if source is not None and op_of(node) == _LOOKUP:
+        return EmbeddingSite(index, match_embedding(source)), read_gather(node)
+    if source is not None and node.op_type == "MatMulNBits":
+        return MatMulSite(index, match_matmul(source)), read_matmul_nbits(node, rows)
+    raise Mismatch("its weights are not read", "its output alone is judged", node)

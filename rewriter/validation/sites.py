@@ -52,7 +52,7 @@ class SiteChecker:
         self.result = SiteResult(LayerCheck(self.site.index, self.site.match.name, structure))
         self.observed, self.traffic = self._read(observed)
         width, sets = self.found.projections[0].shape[1], []
-        if self.traffic is not None:
+        if self.traffic is not None and not self.site.looks_up:
             x, mixing = self.traffic.x, self.traffic.mixing
             if self.site.scales_input:
                 x, mixing = x * mixing.sum(axis=1, keepdims=True), (mixing != 0).astype(np.float32)
@@ -73,9 +73,10 @@ class SiteChecker:
             if each.guided_y.size != y.size or not logits_fit:
                 self.fail("wiring", "inside the model its output or its logits have another size than the original's")
                 return [], None
-            if left <= 0 and self.found.logits is None:
+            is_product = self.found.logits is None and not self.site.looks_up
+            if left <= 0 and is_product:
                 break
-            rows = slice(None if self.found.logits is not None else max(1, left // y.shape[-1]))
+            rows = slice(max(1, left // y.shape[-1]) if is_product else None)
             arrays = {value: each.original[value] for value in self.site.watched}
             by_token = [value for value, array in arrays.items() if value is self.site.x or array.size == y.size]
             arrays |= {value: token_rows(arrays[value], rows) for value in by_token if rows.stop}
@@ -104,6 +105,9 @@ class SiteChecker:
                 self._judge_kernel(provider, outputs, decoded.output[-len(probe.x) :], probe.mixing)
             if probe.failure:
                 self.fail("kernel", probe.failure)
+        if self.traffic is not None and self.site.looks_up:
+            rows = self.found.projections[0].decoded_rows(self.traffic.x.ravel().astype(np.int64))
+            decoded = Decoded(decoded.sums, rows, np.abs(rows).mean(axis=1), np.abs(rows).max(axis=1))
         if self.traffic is not None:
             self._judge_wiring(self.traffic, decoded, leeway)
         return self.result

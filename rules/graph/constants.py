@@ -34,6 +34,15 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
     return _tensor_of_constant(node)
 
 
+def stored_before_cast(value: ir.Value) -> ir.TensorProtocol | None:
+    """The same, or the float16 tensor that a Cast widens to float32, which changes no number."""
+    cast = maker(value, "Cast")
+    if cast is None or attribute(cast, "to") != ir.DataType.FLOAT:
+        return stored(value)
+    tensor = stored(operand(cast, 0))
+    return tensor if tensor is not None and tensor.dtype == ir.DataType.FLOAT16 else None
+
+
 def is_overridable(value: ir.Value) -> bool:
     """An initializer that is also a graph input is only a default: the caller may feed anything in its place."""
     return value.const_value is not None and value.is_graph_input()

@@ -23,7 +23,7 @@ from onnx_qmoe.rules.graph.nodes import (
 
 _BOOLEAN = op_set("Not And Or Xor IsNaN IsInf") | COMPARISONS
 _INDEXING = frozenset({"ArgMax", "ArgMin", "NonZero", "Shape", "Size"})
-_TYPED_BY_INPUT = {"Where": 1, "OneHot": 2, "CastLike": 1, "DequantizeLinear": 1}
+_TYPED_BY_INPUT = {"GatherBlockQuantized": 2, "Where": 1, "OneHot": 2, "CastLike": 1, "DequantizeLinear": 1}
 
 
 def _declared(value: ir.Value) -> Dims | None:

@@ -95,7 +95,7 @@ class Expert:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """Something in the graph that holds expert weights."""
+    """Something in the graph that holds weights."""
 
     name: str
     aliases: tuple[str, ...]  # the names of its weights, for the user's patterns

@@ -16,7 +16,7 @@ from onnx_qmoe.ops.qmoe import activations
 from onnx_qmoe.ops.qmoe.emit import INPUTS
 from onnx_qmoe.ops.qmoe.site import MoeSite, Proof
 from onnx_qmoe.ops.site import INT8_ACTIVATIONS, ROUNDING, QuantizedNode, Site, StoredProjection
-from onnx_qmoe.rules.graph.constants import stored
+from onnx_qmoe.rules.graph.constants import stored_before_cast
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, operands, optional_operand
@@ -192,7 +192,7 @@ def read_qmoe(node: ir.Node) -> QmoeNode:
     experts = {tensor.shape.numpy()[0] for each in (fc1, fc2) for tensor in each.tensors.values()}
     if (first, hidden) != ((1 + activation.gated) * inner, last) or len(experts) != 1:
         raise _unreadable(node, f"its weights {fc1.shape} and {fc2.shape} do not fit each other and its activation")
-    dtype = dtype_of(operand(node, 0)) or (fc1.tensors["scales"].dtype if chosen.grid == "int" else ir.DataType.FLOAT16)
+    dtype = dtype_of(operand(node, 0)) or (chosen.grid == "int" and dtype_of(operand(node, 3))) or ir.DataType.FLOAT16
     precision = Precision(chosen, fc1.scheme.block, fc1.scheme.zero_points)
     return QmoeNode(node, precision, dtype, (fc1, fc2), operand(node, 1), activation)
 
@@ -201,7 +201,7 @@ def _read_projection(node: ir.Node, chosen: Format, which: int) -> StoredProject
     tensors = {}
     for name, positions in INPUTS.items():
         if (value := optional_operand(node, positions[which])) is not None:
-            if (tensor := stored(value)) is None or not tensor.size or not len(tensor.shape):
+            if (tensor := stored_before_cast(value)) is None or not tensor.size or not len(tensor.shape):
                 raise _unreadable(node, f"its input '{value.name}' is not a stored tensor")
             tensors[name] = tensor
     codes, scales = tensors.get("codes"), tensors.get("scales")

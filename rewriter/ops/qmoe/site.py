@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from onnx_qmoe.cupy_kernels.scheme import Array, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import FLOAT16, Array, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix
 from onnx_qmoe.numerics.reference import Traffic
@@ -88,7 +88,9 @@ class MoeSite(Site):
         first = [(each.gate or each.up, each.up) if gated else (each.up,) for each in experts]
         return [first, [(each.down,) for each in experts]]
 
-    def plan(self, target: Target, precision: Precision, search: bool = True, wide: bool = False) -> QmoeReplacement:
+    def plan(
+        self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
+    ) -> QmoeReplacement:
         layer, chosen = self.match, precision.format
         _check_counts(len(layer.experts), layer.routing.k, target)
         _check_type(layer.dtype, target)
@@ -97,10 +99,14 @@ class MoeSite(Site):
         first, second = self.linears(activation.gated)
         interleave = target.interleaves(precision, any(each.operand_bias for parts in first for each in parts))
         layout, zeros = target.layout(chosen) or "raw", precision.zero_points
-        scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, dtype.numpy(), layout, interleave)
+        is_narrow = narrow_scales and not wide and all(each.takes_float16_scales for each in target.providers)
+        scale_type = FLOAT16 if is_narrow else dtype.numpy()
+        scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, scale_type, layout, interleave)
         hidden, inner = target.padded_hidden(layer.hidden, precision), target.padded(layer.intermediate, precision)
         fc1 = Projection("fc1_", first, ((1 + activation.gated) * inner, hidden), scheme)
-        fc2 = Projection("fc2_", second, (hidden, inner), scheme)
+        fc2 = Projection(
+            "fc2_", second, (hidden, inner), dataclasses.replace(scheme, bits=(precision.down or chosen).bits)
+        )
         replacement = QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
         for detour in replacement.detours():
             if detour.fails:
@@ -162,14 +168,18 @@ class QmoeReplacement(Replacement):
         return declared_shape(name, dims, projection.shape, projection.scheme)
 
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
-        layer, proof, fc2 = self.site.match, self.site.proof, self.projections[1]
+        layer, proof, (fc1, fc2) = self.site.match, self.site.proof, self.projections
         attributes = {"k": layer.routing.k, "normalize_routing_weights": 1}
         attributes |= activations.attributes(self.activation, fc2.scheme.interleave)
         attributes |= self.target.speed_attributes(self.precision)
-        attributes |= emit.format_attributes(self.precision.format, fc2.scheme)
+        attributes |= emit.format_attributes(self.precision.format, fc1.scheme)
+        if self.precision.down:
+            attributes["fc2_expert_weight_bits"] = fc2.scheme.bits
         plan = NodePlan(
             layer, proof.wraps, proof.by_sequence, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes
         )
+        if fc1.scheme.grid == "int":  # the runtime folds a Cast of the scales when it loads the model
+            tensors = [{**each, "scales": build.cast(each["scales"], self.dtype)} for each in tensors]
         return emit.emit(build, plan, tensors)
 
     def cost(self) -> Cost:
@@ -193,5 +203,6 @@ class QmoeReplacement(Replacement):
         row.padded_hidden, row.padded_intermediate = self.projections[1].shape
         row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
         row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
+        row.down_format = self.precision.down.name if self.precision.down else None
         row.substitute_error = activations.substitute_error(self.site.match.activation, self.activation)
         row.skipped_probes = list(self.site.proof.skipped)

@@ -81,7 +81,7 @@ def test_what_a_target_cannot_run_is_refused_before_the_model_is_read(options, r
     ("target", "name", "levels"), [("cpu", "int4", {4}), ("cpu", "int8", {None}), ("portable", "int4", {None})]
 )
 def test_only_int4_for_the_cpu_asks_for_int8_activations(target, name, levels, export, out):
-    onnx_qmoe.rewrite(export("mixtral-mobius-fp32"), out, target=target, format=name, dense=name, no_validate=True)
+    onnx_qmoe.rewrite(export("mixtral-mobius-fp32"), out, target=target, format=name, no_validate=True)
     nodes = [node for op in ("QMoE", "MatMulNBits") for node in find_nodes(onnx.load(out), op)]
     assert {next((a.i for a in node.attribute if a.name == "accuracy_level"), None) for node in nodes} == levels
 

@@ -1,0 +1,142 @@
+"""A stored rotary table -> Cos or Sin(positions * frequencies), or else Cast(the table in float16).
+
+ONNX Runtime folds either into the table again when it loads the model.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.editing.builder import Builder
+from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.rules.graph.constants import constant, integers, scalar, stored
+from onnx_qmoe.rules.graph.nodes import maker, operand, operands
+from onnx_qmoe.rules.graph.views import View, Weight
+from onnx_qmoe.rules.rotary import RotaryTables
+
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+_SMALLEST_BYTES = 4096  # of a table that is larger than its nodes
+_MOST_ROWS = 1 << 24  # that float32 counts
+_NUMBERS_AT_ONCE = 1 << 20
+_FUNCTIONS = {"Cos": np.cos, "Sin": np.sin}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Waves:
+    """Row p is `amplitude * function(p * frequencies)`, all in float32."""
+
+    function: str
+    frequencies: np.ndarray
+    amplitude: float
+    positions: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.positions, len(self.frequencies)
+
+    def rows(self, some: slice) -> np.ndarray:
+        positions = np.arange(*some.indices(self.positions), dtype=np.float32)
+        return np.float32(self.amplitude) * _FUNCTIONS[self.function](positions[:, None] * self.frequencies)
+
+    def emit(self, build: Builder) -> ir.Value:
+        positions = build.op("Range", build.number(0), build.number(self.positions), build.number(1))
+        column = build.op("Unsqueeze", positions, build.constant([1]))
+        waves = build.op(self.function, build.op("Mul", column, build.constant(self.frequencies, FLOAT)))
+        return build.op("Mul", waves, build.number(self.amplitude))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Halved:
+    """A table that is, or is about to be, stored in float16."""
+
+    tensor: ir.TensorProtocol
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape.numpy())
+
+    def rows(self, some: slice) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return _rows(self.tensor, some).astype(np.float16)
+
+    def emit(self, build: Builder) -> ir.Value:
+        halved = ir.LazyTensor(lambda: ir.Tensor(self.rows(slice(None))), FLOAT16, ir.Shape(self.shape))
+        return build.initializer("table", halved)
+
+
+Table = Waves | Halved
+
+
+def _rows(tensor: ir.TensorProtocol, some: slice) -> np.ndarray:
+    return read_weight(Weight(View.of(tensor).taken(0, some)))
+
+
+def stands_for(table: Table, original: ir.TensorProtocol) -> bool:
+    """Whether every number is as close as float16, or the original's own type, can tell."""
+    if table.shape != tuple(original.shape.numpy()) or not original.dtype.is_floating_point():
+        return False
+    positions, width = table.shape
+    tolerance = max(2.0**-11, 2 * float(ml_dtypes.finfo(original.dtype.numpy()).eps))
+    step = max(1, _NUMBERS_AT_ONCE // width)
+    for first in range(0, positions, step):
+        some = slice(first, first + step)
+        expected = _rows(original, some)
+        with np.errstate(all="ignore"):
+            if not np.abs(table.rows(some) - expected).max() <= tolerance * np.abs(expected).max():
+                return False
+    return True
+
+
+def smaller_tables(pair: RotaryTables) -> Iterator[tuple[ir.Value, Table]]:
+    """Reads both. One that has no smaller form is left out."""
+    cosines, sines = stored(pair.cosines), stored(pair.sines)
+    assert cosines is not None and sines is not None
+    if cosines.nbytes < _SMALLEST_BYTES or cosines.shape != sines.shape:
+        return
+    positions = cosines.shape.numpy()[0]
+    frequencies, amplitude = _frequencies(cosines, sines), float(_rows(cosines, slice(1))[0, 0])
+    for value, tensor, function in ((pair.cosines, cosines, "Cos"), (pair.sines, sines, "Sin")):
+        waves = Waves(function, frequencies, amplitude, positions)
+        if positions <= _MOST_ROWS and stands_for(waves, tensor):
+            yield value, waves
+        elif tensor.dtype == FLOAT and stands_for(Halved(tensor), tensor):
+            yield value, Halved(tensor)
+
+
+@np.errstate(all="ignore")
+def _frequencies(cosines: ir.TensorProtocol, sines: ir.TensorProtocol) -> np.ndarray:
+    """Each doubling of the position corrects them, and a product with a power of two was never rounded."""
+    positions, width = cosines.shape.numpy()
+    frequencies, position = np.zeros(width), 1
+    while position < positions:
+        row = slice(position, position + 1)
+        angles = np.arctan2(_rows(sines, row)[0], _rows(cosines, row)[0], dtype=np.float64)
+        frequencies += ((angles - position * frequencies + math.pi) % math.tau - math.pi) / position
+        position *= 2
+    return frequencies.astype(np.float32)
+
+
+def read_table(value: ir.Value) -> Table | None:
+    """What a value holds, if it is computed as `emit` writes it."""
+    if cast := maker(value, "Cast"):
+        value = operand(cast, 0)
+        if (tensor := stored(value)) is not None:
+            return Halved(tensor) if tensor.dtype == FLOAT16 and len(tensor.shape) == 2 else None
+    scaled = maker(value, "Mul")
+    function = scaled and maker(operand(scaled, 0), *_FUNCTIONS)
+    angles = function and maker(operand(function, 0), "Mul")
+    column = angles and maker(operand(angles, 0), "Unsqueeze")
+    counter = column and maker(operand(column, 0), "Range")
+    if not (scaled and function and angles and column and counter) or integers(operand(column, 1)) != [1]:
+        return None
+    start, stop, step = map(scalar, operands(counter))
+    frequencies, amplitude = constant(operand(angles, 1)), scalar(operand(scaled, 1))
+    if (start, step) != (0, 1) or stop is None or amplitude is None or frequencies is None or frequencies.ndim != 1:
+        return None
+    return Waves(function.op_type, frequencies, amplitude, math.ceil(stop))

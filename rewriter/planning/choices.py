@@ -1,0 +1,81 @@
+"""The formats that a budget may give one site, with what each costs in bytes and in error."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
+from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.files.datafile import aligned
+from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
+from onnx_qmoe.ops.site import Replacement
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.targets.formats import FORMATS, Precision
+
+_SAMPLED_ROWS = 16
+
+
+class Choice(NamedTuple):
+    precision: Precision
+    nbytes: int  # in the file
+    harm: float  # the damage as a multiple of the first choice's: the square of their rounding errors' ratio
+
+
+def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[Choice]:
+    """For sites that share their weights. The first is the one in which their damage is measured."""
+    first = group[0]
+    options = [first]
+    if may_change and not any(plan.fixed_precision(each.site) for each in group):
+        is_layer = isinstance(first.site, MoeSite)
+        options = _runnable(plan, group, _layer_precisions(first) if is_layer else first.target.matmul_precisions())
+        options = [each for each in options if each.function == first.function and not _is_slower(each, first)]
+    sample = np.nan_to_num(read_weight(first.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
+    errors = [_squared_error(sample, each) for each in options]
+    return [
+        Choice(each.precision, sum(map(aligned, each.tensor_sizes().values())), error / errors[0])
+        for each, error in zip(options, errors, strict=True)
+    ]
+
+
+def _layer_precisions(usual: Replacement) -> list[Precision]:
+    formats = sorted(FORMATS.values(), key=lambda chosen: -chosen.bits)
+    zero_points = dict.fromkeys([usual.precision.zero_points, True])
+    plain = [Precision(each, block, zeros) for each in formats for block in each.budget_blocks for zeros in zero_points]
+    mixed = [
+        dataclasses.replace(each, down=down)
+        for each in plain
+        for down in formats
+        if down.bits > each.format.bits and not each.zero_points
+    ]
+    others = [each for each in (*plain, *mixed) if usual.target.runs(each)]
+    return list(dict.fromkeys([usual.precision, *others]))
+
+
+def _runnable(plan: Plan, group: Sequence[Replacement], precisions: Sequence[Precision]) -> list[Replacement]:
+    found = []
+    for precision in precisions:
+        with contextlib.suppress(Mismatch):
+            planned = [plan.replacement(each.site, precision) for each in group]
+            found.append(planned[0])
+    return found
+
+
+def _is_slower(option: Replacement, usual: Replacement) -> bool:
+    """Whether it would bring a warning that the user's own format does not."""
+    if not isinstance(option, QmoeReplacement) or not isinstance(usual, QmoeReplacement):
+        return False
+    warnings = [{*each.target.warnings(each.precision), *each.detours()} for each in (option, usual)]
+    return not warnings[0] <= warnings[1]
+
+
+def _squared_error(sample: np.ndarray, option: Replacement) -> float:
+    """Each stored row of fc1 and fc2 passes its error on alike, so the two count by their weights."""
+    sizes = [projection.shape[0] * projection.shape[1] for projection in option.projections]
+    costs = {scheme: max(rounding_cost(sample, scheme), 1e-4) for _, _, _, scheme in option.projections}
+    return float(np.average([costs[projection.scheme] ** 2 for projection in option.projections], weights=sizes))

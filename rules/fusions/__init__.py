@@ -1,0 +1,1 @@
+"""Products and tables outside the experts that can become one."""
