@@ -146,13 +146,15 @@ def test_granite_gives_the_cpus_answer(runtime, tmp_path):
     folder, answers = tmp_path / "granite", {}
     onnx_qmoe.rewrite(os.environ["ONNX_QMOE_GRANITE"], folder, target="webgpu", max_shard_size="1GB", no_validate=True)
     maker, tokenizer = FeedMaker(load(folder / "model.onnx").model, folder), find_tokenizer(folder)
+    prompt = tokenizer.encode("The capital of France is").ids
     for provider in ("cpu", "webgpu"):
         assert runtime.open(folder / "model.onnx", PROVIDERS[provider]).taken.count("QMoE") == 24
-        feeds, tokens = maker.make(np.array([tokenizer.encode("The capital of France is").ids])), []
+        feeds, tokens = maker.make(np.array([prompt])), []
         for _ in range(4):
             outputs = runtime.run(feeds)
             tokens.append(int(outputs["logits"][0, -1].argmax()))
-            feeds = maker.next_step(feeds, outputs, np.array(tokens[-1:]))
+            caches = {past: outputs[present] for present, past in maker.carry.items()}
+            feeds = maker.make(np.array([tokens[-1:]]), len(prompt) + len(tokens) - 1, caches)
         answers[provider] = tokenizer.decode(tokens)
     assert answers["webgpu"] == answers["cpu"] and "Paris" in answers["cpu"]
 
