@@ -32,6 +32,7 @@ def tool(name):
         ("gpt_oss", "transformers", False),
         ("glm4_moe", "transformers", True),
         ("qwen3_moe", "mobius", True),
+        ("longcat_flash", "mobius", True),
     ],
 )
 def test_fresh_exports(family, exporter, optimize, tmp_path, out):

@@ -13,7 +13,7 @@ from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import Memos, nodes_of, op_of, operands, readers, remembering
 from onnx_qmoe.rules.graph.plumbing import is_sort
 from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
-from onnx_qmoe.rules.graph.shapes import dims
+from onnx_qmoe.rules.graph.shapes import dims, width
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.assembly import anchors_of, decomposed_layer, fused_layer
 from onnx_qmoe.rules.moe.causes import cause_of, unknown_cause
@@ -188,7 +188,9 @@ def _has_a_core_for_each_weight(members: Sequence[Member]) -> bool:
     """Whether soft weights are a router's, rather than the gates of one MLP."""
     core, _, claim = members[0]
     if claim.expert is None:
-        return core.down.products[0].is_stack or bool(core.terms) or len(core.down.products) > 1
+        if core.down.products[0].is_stack or len(core.down.products) > 1:
+            return True
+        return bool(core.terms) and claim.classes != width(core.down.products[0].data)  # else a gate for each unit
     return len(members) > 1 and (claim.classes or 0) - 1 <= len(members)
 
 

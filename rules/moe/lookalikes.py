@@ -77,7 +77,7 @@ def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterato
     by_gate: dict[ir.Node, list[ir.Node]] = {}
     for node in choosers:
         most = _MOST_SOFT_CLASSES if node.op_type == "Sigmoid" else _MOST_CLASSES
-        gate = _gate_of(node)
+        gate = None if _is_silu(node) else _gate_of(node)
         if gate is not None and 1 < (_classes(node) or 0) <= most:
             by_gate.setdefault(gate, []).append(node)
     if not by_gate:
@@ -87,6 +87,11 @@ def lookalikes(nodes: Sequence[ir.Node], choosers: Sequence[ir.Node]) -> Iterato
         found = search.around(gate, routers)
         if found is not None:
             yield found
+
+
+def _is_silu(node: ir.Node) -> bool:
+    users = readers(node.outputs[0])
+    return node.op_type == "Sigmoid" and any(user.op_type == "Mul" and node.inputs[0] in user.inputs for user in users)
 
 
 def _classes(router: ir.Node) -> int | None:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.graph.nodes import COMPARISONS, describe, op_of, readers
 from onnx_qmoe.rules.moe.cores import Core
 from onnx_qmoe.rules.moe.dispatch import Dispatch
 from onnx_qmoe.rules.moe.forms.claim import Claim
-from onnx_qmoe.rules.moe.ids import classes_of
+from onnx_qmoe.rules.moe.ids import by_id, classes_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert
 from onnx_qmoe.rules.moe.traces import dropped_experts, dropped_hits, dropped_visits
 
@@ -102,12 +102,26 @@ def _check_complete(held: list[int], classes: int, member: Member, node: ir.Node
 def _are_skip_classes(held: list[int], missing: list[int], member: Member) -> bool:
     """Classes at either end that mean "no expert", as opposed to experts that a trace dropped.
 
-    The graph computes the same either way. A stack cannot have lost any, and an even number of experts with one
-    class more is by design; anything else is more likely a broken trace, which the user must hear of.
+    The graph computes the same either way. A stack cannot have lost any, a class that the graph still asks for was
+    not dropped, and an even number of experts with one class more is by design; anything else is more likely a
+    broken trace, which the user must hear of.
     """
     if held[-1] - held[0] >= len(held):
         return False
-    return member.claim.expert is None or (len(missing) == 1 and len(held) % 2 == 0)
+    if member.claim.expert is None or (len(missing) == 1 and len(held) % 2 == 0):
+        return True
+    return member.claim.kind == "ids" and _asked_for(member.claim.choice, len(held) + len(missing)) >= set(missing)
+
+
+def _asked_for(ids: ir.Value, classes: int) -> set[int]:
+    """The classes for which some comparison of the ids holds, as `ids >= E` does for LongCat's identity experts."""
+    found: set[int] = set()
+    for node in readers(ids):
+        if op_of(node) in COMPARISONS and readers(node.outputs[0]):
+            table = by_id(node.outputs[0], ids, classes)
+            if table is not None and not table.all():
+                found.update(table.nonzero()[0].tolist())
+    return found
 
 
 def _for_plain_silu(expert: Expert, alpha: float) -> Expert:

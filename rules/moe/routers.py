@@ -37,7 +37,7 @@ from onnx_qmoe.rules.graph.plumbing import (
     through_no_ops,
 )
 from onnx_qmoe.rules.graph.products import product_of
-from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, size_along, width
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, width
 from onnx_qmoe.rules.moe.ids import are_distinct, id_bounds, over_last_axis
 from onnx_qmoe.rules.moe.region import is_literal
 from onnx_qmoe.rules.moe.routing import Routing
@@ -157,8 +157,8 @@ def expert_choice(nodes: Iterable[ir.Node], experts: int) -> Mismatch | None:
     for node in nodes:
         if op_of(node) != "TopK" or is_sort(node):
             continue
-        scores = operand(node, 0)
-        if experts in (dims(scores) or ()) and size_along(scores, axis_of(node)) is None:
+        shape, axis = dims(operand(node, 0)) or (), axis_of(node)
+        if experts in shape and -len(shape) <= axis < len(shape) and shape[axis] is None:
             reason = f"its experts pick tokens in {describe(node)}, so nothing shows that each token uses a fixed top k"
             return Mismatch(reason, f"QMoE cannot express expert-choice routing; {LEAVE_IN_FLOAT}", node)
     return None
