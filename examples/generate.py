@@ -5,19 +5,18 @@ python examples/generate.py FOLDER "What is the capital of France?"
 
 import json
 import sys
-from pathlib import Path
 
 import onnxruntime_genai as genai
 
 folder, question = sys.argv[1:]
-config = genai.Config(folder)
-if json.loads(Path(folder, "genai_config.json").read_text(encoding="utf-8"))["model"]["type"] == "granitemoe":
-    config.overlay('{"model": {"type": "granite"}}')  # mobius writes a type that onnxruntime-genai 0.18 lacks
-model = genai.Model(config)
+model = genai.Model(folder)
 tokenizer = genai.Tokenizer(model)
-prompt = tokenizer.encode(
-    tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True)
-)
+try:
+    messages = json.dumps([{"role": "user", "content": question}])
+    question = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+except RuntimeError as error:  # a base model has none, and continues the text
+    print(f"no chat template: {error}", file=sys.stderr)
+prompt = tokenizer.encode(question)
 settings = genai.GeneratorParams(model)
 settings.set_search_options(max_length=len(prompt) + 64, do_sample=False)
 generator = genai.Generator(model, settings)

@@ -17,6 +17,7 @@ from onnx_qmoe.report.records import Report
 from onnx_qmoe.version import __version__
 
 if TYPE_CHECKING:
+    from onnx_qmoe.api.convert import convert
     from onnx_qmoe.api.evaluate import evaluate
     from onnx_qmoe.api.inspect import inspect
     from onnx_qmoe.api.passes import QMoEPass
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Quantized": "quantize",
     "QMoEPass": "passes",
-    **{name: name for name in ("evaluate", "inspect", "quantize", "repack", "rewrite", "validate")},
+    **{name: name for name in ("convert", "evaluate", "inspect", "quantize", "repack", "rewrite", "validate")},
 }
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "UsageError",
     "ValidationError",
     "__version__",
+    "convert",
     "evaluate",
     "inspect",
     "quantize",

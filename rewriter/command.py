@@ -63,9 +63,12 @@ class Command:
         Phase(self.progress, "reading the graph")
         loaded = load(source)
         self.protect(*loaded.files, *(loaded.folder / name for name in _READ_BESIDE_A_MODEL if loaded.folder))
+        self.claim_report()
+        return loaded
+
+    def claim_report(self) -> None:
         if self._report_file is not None:
             self._report_claim = ReportClaim(self._report_file, self._force, self._inputs)
-        return loaded
 
     def load_for(self, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
         """The models, and the settings with their final target."""
@@ -136,7 +139,7 @@ class Command:
         if isinstance(error, QMoEError) and is_answer:
             self.report.exit_status, self.report.error = error.exit_status, str(error)
             error.report = self.report
-            if self.report.command in ("rewrite", "repack"):
+            if self.report.command in ("rewrite", "repack", "convert"):
                 self.report.output = self.report.bytes_after = None
         if error is None or is_answer:
             with self._reporting():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,33 @@ from olive.common.config_utils import validate_config
 from olive.common.utils import format_data
 from olive.data.config import DataConfig
 from olive.hardware.accelerator import AcceleratorSpec
-from olive.model import CompositeModelHandler, ONNXModelHandler
+from olive.model import CompositeModelHandler, HfModelHandler, ONNXModelHandler
 from olive.model.utils import resolve_onnx_path
 from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
 import onnx_qmoe
 from onnx_qmoe.files.claims import ReportClaim
-from onnx_qmoe.files.folders import SideFiles
+from onnx_qmoe.files.folders import SideFiles, models_in
 from onnx_qmoe.files.load import load
+from onnx_qmoe.genai.companions import companions, copy_new, rename_decoder
+from onnx_qmoe.genai.config import NAME as GENAI_CONFIG
+from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.options import OPTIONS, TYPES
+from onnx_qmoe.planning.memory import Memory
+from onnx_qmoe.planning.settings import size_option
 from onnx_qmoe.report import summary
-from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.runtime.client import Runtime
+from onnx_qmoe.targets import PROVIDERS, TARGETS
+from onnx_qmoe.text import printable
 
 logger = logging.getLogger("olive.onnx_qmoe")  # under Olive's own, so that its log level applies
 
 _TARGETS = {key: each.name for each in reversed(PROVIDERS.values()) for key in (each.runtime_name, each.accelerator)}
 _NAMES = [name for name in OPTIONS if name != "force"]  # Olive owns the output's place
 _PATHS = ("calibration", "checkpoint", "inputs", "report")
+_FILES = "additional_files"  # the attribute whose files Olive carries from pass to pass
+_FINAL_NAME = "model.onnx"  # Olive renames its last model to this, and genai_config.json must agree
 
 
 class OnnxQMoERewrite(Pass):  # type: ignore[misc]
@@ -70,13 +80,43 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
         return _TARGETS[name]
 
     def _run_for_config(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
-        rewrite = self._rewrite_parts if isinstance(model, CompositeModelHandler) else self._rewrite
         try:
-            return rewrite(model, config, output_model_path)
+            if isinstance(model, CompositeModelHandler):
+                return self._rewrite_parts(model, config, output_model_path)
+            if isinstance(model, HfModelHandler):
+                return self._convert(model, config, output_model_path)
+            return self._rewrite(model, config, output_model_path)
         except onnx_qmoe.QMoEError as error:  # Olive only logs other types, and then ends with status 0
-            raise ValueError(str(error)) from error
+            remedies = [layer.remedy for layer in error.report.layers if layer.remedy] if error.report else []
+            raise ValueError(". Remedy: ".join([str(error), *remedies[:1]])) from error
 
-    def _rewrite_parts(self, model: Any, _: BasePassConfig, output_model_path: str) -> Any:
+    def _options(self, config: BasePassConfig) -> Any:
+        if config.report:  # unlike the output, it is the user's
+            ReportClaim(Path(config.report), force=False)
+        return {name: getattr(config, name) for name in _NAMES} | {"target": self._target(config.target), "force": True}
+
+    def _convert(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
+        if model.adapter_path or config.data_config or config.validation_data_config:
+            raise onnx_qmoe.UsageError(
+                "with a Hugging Face model, OnnxQMoERewrite takes no adapter and no data config; merge the adapter "
+                "first, and give calibration a file"
+            )
+        if (model.get_load_kwargs().get("revision") or "main") != "main":
+            raise onnx_qmoe.UsageError("OnnxQMoERewrite takes a model's main branch; download any other to a folder")
+        folder = Path(output_model_path).with_suffix("")
+        _log(onnx_qmoe.convert(model.model_name_or_path, folder, **self._options(config)))
+        files = [str(file) for file in sorted(folder.iterdir()) if file.is_file() and not file.match("*.onnx*")]
+        parts = {
+            path.parent.name: ONNXModelHandler(str(path.parent), onnx_file_name=path.name) for path in models_in(folder)
+        }
+        if len(parts) == 1:
+            return ONNXModelHandler(str(folder), onnx_file_name=_FINAL_NAME, model_attributes={_FILES: files})
+        attributes = {_FILES: files, "no_flatten": True}
+        for part in parts.values():
+            part.model_attributes = {_FILES: []}
+        return CompositeModelHandler(list(parts.values()), list(parts), model_path=folder, model_attributes=attributes)
+
+    def _rewrite_parts(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
         folder, parts = Path(output_model_path).with_suffix(""), dict(model.get_model_components())
         has_experts = {name: bool(onnx_qmoe.inspect(part.model_path).layers) for name, part in parts.items()}
         if not any(has_experts.values()):
@@ -85,6 +125,10 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             self.run(part, str(folder / name)) if has_experts[name] else self._copied(part, folder / name)
             for name, part in parts.items()
         ]
+        if folder / GENAI_CONFIG in copy_new(_listed_files(model), folder):
+            report = onnx_qmoe.Report("rewrite", options={"target": self._target(config.target)})
+            _finish(folder, None, report, config)
+            _log_remarks(report)
         return CompositeModelHandler(results, list(parts), model_path=folder)
 
     def _copied(self, model: Any, folder: Path) -> Any:
@@ -96,34 +140,61 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
 
     def _rewrite(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
         if not isinstance(model, ONNXModelHandler):
-            raise onnx_qmoe.UsageError("OnnxQMoERewrite takes an ONNX model; put a conversion pass before it")
-        options: Any = {name: getattr(config, name) for name in _NAMES} | {
-            "target": self._target(config.target),
-            "force": True,
-        }
-        if config.report:  # unlike the output, it is the user's
-            ReportClaim(Path(config.report), force=False)
+            raise onnx_qmoe.UsageError(
+                "OnnxQMoERewrite takes an ONNX or a Hugging Face model; put a conversion pass before it"
+            )
+        options, source = self._options(config), Path(model.model_path)
         if config.data_config:
             options["calibration"] = _batches(config.data_config, model)
         if config.validation_data_config:
             options["inputs"] = next(_batches(config.validation_data_config, model), {})
-        output = Path(resolve_onnx_path(output_model_path, Path(model.model_path).name))
-        report = onnx_qmoe.rewrite(model.model_path, output, **options)
-        caveats = summary.caveats(report.validation) if report.validation else []
-        for name, text in [*summary.facts(report), ("validation", summary.verdict(report))]:
-            logger.info("%s: %s", name, text)
-        for line in (*summary.refusals(report), *caveats, *summary.notes(report)):
-            logger.warning("%s", line)
+        side_files = [*_listed_files(model), *companions(source)]
+        has_config = any(file.name == GENAI_CONFIG for file in side_files)
+        output = Path(resolve_onnx_path(output_model_path, _FINAL_NAME if has_config else source.name))
+        report = onnx_qmoe.rewrite(source, output, **options)
         for name in (model.external_initializers_file_name, model.constant_inputs_file_name):
             if name:
-                shutil.copyfile(Path(model.model_path).with_name(name), output.with_name(name))
+                shutil.copyfile(source.with_name(name), output.with_name(name))
+        copies = copy_new(side_files, output.parent)
+        if output.with_name(GENAI_CONFIG) in copies:
+            rename_decoder(output.parent, output.name)
+            _finish(output.parent, source.parent, report, config)
+        _log(report)
         return ONNXModelHandler(
             str(output.parent),
             onnx_file_name=output.name,
             inference_settings=model.inference_settings,
+            model_attributes=(model.model_attributes or {}) | ({_FILES: list(map(str, copies))} if copies else {}),
             external_initializers_file_name=model.external_initializers_file_name,
             constant_inputs_file_name=model.constant_inputs_file_name,
         )
+
+
+def _listed_files(model: Any) -> list[Path]:
+    return [Path(file) for file in (model.model_attributes or {}).get(_FILES) or ()]
+
+
+def _finish(folder: Path, source: Path | None, report: onnx_qmoe.Report, config: BasePassConfig) -> None:
+    """As `rewrite` does for a folder, but with no card: later passes would outdate it."""
+    with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
+        served = GenaiFolder(folder, TARGETS[report.options["target"]], report, Path(scratch))
+        served.fix()
+        with Runtime() as runtime:
+            memory = Memory(size_option("max_memory", config.max_memory), [], uses_cupy=False)
+            served.try_out(runtime, memory, source, None)
+
+
+def _log(report: onnx_qmoe.Report) -> None:
+    logger.info("validation: %s", summary.verdict(report))
+    _log_remarks(report)
+
+
+def _log_remarks(report: onnx_qmoe.Report) -> None:
+    for name, text in summary.facts(report):
+        logger.info("%s: %s", name, printable(text))
+    caveats = summary.caveats(report.validation) if report.validation else []
+    for line in (*summary.refusals(report), *caveats, *summary.notes(report)):
+        logger.warning("%s", printable(line))
 
 
 def _batches(data_config: Any, model: Any) -> Iterator[dict[str, Any]]:

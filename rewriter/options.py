@@ -106,6 +106,7 @@ _HINTS = typing.get_type_hints(Options, include_extras=True)
 OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 CHOICES: dict[str, tuple[str, ...]] = {name: _literals(annotation) for name, annotation in TYPES.items()}
+CONVERT_DEFAULTS = {"dense": "auto"}
 
 
 def flag(name: str) -> str:

@@ -15,6 +15,8 @@ from onnx_qmoe.files.folders import SideFiles, Source
 from onnx_qmoe.files.load import Loaded, load
 from onnx_qmoe.files.metadata import record
 from onnx_qmoe.files.staging import require_room
+from onnx_qmoe.finishing import finish
+from onnx_qmoe.genai.card import Origin
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.planning.budget import size_limits
 from onnx_qmoe.planning.folder import choose_models, sum_up
@@ -40,6 +42,7 @@ class Pipeline:
     command: Command
     settings: Settings
     device: Future[Device]
+    origin: Origin | None = None  # of an export that `convert` made
     side_files: SideFiles = dataclasses.field(init=False)
     memory: Memory = dataclasses.field(init=False)
     calibration: Calibration = dataclasses.field(init=False)
@@ -70,7 +73,8 @@ class Pipeline:
             finally:
                 sum_up(report, side_files.nbytes, [plan for plan in plans if plan not in chosen])
             side_files.copy_to(stage.result)
-            report.notes += side_files.notes + source.provider_warnings(report.options["target"])
+            report.notes += side_files.notes
+            finish(command, self.settings, stage, source.folder, self.memory, self.origin, destination)
 
     def _disk_bytes(self, plan: Plan) -> int:
         """Calibration's codes wait beside the output, unless a checkpoint has them."""

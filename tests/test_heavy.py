@@ -14,6 +14,7 @@ from helpers import cli, errors_by_token, find_nodes, rewrite_exactly, save, sna
 from synthetic import Spec, make_model
 
 import onnx_qmoe
+from onnx_qmoe.options import CONVERT_DEFAULTS
 
 pytestmark = pytest.mark.heavy
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -93,23 +94,12 @@ def test_quantize_takes_torch_tensors():
 
 
 def test_granite_answers_in_onnxruntime_genai(tmp_path):
-    if not (folder := os.environ.get("ONNX_QMOE_GRANITE")):  # an export to use again
-        subprocess.run(
-            [
-                tool("mobius"),
-                "build",
-                "--model",
-                GRANITE,
-                "--dtype",
-                "f32",
-                "--runtime",
-                "ort-genai",
-                folder := tmp_path / "granite",
-            ],
-            check=True,
-        )
-    report = onnx_qmoe.rewrite(folder, tmp_path / "qmoe", target="cpu")
+    if folder := os.environ.get("ONNX_QMOE_GRANITE"):  # an export to use again
+        report = onnx_qmoe.rewrite(folder, tmp_path / "qmoe", target="cpu", **CONVERT_DEFAULTS)
+    else:
+        report = onnx_qmoe.convert(GRANITE, tmp_path / "qmoe", target="cpu")
     assert report.validation.inputs == "text" and any("layer 5 stands out" in line for line in report.validation.advice)
+    assert report.generation.verdict == "agrees" and "Paris" in report.generation.answer
     answer = subprocess.check_output(
         [sys.executable, EXAMPLES / "generate.py", tmp_path / "qmoe", "What is the capital of France?"], text=True
     )

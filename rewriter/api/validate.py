@@ -9,6 +9,8 @@ from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import ModelLike
+from onnx_qmoe.files.metadata import recorded_options
+from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.memory import Memory
@@ -18,7 +20,7 @@ from onnx_qmoe.proof.survey import survey
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.runtime.feeds import given_feeds
-from onnx_qmoe.targets import PROVIDERS, ProviderName
+from onnx_qmoe.targets import PROVIDERS, TARGETS, ProviderName
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
@@ -58,4 +60,10 @@ def validate(
             Validator(samples, memory, device, command.runtime, Path(scratch), command.progress) as validator,
         ):
             command.conclude(validator.run(quantized, provider))
+            if sources[1].folder is not None:
+                target = TARGETS.get(str(recorded_options(quantized.model).get("target")))
+                folder = GenaiFolder(
+                    sources[1].folder, target or TARGETS[validator.result.provider], command.report, Path(scratch)
+                )
+                folder.try_out(command.runtime, memory, sources[0].folder or Path(scratch), command.progress)
     return command.report

@@ -17,7 +17,7 @@ import click
 import onnx_qmoe
 from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
-from onnx_qmoe.options import CHOICES, OPTIONS, flag
+from onnx_qmoe.options import CHOICES, CONVERT_DEFAULTS, OPTIONS, flag
 from onnx_qmoe.targets import LAYOUT_NAMES, PROVIDERS, TARGETS
 from onnx_qmoe.text import first_line
 
@@ -30,15 +30,15 @@ _STATUSES = (
 )
 
 
-def _flags(names: Collection[str]) -> Decorator:
+def _flags(names: Collection[str], **defaults: Any) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for name in reversed(list(names)):
             option = OPTIONS[name]
             settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar, "multiple": option.repeats}
             if option.default is False:
                 settings["is_flag"] = True
-            elif option.default:
-                settings |= {"default": option.default, "show_default": True}
+            elif default := defaults.get(name, option.default):
+                settings |= {"default": default, "show_default": True}
             if CHOICES[name]:
                 settings["type"] = click.Choice(CHOICES[name])
             command = click.option(flag(name), **settings)(command)
@@ -75,7 +75,10 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=_examples(
-        "onnx-qmoe rewrite model.onnx", "onnx-qmoe inspect model.onnx", "onnx-qmoe validate model.onnx model.qmoe.onnx"
+        "onnx-qmoe convert OWNER/MODEL -o folder",
+        "onnx-qmoe rewrite model.onnx",
+        "onnx-qmoe inspect model.onnx",
+        "onnx-qmoe validate model.onnx model.qmoe.onnx",
     )
     + f"\n\n{_STATUSES}",
 )
@@ -99,6 +102,26 @@ def cli() -> None:
 def rewrite(model: str, output: str | None, **options: Any) -> None:
     """Quantize the MoE layers of MODEL, an .onnx file or a model folder."""
     _perform("rewrite", model, output, **options)
+
+
+@cli.command(
+    epilog=_examples(
+        "onnx-qmoe convert ibm-granite/granite-3.1-1b-a400m-instruct -o granite",
+        "onnx-qmoe convert ./checkpoint -o model --target cuda --calibration auto --keep-export export",
+    )
+    + f"\n\n{_STATUSES} A family that is not supported gives 3 too."
+)
+@click.argument("model", metavar="NAME|CHECKPOINT")
+@click.option("--output", "-o", metavar="FOLDER", required=True, help="The folder to write.")
+@click.option("--keep-export", metavar="DIR", help="Keep the float export there. Default: it is removed.")
+@_flags(OPTIONS, **CONVERT_DEFAULTS)
+@_QUIET
+def convert(model: str, output: str, **options: Any) -> None:
+    """Make a folder for onnxruntime-genai from a Hugging Face name or a local checkpoint.
+
+    It takes the flags of `rewrite`. Here, --target auto is cuda if that runs on this machine, else cpu.
+    """
+    _perform("convert", model, output, **options)
 
 
 @cli.command(epilog=_examples("onnx-qmoe inspect model.onnx", "onnx-qmoe inspect export --format int8 --json"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,10 +14,9 @@ from typing import Any
 from onnx_qmoe.errors import InputError, OutputError, UsageError
 from onnx_qmoe.files.claims import Destination, without_detours
 from onnx_qmoe.files.earlier import folder_record
-from onnx_qmoe.files.load import Loaded, ModelLike, is_inside
+from onnx_qmoe.files.load import CONVERT, Loaded, ModelLike, is_inside, other_format
 from onnx_qmoe.files.staging import data_paths
 from onnx_qmoe.options import PathLike
-from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 
 # The float checkpoint that an export often lies beside, and data files that no model refers to.
 _WEIGHT_SUFFIXES = (
@@ -47,10 +47,17 @@ def files_in(folder: Path) -> Iterator[Path]:
 def models_in(folder: Path) -> list[Path]:
     models = [file for file in files_in(folder) if file.suffix.lower() == ".onnx" and not file.name.startswith(".")]
     if not models:
-        raise InputError(
-            f"{folder} holds no .onnx file; export the model to ONNX first, for example with `mobius build`"
-        )
+        raise InputError(_why_no_model(folder))
     return models
+
+
+def _why_no_model(folder: Path) -> str:
+    if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        command = f"onnx-qmoe convert {shlex.quote(str(folder))} -o FOLDER"
+        return f"{folder} is a Hugging Face checkpoint, and holds no .onnx file; run `{command}`"
+    for file in folder.glob("*.gguf"):
+        return f"{file} {other_format(b'GGUF')}"
+    return f"{folder} holds no .onnx file; export the model to ONNX first, or run {CONVERT}"
 
 
 @dataclasses.dataclass
@@ -163,23 +170,6 @@ class Source:
             if not (folder / parent).resolve().is_relative_to(folder.resolve()):
                 return f"{parent.as_posix()} links to a folder outside, so only ONNX models were taken from it"
         return f"{name.as_posix()} was not copied: it links to something outside the folder"
-
-    def provider_warnings(self, target: str) -> list[str]:
-        """Whether genai_config.json asks for a provider that the target cannot serve."""
-        try:
-            options = genai_decoder(self.folder)["session_options"].get("provider_options", [])
-            # onnxruntime-genai takes any case, and ONNX Runtime's full names.
-            names = [name.lower().removesuffix("executionprovider") for option in options for name in option]
-        except (KeyError, TypeError, AttributeError):
-            return []
-        provider = next((name for name in names if name != HOST.name), HOST.name)
-        if PROVIDERS.get(provider) in TARGETS[target].providers:
-            return []
-        advice = f"use --target {provider}, or change" if provider in TARGETS else "change"
-        return [
-            f"genai_config.json selects the {provider} provider, which the {target} target does not serve; "
-            f"{advice} its provider_options"
-        ]
 
 
 def genai_decoder(folder: Path | None) -> dict[str, Any]:

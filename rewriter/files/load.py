@@ -29,6 +29,7 @@ MOST_AXES = 32
 _LARGE_INLINE = 1 << 16
 # onnx-ir skips any other key, and would read a tensor whose "offset" is misspelt from the start of the file.
 _DATA_KEYS = ("location", "offset", "length", "checksum", "basepath", "prepacked")
+CONVERT = "`onnx-qmoe convert NAME|CHECKPOINT -o FOLDER`"
 _AGAIN = "download or export the model again"
 
 
@@ -86,26 +87,32 @@ def _copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
     return copied
 
 
-def _other_format(head: bytes) -> str | None:
+def other_format(head: bytes) -> str | None:
     if not head:
         return f"is empty; {_AGAIN}"
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
     if head.startswith(b"GGUF"):
-        return "is a GGUF file; export the original checkpoint to ONNX, for example with `mobius build`"
+        return f"is a GGUF file, made for llama.cpp; run {CONVERT} on the Hugging Face model that it was made from"
     if head[4:8] == b"ORTM":
         return "is in ONNX Runtime's .ort format; pass the .onnx model that it was made from"
     if head[5:10] == b'\0\0\0{"':
-        return "is a safetensors checkpoint, which has no graph; export it to ONNX, for example with `mobius build`"
+        return f"is a safetensors checkpoint, which has no graph; run {CONVERT} on its folder"
+    if head.startswith(b"PK\3\4") and b"data.pkl" in head:
+        return f"is a PyTorch checkpoint, which has no graph; save it as safetensors, and run {CONVERT} on its folder"
     return None
 
 
 def parse(path: Path) -> onnx.ModelProto:
     try:
+        if not path.exists():
+            may_be_a_name = len(path.parts) == 2 and not path.is_absolute() and path.suffix.lower() != ".onnx"
+            remedy = f", or for a Hugging Face name run {CONVERT}" if may_be_a_name else ""
+            raise InputError(f"{path} does not exist; check the path{remedy}")
         if not path.is_file():
-            raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}; check the path")
+            raise InputError(f"{path} is not a regular file; check the path")
         with path.open("rb") as file:
-            if problem := _other_format(file.read(64)):
+            if problem := other_format(file.read(128)):
                 raise InputError(f"{path} {problem}")
             if path.stat().st_size >= LARGEST_GRAPH_FILE:
                 raise InputError(f"{path} is larger than an ONNX graph can be; pass the .onnx file, not its data")

@@ -82,7 +82,7 @@ class DenseSite:
 
 @dataclass
 class Failure:
-    check: Literal["structure", "node", "kernel", "quantization", "wiring", "model"]
+    check: Literal["structure", "node", "kernel", "quantization", "wiring", "model", "generation"]
     message: str
     layer: int | None = None
     expert: int | None = None
@@ -142,8 +142,22 @@ class Validation:
 
 
 @dataclass
+class Generation:
+    """A few tokens in onnxruntime-genai, beside the same model in plain ONNX Runtime."""
+
+    verdict: Literal["agrees", "not compared", "differs", "does not generate", "does not load", "not tried"]
+    reason: str | None = None
+    provider: str | None = None
+    version: str | None = None  # of onnxruntime-genai
+    prompt: str | None = None  # this and the answer need a tokenizer
+    answer: str | None = None
+    tokens: list[int] = field(default_factory=list)
+    same_tokens: int | None = None  # how many of them plain ONNX Runtime picks, given those before
+
+
+@dataclass
 class Report:
-    command: Literal["rewrite", "inspect", "validate", "repack"]
+    command: Literal["rewrite", "inspect", "validate", "repack", "convert"]
     input: str | None = None
     output: str | None = None
     exit_status: int = 0
@@ -162,6 +176,8 @@ class Report:
     dense: list[DenseSite] = field(default_factory=list)
     bytes_by_part: dict[str, int] = field(default_factory=dict)  # of the output; what is left is norms, graph and files
     bytes_loaded: int | None = None  # an estimate of its weights in a session
+    config_changes: list[str] = field(default_factory=list)  # to genai_config.json and the tokenizer's config
+    generation: Generation | None = None
 
     @property
     def ok(self) -> bool:

@@ -8,13 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from onnx_qmoe.report.records import DenseSite, Failure, Layer, OutputCheck, Report, Validation
+from onnx_qmoe.report.records import DenseSite, Failure, Generation, Layer, OutputCheck, Report, Validation
 from onnx_qmoe.targets import HOST, PROVIDERS
 from onnx_qmoe.text import plural, quantity, size
 
 Table = list[list[str]]  # the header first
 
-_INPUTS = {"text": "text", "drawn": "random inputs", "given": "your inputs", None: None}
+INPUTS = {"text": "text", "drawn": "random inputs", "given": "your inputs", None: None}
 _LISTED_OUTPUTS = 6  # more than this many, such as caches, are shown as their worst
 
 
@@ -81,7 +81,7 @@ def _still_float(report: Report) -> list[str]:
     return []
 
 
-def _formats(layers: Sequence[Layer]) -> str:
+def formats(layers: Sequence[Layer]) -> str:
     (usual, _), *others = Counter(map(_precision, layers)).most_common()
     exceptions = [f"{name} in layer {spans([x.index for x in layers if _precision(x) == name])}" for name, _ in others]
     return "; ".join([usual, *exceptions])
@@ -92,8 +92,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     cost, rows = report.cost, [("input", report.input), ("output", report.output)]
     if accepted and (report.ok or report.command == "inspect"):
         done = {"inspect": "can be rewritten", "repack": "repacked"}.get(report.command, "rewritten")
-        method = f", {report.options['method']}" if report.command == "rewrite" else ""
-        rows.append(("layers", f"{len(accepted)} of {len(report.layers)} {done}: {_formats(accepted)}{method}"))
+        method = f", {report.options['method']}" if report.command in ("rewrite", "convert") else ""
+        rows.append(("layers", f"{len(accepted)} of {len(report.layers)} {done}: {formats(accepted)}{method}"))
         rows.append(("target", report.options.get("target")))
     if report.ok or report.command == "inspect":
         rows.append(("dense", _dense(report.dense)))
@@ -111,8 +111,32 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.command != "inspect" and report.exit_status != 3:
         rows += [("device", report.device), ("time", f"{report.seconds:.1f} s")]
     if report.validation and report.validation.outputs:
-        rows.append(("checked on", _INPUTS[report.validation.inputs]))
+        rows.append(("checked on", INPUTS[report.validation.inputs]))
+    if report.ok:
+        rows += [("config", change) for change in report.config_changes]
+    if report.generation is not None:
+        rows += _generation_facts(report.generation)
     return [(name, value) for name, value in rows if value]
+
+
+def generated(generation: Generation) -> str:
+    if generation.verdict == "not tried":
+        return f"not tried: {generation.reason}"
+    place = f"onnxruntime-genai {generation.version} on {PROVIDERS[generation.provider or HOST.name].label}"
+    tokens = f"{plural(len(generation.tokens), 'token')} in {place}"
+    if generation.verdict == "agrees":
+        return f"{tokens}; plain ONNX Runtime picks {generation.same_tokens} of them too"
+    if generation.verdict == "not compared":
+        return ": ".join(filter(None, (f"{tokens}, not compared with plain ONNX Runtime", generation.reason)))
+    if generation.verdict == "differs":
+        return f"{place} differs from plain ONNX Runtime: {generation.reason}"
+    return f"the folder {generation.verdict} in {place}: {generation.reason}"
+
+
+def _generation_facts(generation: Generation) -> list[tuple[str, str | None]]:
+    ids = generation.tokens and f"the token ids {' '.join(map(str, generation.tokens))}"
+    answer = " ".join((generation.answer or "").split()) or ids or None
+    return [("generation", generated(generation)), ("prompt", generation.prompt), ("answer", answer)]
 
 
 def layer_table(report: Report) -> Table:

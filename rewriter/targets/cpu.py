@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import NodeFacts, Provider, Support, Target
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, NodeFacts, Provider, Serving, Support, Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
 _INTEGERS = Support((*_BLOCKS, None), _BLOCKS)
@@ -46,5 +46,6 @@ PROVIDER = Provider(
         *(Precision(FORMATS["int8"], block) for block in (128, 32)),
     ),
     matmul_accuracy_level=4,  # without it, int8 takes over ten times as long
+    serving=Serving("onnxruntime-genai"),
 )
-TARGET = Target("cpu", (PROVIDER,), accuracy_level=4)
+TARGET = Target("cpu", (PROVIDER,), accuracy_level=4, exports=(Export("cpu", "float32"), PLAIN_EXPORT))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, free_gpu_memory
-from onnx_qmoe.targets.target import DirectKernel, NodeFacts, Provider, Support, Target
+from onnx_qmoe.targets.target import PLAIN_EXPORT, DirectKernel, Export, NodeFacts, Provider, Serving, Support, Target
 
 _CUDA_MAJOR = 13
 _BLOCKS = (32, 64, 128)
@@ -11,6 +11,16 @@ _ZEROS_SLOW = "zero points take CUDA off its one-token fast path; leave them out
 _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens on; mxfp4 does not"
 _INT2_KERNEL = DirectKernel(_BLOCKS, scratch_bytes=1 << 30)
 _PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
+_CAPTURABLE = """
+    Add Cast Clip Concat Constant ConstantOfShape Div Equal Expand FastGelu Gather GatherBlockQuantized GatherElements
+    Gelu Gemm Greater GroupQueryAttention Identity LayerNormalization Less Log MatMul MatMulNBits Max Min Mul Neg Not
+    Pad QMoE RMSNormalization ReduceMax ReduceSum Relu Reshape RotaryEmbedding ScatterElements Shape Sigmoid
+    SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax Split Squeeze
+    Sub Tanh TopK Transpose Unsqueeze Where
+"""
+_SERVING = Serving(
+    "onnxruntime-genai-cuda", "enable_cuda_graph", frozenset(_CAPTURABLE.split()), {"ep.cuda.fpa_intb_gemm": "1"}
+)
 
 
 def _silent_faults(node: NodeFacts) -> Iterator[str]:
@@ -98,5 +108,6 @@ PROVIDER = Provider(
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
     why_absent=_why_absent,
     installation="the cuda13 extra brings its libraries",
+    serving=_SERVING,
 )
-TARGET = Target("cuda", (PROVIDER,))
+TARGET = Target("cuda", (PROVIDER,), exports=(Export("cuda", "float16"), Export("default", "float16"), PLAIN_EXPORT))

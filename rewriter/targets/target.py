@@ -74,6 +74,26 @@ class Limits(NamedTuple):
     file_bytes: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    """How a provider generates tokens fastest."""
+
+    package: str | None = None  # the build of onnxruntime-genai that has it, unless that needs a plugin
+    graph_capture: str | None = None  # the provider option that records one decode step and replays it
+    capturable: frozenset[str] = frozenset()  # operators that stay on the device, with sizes that no value decides
+    matmul_options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of a session with MatMulNBits
+
+
+class Export(NamedTuple):
+    """What mobius is asked for, in its words."""
+
+    provider: str
+    dtype: str
+
+
+PLAIN_EXPORT = Export("default", "float32")  # standard attention, which every provider has
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Provider:
     name: str
@@ -112,6 +132,7 @@ class Provider:
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
     installation: str = ""  # the remedy if it does not start
+    serving: Serving = Serving()
 
     def detour(self, precision: Precision, size: LayerSize) -> Detour | None:
         direct = self.formats.get(precision.format.name, Support(())).direct
@@ -137,6 +158,7 @@ class Target:
     providers: tuple[Provider, ...]
     accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products, whose error vanishes beside it
     wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
+    exports: tuple[Export, ...] = (PLAIN_EXPORT,)  # the fastest first; `convert` takes the first that is right
 
     def _supports(self, chosen: Format) -> list[Support]:
         return [provider.formats.get(chosen.name, Support((), layouts=())) for provider in self.providers]

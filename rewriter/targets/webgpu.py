@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import Limits, NodeFacts, Provider, Support, Target
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Limits, NodeFacts, Provider, Serving, Support, Target
 
 _PLUGIN = "onnxruntime_ep_webgpu"
 _WORKGROUP = 64  # threads, each of which mixes an equal share of a row
@@ -75,5 +75,6 @@ PROVIDER = Provider(
     plugin=_PLUGIN,
     why_absent=_why_absent,
     installation="it needs a GPU, and on Linux a Vulkan driver",
+    serving=Serving(graph_capture="enableGraphCapture"),  # no whole model has been captured, so it stays off
 )
-TARGET = Target("webgpu", (PROVIDER,))
+TARGET = Target("webgpu", (PROVIDER,), exports=(Export("webgpu", "float16"), Export("webgpu", "float32"), PLAIN_EXPORT))

@@ -106,6 +106,11 @@ def _quantized_activations(found: Lookalike) -> Mismatch | None:
 
 def _unknown_products(found: Lookalike) -> Mismatch | None:
     for node in found.weights:
+        if node.op_type == "MatMulBnb4":
+            remedy = "change the order: run OnnxQMoERewrite on the float model first, and OnnxBnb4Quantization after it"
+            return Mismatch(
+                "its experts are already NF4 or FP4, as MatMulBnb4 nodes, and QMoE has neither", remedy, node
+            )
         if op_of(node) not in PRODUCTS:
             return Mismatch(
                 f"its experts are {node.op_type} nodes, whose weights we cannot read",

@@ -58,6 +58,8 @@ class Lookalike(NamedTuple):
 def weights_of(node: ir.Node) -> ir.Value | None:
     if not any(word in node.op_type for word in _WEIGHTED):
         return None
+    if node.op_type == "MatMulBnb4":  # its codes are one flat row
+        return operand(node, 1)
     for value in operands(node):
         stored_part = operand_of(value) or operand_of(through_moves(value, []))
         if stored_part is not None and len(_matrix_shape(node, stored_part.anchor)) > 1:

@@ -1,0 +1,190 @@
+"""`onnx_qmoe.convert`: find -> check -> download -> export, and then the steps of `rewrite`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Unpack
+
+from onnx_qmoe.command import Command
+from onnx_qmoe.errors import InputError, OutputError, RefusedError
+from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, local_checkpoint
+from onnx_qmoe.exporting.exporter import Exporter
+from onnx_qmoe.exporting.generation_settings import add_stop_tokens, limit_context, limit_length
+from onnx_qmoe.exporting.needs import require_disks, require_memory
+from onnx_qmoe.exporting.rehearsal import Rehearsal
+from onnx_qmoe.files.claims import Destination, without_detours
+from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.files.staging import Stage, staged
+from onnx_qmoe.genai import package
+from onnx_qmoe.genai.card import REPOSITORY, Origin, hub_name
+from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
+from onnx_qmoe.pipeline import Pipeline
+from onnx_qmoe.planning.settings import Settings, resolve_options
+from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.report.records import Report
+from onnx_qmoe.runtime.child import ChildFailure
+from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING
+from onnx_qmoe.targets.target import Export
+from onnx_qmoe.text import size
+
+_HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
+_CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
+
+
+def convert(
+    model: PathLike,
+    output: PathLike,
+    *,
+    keep_export: PathLike | None = None,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """Make a folder that onnxruntime-genai loads from a Hugging Face name or a local checkpoint.
+
+    Raises a QMoEError, and leaves no output, unless all went well. It runs no code from the model's repository.
+    """
+    given: dict[str, Any] = CONVERT_DEFAULTS | options
+    settings = resolve_options(given)
+    with Command("convert", model, settings.report, progress, force=settings.force) as command:
+        destination = Destination(without_detours(Path(output)), True, settings.force, bool(settings.max_shard_size))
+        kept = None if keep_export is None else Destination(without_detours(Path(keep_export)), True, settings.force)
+        conversion = _Conversion(command, _with_target(command, settings), destination, kept)
+        conversion.run(model)
+    return command.report
+
+
+def _with_target(command: Command, settings: Settings) -> Settings:
+    """A folder selects one provider, so `auto` is the one that onnxruntime-genai will use here."""
+    if not settings.target_is_auto:
+        return settings
+    _, chosen = command.load_for(settings, [])
+    gpu = PREPACKING.providers[0]
+    if chosen.target is PREPACKING and settings.target is not PREPACKING:
+        if package.has_provider(gpu) or not package.is_installed():
+            return dataclasses.replace(chosen, target_is_auto=False)
+        command.report.notes.append(f"--target auto did not pick {PREPACKING.name}, which takes {gpu.serving.package}")
+    target = HOST if settings.target is PORTABLE else settings.target
+    return dataclasses.replace(settings, target=target, target_is_auto=False)
+
+
+@dataclasses.dataclass
+class _Conversion:
+    command: Command
+    settings: Settings
+    destination: Destination
+    kept: Destination | None
+
+    def run(self, model: PathLike) -> None:
+        command, settings = self.command, self.settings
+        local = self._local(model)
+        self._claim(local)
+        with ThreadPoolExecutor(1) as background, self._stage() as stage:
+            device = background.submit(choose_device, settings.device)
+            with Exporter() as exporter:
+                device.result()  # a missing GPU is reported before anything is fetched
+                Phase(command.progress, "checking the model")
+                checkpoint = local or exporter.find(_HUB_ADDRESS.sub("", os.fspath(model)))
+                origin = self._export(exporter, checkpoint, stage)
+            folder = stage.result
+            if self.kept is not None:
+                claim = command.check(self.kept, stage.files())
+                stage.publish(claim.stale(stage.files()))
+                folder = self.kept.path
+                command.report.notes.append(f"the float export is kept in {folder}")
+            Pipeline(command, settings, device, origin).run(Source(folder), self.destination)
+
+    @staticmethod
+    def _local(model: PathLike) -> Checkpoint | None:
+        """None for a name on the Hub."""
+        if Path(model).exists():
+            checkpoint = local_checkpoint(Path(model))
+            checkpoint.require_float_experts()
+            checkpoint.measure()
+            return checkpoint
+        name = _HUB_ADDRESS.sub("", os.fspath(model))
+        if not REPOSITORY.fullmatch(name if "/" in name else f"owner/{name}"):
+            raise InputError(f"{model} does not exist, and is no Hugging Face name such as OWNER/MODEL")
+        return None
+
+    def _claim(self, local: Checkpoint | None) -> None:
+        """Whatever is wrong with the outputs and the other inputs shows before the download."""
+        command, settings, output = self.command, self.settings, self.destination.path.resolve()
+        for file in (settings.inputs, settings.calibration):
+            if isinstance(file, (str, os.PathLike)) and file != "auto" and not Path(file).exists():
+                raise InputError(f"{file} does not exist; check the path")
+        command.protect(settings.inputs, settings.calibration, local and local.folder)
+        command.claim_report()
+        command.check(self.destination)
+        if self.kept is not None:
+            export = self.kept.path.resolve()
+            if export.is_relative_to(output) or output.is_relative_to(export):
+                raise OutputError("--keep-export and the output must be two folders, neither inside the other")
+            command.check(self.kept)
+
+    @contextlib.contextmanager
+    def _stage(self) -> Iterator[Stage]:
+        """The export waits on the output's disk, where the next run clears what a killed one left."""
+        output = self.destination.path
+        passing = output / ".export" if output.is_dir() else output.with_name(f"{output.name}.export")
+        with staged(passing if self.kept is None else self.kept.path) as stage:
+            yield stage
+
+    def _export(self, exporter: Exporter, checkpoint: Checkpoint, stage: Stage) -> Origin:
+        command, settings, report = self.command, self.settings, self.command.report
+        try:
+            outline = exporter.outline(checkpoint)
+            require_memory(checkpoint, outline, settings.max_memory)
+            rehearsal = Rehearsal(exporter, command.runtime, stage.scratch.absolute(), self._refusal, report.notes)
+            how, longest_context = rehearsal.choose_export(checkpoint, settings.target)
+            require_disks(
+                checkpoint, outline, how, settings.precision.format.bits, stage.scratch, self.destination.path
+            )
+            if checkpoint.absent:
+                exporter.download(checkpoint, command.progress)
+            checkpoint.measure()
+            exporter.export(checkpoint, how, stage.result.absolute(), command.progress)
+            origin = Origin(_base_model(checkpoint), exporter.front_matter(checkpoint), sum(checkpoint.sizes.values()))
+        except ChildFailure as failure:
+            raise InputError(f"mobius cannot export {checkpoint.label}: {failure}") from None
+        self._adjust(GenaiConfig(stage.result), checkpoint, how, longest_context)
+        report.notes.append(
+            f"the sizes before are those of mobius's {how.dtype} export; "
+            f"the checkpoint has {size(origin.checkpoint_bytes or 0)}"
+        )
+        return origin
+
+    def _adjust(self, config: GenaiConfig, checkpoint: Checkpoint, how: Export, longest_context: int | None) -> None:
+        add_stop_tokens(config, checkpoint)
+        limit_context(config, longest_context)
+        limit_length(config, how)
+        config.save()
+        self.command.report.config_changes += config.changes
+
+    def _refusal(self, miniature: Loaded) -> str | None:
+        """Layers that the user names are the real model's."""
+        lenient = self.settings.allow_partial or bool(self.settings.exclude)
+        settings = dataclasses.replace(
+            self.settings, exclude=(), layer_formats=(), max_size=None, allow_partial=lenient
+        )
+        plan = self.command.plan(miniature, settings)
+        if not plan.survey.layers:
+            raise RefusedError(f"{self.command.report.input} has no MoE layer")
+        return plan.refusal()
+
+
+def _base_model(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.repository is not None:
+        return checkpoint.repository if "/" in checkpoint.repository else None
+    snapshots = checkpoint.folder.resolve().parent
+    if snapshots.name == "snapshots" and (found := _CACHE_FOLDER.fullmatch(snapshots.parent.name)):
+        return name if REPOSITORY.fullmatch(name := "/".join(found.groups())) else None
+    return hub_name(checkpoint.read(CONFIG).get("_name_or_path"), checkpoint.folder)

@@ -1,0 +1,139 @@
+"""A Hugging Face checkpoint on this disk: its config, its weights' files and the files that go with them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnx_qmoe.errors import InputError, RefusedError
+from onnx_qmoe.files.load import is_inside, other_format
+from onnx_qmoe.text import first_line
+
+CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+LICENCE_FILES = tuple(f"{name}{suffix}" for name in ("LICENSE", "NOTICE") for suffix in ("", ".txt", ".md"))
+SMALL_FILES = (INDEX, CARD, "generation_config.json", PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES, *LICENCE_FILES)
+_DEQUANTIZED_BY_MOBIUS = "mxfp4"
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    label: str  # as the user named it
+    folder: Path
+    repository: str | None = None  # if it is fetched from the Hub
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the weights' files
+    absent: list[str] = dataclasses.field(default_factory=list)  # those still to be downloaded
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        file = self.folder / name
+        try:
+            return dict(json.loads(file.read_bytes())) if file.exists() else {}
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"cannot read {name} of {self.label}: {first_line(error, 100)}") from None
+
+    def has(self, name: str) -> bool:
+        """A link that leads out of the folder does not count, since what we copy gets uploaded."""
+        file = (self.folder / name).resolve()
+        return file.is_file() and is_inside(file, self.folder.resolve())
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._quantization() is not None
+
+    def _quantization(self) -> str | None:
+        for key, value in _entries(self.read(CONFIG)):
+            if key in ("quantization_config", "quantization") and value:
+                return str(value.get("quant_method", "an unnamed method") if isinstance(value, dict) else value)
+        return None
+
+    def require_float_experts(self) -> None:
+        """What its config alone tells."""
+        config = self.read(CONFIG)
+        if not isinstance(config.get("model_type"), str):
+            raise InputError(f"{self.label} has no {CONFIG} with a model_type, so it is no transformers checkpoint")
+        if self._quantization() not in (None, _DEQUANTIZED_BY_MOBIUS):
+            raise RefusedError(
+                f"{self.label} is already quantized, with {self._quantization()}; convert the model it was made from"
+            )
+        counts = [value for key, value in _entries(config) if "expert" in key]
+        if "moe" not in config["model_type"] and not any(count not in (None, 0, 1) for count in counts):
+            raise RefusedError(f"{self.label} is a {config['model_type']} model with no experts, so QMoE has no use")
+
+    def weight_files(self) -> list[str]:
+        listed = self.read(INDEX).get("weight_map")
+        if not isinstance(listed, dict):
+            return [WEIGHTS]
+        names = sorted(set(map(str, listed.values())))
+        for name in names:
+            path = PurePosixPath(name.replace("\\", "/"))
+            if path.is_absolute() or ".." in path.parts or ":" in name:
+                raise InputError(f"{INDEX} of {self.label} names '{name}', which is outside its folder")
+        return names
+
+    def no_weights(self, name: str) -> InputError:
+        remedy = "download it again"
+        if name == WEIGHTS:
+            remedy = "only safetensors are read, since loading a .bin or .pt file can run code; save it as those"
+        return InputError(f"{self.label} has no {name}; {remedy}")
+
+    def measure(self) -> None:
+        """Raises unless each of the weights' files is here, and whole."""
+        for name in self.weight_files():
+            file = self.folder / name
+            if not file.is_file():
+                raise self.no_weights(name)
+            self.sizes[name] = file.stat().st_size
+            _require_whole(file)
+
+
+def _entries(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield key, value
+        if isinstance(value, dict):
+            yield from _entries(value)
+
+
+def _require_whole(file: Path) -> None:
+    try:
+        with file.open("rb") as data:
+            head = data.read(64)
+            if head.startswith(b"version https://git-lfs"):
+                raise InputError(f"{file} {other_format(head)}")
+            length = int.from_bytes(head[:8], "little")
+            data.seek(8)
+            header = json.loads(data.read(min(length, 100 << 20)))
+        end = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise InputError(f"{file} is cut off or no safetensors file; download it again") from None
+    if file.stat().st_size < 8 + length + end:
+        raise InputError(f"{file} is cut off; download it again")
+
+
+def local_checkpoint(path: Path) -> Checkpoint:
+    """The folder, or one of its files."""
+    onnx = "run `onnx-qmoe rewrite` on it"
+    if path.is_file():
+        if path.suffix.lower() == ".onnx":
+            raise InputError(f"{path} is an ONNX model already; {onnx}")
+        with path.open("rb") as file:
+            if (head := file.read(64)).startswith(b"GGUF"):
+                raise InputError(f"{path} {other_format(head)}")
+        if path.suffix not in (".json", ".safetensors"):
+            raise InputError(f"{path} is no checkpoint; name the folder that holds {CONFIG} and the safetensors")
+        path = path.parent
+    if not any(path.glob("*.safetensors")):
+        if any(path.glob("*.onnx")) or any(path.glob("*/*.onnx")):
+            raise InputError(f"{path} holds an ONNX model already; {onnx}")
+        for gguf in path.glob("*.gguf"):
+            raise InputError(f"{gguf} {other_format(b'GGUF')}")
+    return Checkpoint(str(path), path.absolute())

@@ -1,0 +1,1 @@
+"""What makes a folder one that onnxruntime-genai loads, and that can be uploaded."""

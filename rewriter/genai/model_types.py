@@ -1,0 +1,40 @@
+"""A model type that onnxruntime-genai has. For a text model the type picks little but its special tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_qmoe.genai.config import GenaiConfig
+
+_ANY_DECODER = "decoder"
+# Exporters write the Hugging Face type. onnxruntime-genai 0.18 lacks these, or expects more models under them.
+_FOR_TEXT = {
+    **dict.fromkeys(("granitemoe", "granitemoeshared"), "granite"),
+    **dict.fromkeys(("olmoe", "flex_olmo"), "olmo"),
+    "ernie4_5_moe": "ernie4_5",
+    "gpt_oss": "gptoss",
+    "mixtral": "mistral",
+    "qwen2_moe": "qwen2",
+    "qwen3_moe": "qwen3",
+    **dict.fromkeys(("arctic", "dbrx", "deepseek_v2", "deepseek_v3", "dots1", "glm4_moe"), _ANY_DECODER),
+    **dict.fromkeys(("hunyuan_v1_moe", "jetmoe"), _ANY_DECODER),
+}
+_WITHOUT_VISION = {"gemma4": "gemma4_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+_WITH_VISION = {"qwen3_vl_moe": "qwen3_vl", "qwen3_5_moe_vl": "qwen3_5_moe"}
+
+
+def fix_model_type(config: GenaiConfig, is_known: Callable[[str], bool] | None) -> None:
+    """`is_known` asks the installed package. Without one, only the types that are listed here change."""
+    own = config.model.get("type")
+    if not isinstance(own, str):
+        return
+    if "embedding" in config.parts:
+        with_vision = {text: full for full, text in _WITHOUT_VISION.items()}
+        candidates = [with_vision.get(own, own), _WITH_VISION.get(own)]
+    elif list(config.parts) == ["decoder"]:
+        candidates = [_WITHOUT_VISION.get(own, own), _FOR_TEXT.get(own), _ANY_DECODER if is_known else None]
+    else:
+        return
+    listed = [name for name in candidates if name]
+    chosen = listed[-1] if is_known is None else next(filter(is_known, listed), own)
+    config.put(config.model, "type", chosen, "model", f"since onnxruntime-genai cannot load it as {own}")

@@ -1,0 +1,115 @@
+"""Whether onnxruntime-genai can use a folder's tokenizer, and the prompt that it makes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.package import Genai
+from onnx_qmoe.runtime.child import ChildFailure
+from onnx_qmoe.runtime.tokenizer import find_tokenizer
+
+SETTINGS = "tokenizer_config.json"
+QUESTION, OPENING = "What is the capital of France?", "The capital of France is"
+_NEEDED = ("tokenizer.json", SETTINGS)
+_MOST_SECONDS = 60  # a chat template is a program
+_SAMPLE = "It's 1,234 km from Zürich to the sea.\n\n  def f(x): return x**2  # 東京"
+# transformers 5 saves many tokenizers under a class that onnxruntime-genai lacks. These are its byte-level one, and
+# the one in the manner of SentencePiece.
+_CLASSES = ("GPT2Tokenizer", "LlamaTokenizer")
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+
+
+def missing_tokenizer(folder: Path) -> list[str]:
+    missing = [name for name in _NEEDED if not (folder / name).is_file()]
+    if not missing:
+        return []
+    return [
+        f"the folder has no {' or '.join(missing)}, so onnxruntime-genai takes token ids but no text; "
+        "copy the tokenizer's files from the original model"
+    ]
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / SETTINGS).read_bytes()))
+    return {}
+
+
+def has_chat_template(folder: Path) -> bool:
+    return (folder / "chat_template.jinja").is_file() or bool(_settings(folder).get("chat_template"))
+
+
+def _encode(genai: Genai, folder: Path, text: str, as_chat: bool = False) -> list[int]:
+    with genai.within(_MOST_SECONDS):
+        return genai.ask("encode", str(folder.absolute()), text, as_chat)
+
+
+def _sample(folder: Path) -> Prompt:
+    """What of it the tokenizer can spell, and its tokens. There are none if tokenizer.json cannot be read."""
+    tokenizer: Any = find_tokenizer(folder)
+
+    def tokens(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    with contextlib.suppress(Exception):  # the library raises nothing more specific
+        text = "".join(
+            char for char in _SAMPLE if tokens(char) and tokenizer.decode(tokens(char)).strip() == char.strip()
+        )
+        return Prompt(text, tokens(text))
+    return Prompt(OPENING, [])
+
+
+def _fault(genai: Genai, folder: Path, sample: Prompt) -> str | None:
+    expected = sample.tokens
+    try:
+        tokens = _encode(genai, folder, sample.text or OPENING)
+    except ChildFailure as failure:
+        return f"cannot load the tokenizer ({failure})"
+    if expected and not any(tokens[start : start + len(expected)] == expected for start in range(3)):
+        return "splits text into other tokens than the model's tokenizer.json does"
+    return None
+
+
+def fix_tokenizer(genai: Genai, folder: Path, changes: list[str]) -> list[str]:
+    """Gives it a class with which onnxruntime-genai makes the right tokens, or else returns a warning."""
+    sample = _sample(folder)
+    fault = _fault(genai, folder, sample)
+    if fault is None:
+        return []
+    file, settings = folder / SETTINGS, _settings(folder)
+    original = file.read_bytes()
+    for name in _CLASSES if sample.tokens and settings else ():
+        file.write_text(json.dumps(settings | {"tokenizer_class": name}, indent=2) + "\n", encoding="utf-8")
+        if _fault(genai, folder, sample) is None:
+            old = json.dumps(settings.get("tokenizer_class"))
+            changes.append(f'{SETTINGS} tokenizer_class: {old} -> "{name}", with which it makes the right tokens')
+            return []
+    file.write_bytes(original)
+    return [f"onnxruntime-genai {fault}; make the token ids with the tokenizers package instead"]
+
+
+def make_prompt(genai: Genai, config: GenaiConfig, notes: list[str]) -> Prompt:
+    """A question in the model's chat template, or else the start of a sentence, or else a few token ids."""
+    folder, vocabulary = config.folder, config.model.get("vocab_size")
+    if not isinstance(vocabulary, int) or vocabulary < 1:
+        vocabulary = 1
+    attempts = [(QUESTION, True)] * has_chat_template(folder) + [(OPENING, False)]
+    failures = []
+    for text, as_chat in [] if missing_tokenizer(folder) else attempts:
+        try:
+            tokens = _encode(genai, folder, text, as_chat)
+        except ChildFailure as failure:
+            failures.append(failure)
+            continue
+        notes += [f"onnxruntime-genai cannot apply the chat template: {failure}" for failure in failures]
+        if tokens and max(tokens) < vocabulary:
+            return Prompt(text, tokens)
+    return Prompt(None, [token % vocabulary for token in (11, 23, 5, 47, 31, 17)])

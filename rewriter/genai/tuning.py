@@ -1,0 +1,146 @@
+"""The provider and the options that a model generates fastest with, where its graph can use them."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_qmoe.files.tensors import all_nodes
+from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
+from onnx_qmoe.targets.target import Provider, Target
+
+_SHARING = "past_present_share_buffer"
+_CACHE = re.compile(r"^(past|cache)")
+_IN_PLACE = "GroupQueryAttention"
+
+
+def _has_type(value: ir.Value | None, provider: Provider) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.numpy().name in provider.types
+
+
+def _caches(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if _CACHE.match(value.name or "")]
+
+
+def shares_caches(model: ir.Model) -> bool:
+    """Whether one buffer of the full length can be both past and present. Any other reader would see that length."""
+    caches = _caches(model)
+    return bool(caches) and all(node.op_type == _IN_PLACE for cache in caches for node, _ in cache.uses())
+
+
+def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
+    if not shares_caches(model):
+        return f"not every cache is updated in place, by {_IN_PLACE}"
+    if not all(_has_type(cache, provider) for cache in _caches(model)):
+        return f"its attention is not in {' or '.join(provider.types)}"
+    if others := sorted({node.op_type for node in all_nodes(model)} - provider.serving.capturable):
+        return f"{', '.join(others[:3])} may not stay on the device"
+    return None
+
+
+def session_options(model: ir.Model, provider: Provider) -> dict[str, str]:
+    products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
+    if any(_has_type(value, provider) for node in products for value in (node.inputs[0], node.inputs[2])):
+        return dict(provider.serving.matmul_options)
+    return {}
+
+
+def advice(model: ir.Model, target: Target) -> list[str]:
+    """For a model that has no genai_config.json to hold its options."""
+    lines = []
+    for provider in target.providers:
+        options = [f"the session option {key}={value}" for key, value in session_options(model, provider).items()]
+        if provider.serving.capturable and not capture_obstacle(model, provider):
+            capture = provider.serving.graph_capture
+            options.append(f"the provider option {capture}=1, which needs bound buffers that past and present share")
+        if options:
+            lines.append(f"on {provider.label} it runs fastest with {' and '.join(options)}")
+    return lines
+
+
+def selected_provider(config: GenaiConfig) -> str:
+    return next((name for name in config.providers(config.decoder) if name != HOST.name), HOST.name)
+
+
+def provider_warnings(config: GenaiConfig, target: Target) -> list[str]:
+    provider = selected_provider(config)
+    if PROVIDERS.get(provider) in target.providers:
+        return []
+    remedy = f"use --target {provider}, or change" if provider in TARGETS else "change"
+    return [
+        f"{NAME} selects the {provider} provider, which the {target.name} target does not serve; "
+        f"{remedy} its provider_options"
+    ]
+
+
+class Tuner:
+    """Adds what is missing. What is set stays, unless `is_ours` says that an exporter wrote it on our behalf."""
+
+    def __init__(self, config: GenaiConfig, is_ours: bool) -> None:
+        self._config, self._is_ours = config, is_ours
+        self._models = {name: loaded.model for name, loaded in config.models.items()}
+        self.notes: list[str] = []
+
+    def tune(self, target: Target) -> None:
+        config = self._config
+        if HOST.providers[0] not in target.providers and not config.providers(config.decoder):
+            self._select(target.providers[0])
+        provider = PROVIDERS.get(selected_provider(config))
+        if provider is None or provider not in target.providers:
+            return
+        if provider.serving.graph_capture:
+            self._capture(provider, provider.serving.graph_capture)
+        for name, part in config.parts.items():
+            if name in self._models and provider.name in config.providers(part):
+                for key, value in session_options(self._models[name], provider).items():
+                    self._offer(part["session_options"], key, value, f"{name} session option")
+
+    def _select(self, provider: Provider) -> None:
+        """A part without session options of its own takes the decoder's."""
+        self._config.decoder.setdefault("session_options", {})
+        for name, part in self._config.parts.items():
+            if "session_options" in part and not self._config.providers(part):
+                self._config.put(part["session_options"], "provider_options", [{provider.name: {}}], name)
+
+    def _offer(self, owner: dict[str, Any], key: str, value: Any, label: str) -> None:
+        if self._is_ours or key not in owner:
+            self._config.put(owner, key, value, label)
+        elif owner[key] != value:
+            self.notes.append(f"{NAME} keeps its {key} of {owner[key]}; {value} would be faster")
+
+    def _capture(self, provider: Provider, key: str) -> None:
+        config, label = self._config, f"decoder {provider.name} option"
+        options = config.providers(config.decoder)[provider.name]
+        obstacle = capture_obstacle(self._models["decoder"], provider) or self._settings_against_capture()
+        if obstacle is not None:
+            if self._is_ours and key in options:
+                config.put(options, key, "0", label)
+            if provider.serving.capturable and options.get(key) != "1":
+                self.notes.append(f"{key} stays off, since {obstacle}")
+            return
+        if key not in options or self._is_ours:
+            self._keep_others_from_capture(provider, key)
+        self._offer(options, key, "1", label)
+        if options[key] == "1":
+            config.put_search(_SHARING, True, f"which {key} needs")
+
+    def _settings_against_capture(self) -> str | None:
+        search = self._config.search
+        if search.get(_SHARING) is False and not self._is_ours:
+            return f"{NAME} turns {_SHARING} off"
+        if search.get("num_beams", 1) != 1:
+            return f"{NAME} asks for a beam search"
+        return None
+
+    def _keep_others_from_capture(self, provider: Provider, key: str) -> None:
+        """Their inputs change in size, and they would inherit the option."""
+        config = self._config
+        for name, part in config.parts.items():
+            if "session_options" not in part:
+                part["session_options"] = copy.deepcopy(config.decoder["session_options"])
+                config.providers(part)[provider.name][key] = "0"
+                config.changes.append(f"{name} session_options: the decoder's, with {key} off")

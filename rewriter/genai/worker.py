@@ -1,0 +1,76 @@
+"""The calls into onnxruntime-genai. They run in a child process."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime_genai as genai
+
+from onnx_qmoe.genai.config import NAME
+
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0, "min_length": 0}
+_state: dict[str, Any] = {}
+
+
+def version() -> str:
+    return str(genai.__version__)
+
+
+def _complaint(model_type: str) -> str:
+    """What it says of a folder that has this type and no model."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = {"type": model_type, "context_length": 1, "vocab_size": 1, "decoder": {"filename": "absent.onnx"}}
+        Path(folder, NAME).write_text(json.dumps({"model": model}), encoding="utf-8")
+        try:
+            genai.Model(folder)
+        except RuntimeError as error:
+            return str(error).replace(folder, "")
+    return ""
+
+
+def has_type(model_type: str) -> bool:
+    """It has no list of its types, but it turns all those down alike that it lacks."""
+    unknown = "no_such_type"
+    return _complaint(model_type) != _complaint(unknown).replace(unknown, model_type)
+
+
+def load(folder: str, on_the_host: bool) -> None:
+    _state.clear()
+    config = genai.Config(folder)
+    # As many threads as plain ONNX Runtime takes, since their number changes how sums are rounded.
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 0}}}}))
+    if on_the_host:
+        config.clear_providers()
+    _state["model"] = genai.Model(config)
+
+
+def encode(folder: str, question: str, as_chat: bool) -> list[int]:
+    tokenizer = genai.Tokenizer(folder)
+    if as_chat:
+        messages = json.dumps([{"role": "user", "content": question}])
+        question = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    return [int(token) for token in tokenizer.encode(question)]
+
+
+def decode(folder: str, tokens: list[int]) -> str:
+    return str(genai.Tokenizer(folder).decode(np.array(tokens, np.int32)))
+
+
+def generate(prompt: list[int], count: int) -> tuple[list[int], list[np.ndarray]]:
+    """The new tokens, and the logits that each was chosen from."""
+    model = _state.pop("model")
+    settings = genai.GeneratorParams(model)
+    settings.set_search_options(max_length=len(prompt) + count, batch_size=1, no_repeat_ngram_size=0, **_GREEDY)
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(np.array(prompt, np.int32))
+    tokens: list[int] = []
+    logits = []
+    while not generator.is_done() and len(tokens) < count:
+        logits.append(np.array(generator.get_logits(), np.float32).reshape(-1))
+        generator.generate_next_token()
+        tokens.append(int(generator.get_next_tokens()[0]))
+    return tokens, logits
