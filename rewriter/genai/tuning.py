@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.files.tensors import all_nodes
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.rules.graph.nodes import subgraphs_of
 from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
 
@@ -32,12 +33,22 @@ def shares_caches(model: ir.Model) -> bool:
     return bool(caches) and all(node.op_type == _IN_PLACE for cache in caches for node, _ in cache.uses())
 
 
+def _running_operators(model: ir.Model) -> set[str]:
+    """What follows from constants alone, as a computed rotary table does, is folded when the model loads."""
+    varying, operators = set(model.graph.inputs), set()
+    for node in model.graph:
+        if not varying.isdisjoint(node.inputs) or subgraphs_of(node):
+            varying.update(node.outputs)
+            operators.add(node.op_type)
+    return operators
+
+
 def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
     if not shares_caches(model):
         return f"not every cache is updated in place, by {_IN_PLACE}"
     if not all(_has_type(cache, provider) for cache in _caches(model)):
         return f"its attention is not in {' or '.join(provider.types)}"
-    if others := sorted({node.op_type for node in all_nodes(model)} - provider.serving.capturable):
+    if others := sorted(_running_operators(model) - provider.serving.capturable):
         return f"{', '.join(others[:3])} may not stay on the device"
     return None
 
