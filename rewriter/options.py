@@ -107,6 +107,7 @@ OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINT
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 CHOICES: dict[str, tuple[str, ...]] = {name: _literals(annotation) for name, annotation in TYPES.items()}
 CONVERT_DEFAULTS = {"dense": "auto"}
+OFF = "none"  # on the command line, for an option that such a default turns on
 
 
 def flag(name: str) -> str:

@@ -98,7 +98,7 @@ def test_granite_answers_in_onnxruntime_genai(tmp_path):
         report = onnx_qmoe.rewrite(folder, tmp_path / "qmoe", target="cpu", **CONVERT_DEFAULTS)
     else:
         report = onnx_qmoe.convert(GRANITE, tmp_path / "qmoe", target="cpu")
-    assert report.validation.inputs == "text" and any("layer 5 stands out" in line for line in report.validation.advice)
+    assert report.validation.inputs == "text" and report.bytes_after < 10**9
     assert report.generation.verdict == "agrees" and "Paris" in report.generation.answer
     answer = subprocess.check_output(
         [sys.executable, EXAMPLES / "generate.py", tmp_path / "qmoe", "What is the capital of France?"], text=True

@@ -17,7 +17,7 @@ import click
 import onnx_qmoe
 from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
-from onnx_qmoe.options import CHOICES, CONVERT_DEFAULTS, OPTIONS, flag
+from onnx_qmoe.options import CHOICES, CONVERT_DEFAULTS, OFF, OPTIONS, flag
 from onnx_qmoe.targets import LAYOUT_NAMES, PROVIDERS, TARGETS
 from onnx_qmoe.text import first_line
 
@@ -40,7 +40,7 @@ def _flags(names: Collection[str], **defaults: Any) -> Decorator:
             elif default := defaults.get(name, option.default):
                 settings |= {"default": default, "show_default": True}
             if CHOICES[name]:
-                settings["type"] = click.Choice(CHOICES[name])
+                settings["type"] = click.Choice([*CHOICES[name], OFF] if name in defaults else CHOICES[name])
             command = click.option(flag(name), **settings)(command)
         return command
 
@@ -121,6 +121,7 @@ def convert(model: str, output: str, **options: Any) -> None:
 
     It takes the flags of `rewrite`. Here, --target auto is cuda if that runs on this machine, else cpu.
     """
+    options |= {name: None for name in CONVERT_DEFAULTS if options[name] == OFF}
     _perform("convert", model, output, **options)
 
 

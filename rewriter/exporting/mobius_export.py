@@ -97,6 +97,7 @@ def _build(checkpoint: Checkpoint, export: Export, clean: Path) -> Any:
     config = _config(checkpoint)
     repairs.unround_yarn(package, config)
     repairs.scale_latent_attention(package, config)
+    repairs.widen_value_caches(package)
     if unset := repairs.unset_weights(package):
         raise ValueError(f"it finds no weights for {unset[0]}")
     for name, model in package.items():

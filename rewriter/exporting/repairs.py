@@ -64,6 +64,41 @@ def scale_latent_attention(package: Any, config: Any) -> None:
             node.attributes["scale"] = ir.AttrFloat32("scale", factor * node.attributes["scale"].as_float())
 
 
+def widen_value_caches(package: Any) -> None:
+    """onnxruntime-genai has one head size, and DeepSeek's values are narrower than its keys. Zeros make up the rest."""
+    for graph in (model.graph for model in package.values()):
+        for node in [node for node in graph if node.op_type == "Attention" and len(node.inputs) > 5]:
+            sizes = [cache.shape[-1] for cache in node.inputs[4:6] if cache is not None and cache.shape]
+            if len(sizes) < 2 or not all(isinstance(size, int) for size in sizes) or sizes[1] >= sizes[0]:
+                continue
+            wide, narrow = sizes
+            padding = _resized_heads(node.inputs[2], narrow, wide)
+            graph.insert_before(node, padding)
+            node.replace_input_with(2, padding[-1].outputs[0])
+            result, users = node.outputs[0], list(node.outputs[0].uses())
+            cutting = _resized_heads(result, wide, narrow)
+            graph.insert_after(node, cutting)
+            for user, index in users:
+                user.replace_input_with(index, cutting[-1].outputs[0])
+            result.shape = None
+            for cache in (node.inputs[5], node.outputs[2]):
+                cache.shape = cache.shape and ir.Shape([*cache.shape[:-1], wide])
+
+
+def _resized_heads(value: ir.Value, old: int, new: int) -> list[ir.Node]:
+    """[batch, tokens, heads * old] -> [batch, tokens, heads * new]. A negative padding cuts."""
+    nodes = []
+    steps = [("Reshape", [0, 0, -1, old]), ("Pad", [0] * 7 + [new - old]), ("Reshape", [0, 0, -1])]
+    name = f"{value.name}_heads_of_{new}"
+    for index, (operator, numbers) in enumerate(steps):
+        constant = ir.node("Constant", [], {"value_ints": numbers}, name=f"{name}_sizes_{index}")
+        step = ir.node(operator, [value, constant.outputs[0]], name=f"{name}_{index}")
+        constant.outputs[0].name, step.outputs[0].name = constant.name, step.name
+        nodes += [constant, step]
+        value = step.outputs[0]
+    return nodes
+
+
 def set_image_statistics(file: Path, original: Mapping[str, Any]) -> None:
     """It writes CLIP's, unless it can load the model's processor, which takes torchvision."""
     limits = original.get("size") or {}

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnx_qmoe.options import flag
+from onnx_qmoe.options import CONVERT_DEFAULTS, OFF, flag
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets import HOST, TARGETS
@@ -118,6 +118,8 @@ def _command(report: Report, origin: Origin, options: Mapping[str, Any]) -> str:
     for name, value in options.items():
         if name == "calibration" and value == "data":
             value = "FILE"
+        if name in CONVERT_DEFAULTS and report.command == "convert":
+            value = value or OFF
         for each in filter(None, value if isinstance(value, list) else [value]):
             words += [flag(name)] if each is True else [flag(name), str(each)]
     return shlex.join(words)

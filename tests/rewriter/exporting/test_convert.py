@@ -5,15 +5,17 @@ import http.server
 import json
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from genai_folder import read_config
-from helpers import cli, snapshot
+from helpers import COMMAND, cli, snapshot
 
 import onnx_qmoe
 from onnx_qmoe.exporting import needs
@@ -66,11 +68,15 @@ def test_gpt_oss_as_it_is_published_falls_back_to_float32(tmp_path):
     assert max(error for layer in report.validation.layers for error in layer.quantization) < 1e-3
 
 
-def test_deepseek_gets_the_attention_scale_of_its_yarn(tmp_path):
+def test_deepseek_as_it_is_published_with_yarn_and_narrow_values(tmp_path, monkeypatch):
+    from export_case import SIZES
+
+    monkeypatch.setitem(SIZES, "v_head_dim", 16)
     checkpoint = write("deepseek_v3", tmp_path / "in")
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
     change_config(checkpoint, rope_parameters=rope | {"original_max_position_embeddings": 32})
-    assert not any("not exact" in note for note in onnx_qmoe.convert(checkpoint, tmp_path / "out").notes)
+    report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
+    assert report.generation.verdict == "agrees" and not any("not exact" in note for note in report.notes)
 
 
 def test_the_context_ends_at_a_window_that_mobius_leaves_out(tmp_path):
@@ -111,9 +117,25 @@ def test_no_code_of_the_model_runs(model_type, tmp_path):
     classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "theirs.Anything")
     change_config(checkpoint, model_type=model_type, auto_map=classes)
     (checkpoint / "tokenizer.json").unlink()
-    result = cli("convert", ".", "-o", tmp_path / "out", input="y\n" * 9, cwd=checkpoint)
+    result = cli("convert", ".", "-o", tmp_path / "out", "--dense", "none", input="y\n" * 9, cwd=checkpoint)
     assert not (tmp_path / "ran").exists() and result.returncode == (0 if model_type == "mixtral" else 3)
     assert "has no tokenizer.json" in result.stdout or "we run no code" in result.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_export_and_no_process(stop, tmp_path):
+    checkpoint = write("mixtral", tmp_path / "in")
+    command = [*COMMAND, "convert", checkpoint, "-o", tmp_path / "out", "--no-validate"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("exporting"))
+        children = process.children()
+        process.send_signal(stop)
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    if stop == signal.SIGKILL:
+        subprocess.run(command, check=True)
+        shutil.rmtree(tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [checkpoint]
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
