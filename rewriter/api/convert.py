@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,8 +17,9 @@ from onnx_qmoe.errors import InputError, OutputError, RefusedError
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, local_checkpoint
 from onnx_qmoe.exporting.exporter import Exporter
 from onnx_qmoe.exporting.generation_settings import add_stop_tokens, limit_context, limit_length
-from onnx_qmoe.exporting.needs import require_disks, require_memory
-from onnx_qmoe.exporting.rehearsal import Rehearsal
+from onnx_qmoe.exporting.needs import Outline, require_disks, require_memory
+from onnx_qmoe.exporting.overflow import overflows
+from onnx_qmoe.exporting.rehearsal import Choice, Rehearsal
 from onnx_qmoe.files.claims import Destination, without_detours
 from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import Loaded
@@ -33,7 +35,7 @@ from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.runtime.child import ChildFailure
 from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING
-from onnx_qmoe.targets.target import Export
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export
 from onnx_qmoe.text import size
 
 _HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
@@ -144,28 +146,48 @@ class _Conversion:
             outline = exporter.outline(checkpoint)
             require_memory(checkpoint, outline, settings.max_memory)
             rehearsal = Rehearsal(exporter, command.runtime, stage.scratch.absolute(), self._refusal, report.notes)
-            how, longest_context = rehearsal.choose_export(checkpoint, settings.target)
-            require_disks(
-                checkpoint, outline, how, settings.precision.format.bits, stage.scratch, self.destination.path
-            )
-            if checkpoint.absent:
-                exporter.download(checkpoint, command.progress)
-            checkpoint.measure()
-            exporter.export(checkpoint, how, stage.result.absolute(), command.progress)
+            choice = rehearsal.choose_export(checkpoint, settings.target.exports)
             origin = Origin(_base_model(checkpoint), exporter.front_matter(checkpoint), sum(checkpoint.sizes.values()))
+            self._write_export(exporter, checkpoint, outline, choice.export, stage)
+            if self._overflows(choice.export, stage):
+                report.notes.append(f"the model's values do not fit {choice.export.dtype}, so the export is wider")
+                shutil.rmtree(stage.result)
+                wider = [how for how in settings.target.exports if how.dtype == PLAIN_EXPORT.dtype]
+                choice = rehearsal.choose_export(checkpoint, wider)
+                self._write_export(exporter, checkpoint, outline, choice.export, stage)
         except ChildFailure as failure:
             raise InputError(f"mobius cannot export {checkpoint.label}: {failure}") from None
-        self._adjust(GenaiConfig(stage.result), checkpoint, how, longest_context)
+        self._adjust(GenaiConfig(stage.result), checkpoint, choice)
         report.notes.append(
-            f"the sizes before are those of mobius's {how.dtype} export; "
+            f"the sizes before are those of mobius's {choice.export.dtype} export; "
             f"the checkpoint has {size(origin.checkpoint_bytes or 0)}"
         )
         return origin
 
-    def _adjust(self, config: GenaiConfig, checkpoint: Checkpoint, how: Export, longest_context: int | None) -> None:
+    def _write_export(
+        self, exporter: Exporter, checkpoint: Checkpoint, outline: Outline, how: Export, stage: Stage
+    ) -> None:
+        bits = self.settings.precision.format.bits
+        require_disks(checkpoint, outline, how, bits, stage.scratch, self.destination.path)
+        if checkpoint.absent:
+            exporter.download(checkpoint, self.command.progress)
+            checkpoint.absent = []
+        checkpoint.measure()
+        exporter.export(checkpoint, how, stage.result.absolute(), self.command.progress)
+        exporter.stop()  # the next steps need its memory
+
+    def _overflows(self, how: Export, stage: Stage) -> bool:
+        command, settings = self.command, self.settings
+        if how.dtype == PLAIN_EXPORT.dtype or not settings.validate:
+            return False
+        Phase(command.progress, f"exporting: checking the range of {how.dtype}")
+        decoder = GenaiConfig(stage.result).models["decoder"]
+        return overflows(decoder, settings.target, command.runtime, settings.max_memory, stage.scratch)
+
+    def _adjust(self, config: GenaiConfig, checkpoint: Checkpoint, choice: Choice) -> None:
         add_stop_tokens(config, checkpoint)
-        limit_context(config, longest_context)
-        limit_length(config, how)
+        limit_context(config, choice.longest_context)
+        limit_length(config, choice.export)
         config.save()
         self.command.report.config_changes += config.changes
 

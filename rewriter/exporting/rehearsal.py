@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from onnx_qmoe.report import summary
 from onnx_qmoe.runtime.child import ChildFailure
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.targets import HOST
-from onnx_qmoe.targets.target import Export, Target
+from onnx_qmoe.targets.target import Export
 
 _PROMPT = 16  # tokens; the others are decoded one by one
 _TOLERANCES = {"float32": 0.005, "float16": 0.03}
@@ -48,8 +49,8 @@ class Rehearsal:
     refusal: Callable[[Loaded], str | None]  # why a decoder could not be rewritten
     notes: list[str]
 
-    def choose_export(self, checkpoint: Checkpoint, target: Target) -> Choice:
-        """The first of the target's that computes what transformers does. Raises if none does."""
+    def choose_export(self, checkpoint: Checkpoint, exports: Sequence[Export]) -> Choice:
+        """The first that computes what transformers does. Raises if none does."""
         family = checkpoint.read(CONFIG)["model_type"]
         unsupported = f"{checkpoint.label} is of the family {family}, which is not supported"
         try:
@@ -59,16 +60,16 @@ class Rehearsal:
             if family not in _USUALLY_RIGHT:
                 raise RefusedError(f"{unsupported}: mobius's export cannot be checked, since {cause}") from None
             self.notes.append(f"the export was not compared with the checkpoint, since {cause}")
-            return Choice(target.exports[-1])
+            return Choice(exports[-1])
         faults = []
-        for how in target.exports:
+        for how in exports:
             try:
                 longest = self._try(reference, how)
             except _Unserved as fault:
                 faults.append(fault)
                 continue
             if faults:
-                first = target.exports[0]
+                first = exports[0]
                 self.notes.append(f"the export is not the fastest, {first.dtype} for {first.provider}: {faults[0]}")
             return Choice(how, longest)
         raise RefusedError(f"{unsupported}: {faults[-1]}")
@@ -76,6 +77,7 @@ class Rehearsal:
     def _try(self, reference: Reference, how: Export) -> int | None:
         """The longest context that the export is right for, if there is one."""
         folder, tokens = self.scratch / "-".join(how), reference.tokens
+        shutil.rmtree(folder, ignore_errors=True)
         try:
             self.exporter.export(reference.checkpoint, how, folder)
         except ChildFailure as failure:

@@ -102,6 +102,17 @@ def test_a_model_with_vision_becomes_a_folder_of_three(tmp_path):
     assert "0.125" in (tmp_path / "out" / "processor_config.json").read_text()
 
 
+def test_values_beyond_float16_get_a_float32_export(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    file = write("qwen3_moe", tmp_path / "in") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.0.self_attn.o_proj.weight"] *= 1e5
+    save_file(tensors, file)
+    report = onnx_qmoe.convert(file, tmp_path / "out", target="cuda")
+    assert report.layers[0].source_dtype == "float32" and report.validation.outputs[0].relative_error > 0
+
+
 def test_an_export_that_is_wrong_is_refused(tmp_path):
     checkpoint = write("deepseek_v3", tmp_path / "in")
     change_config(checkpoint, scoring_func="softmax")  # which mobius obeys, and transformers does not
