@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sysconfig
 import time
+import zlib
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -105,10 +106,10 @@ class Bench:
         self.kinds, self.text = sequences(self.export), self.work / "calibration.txt"
         self.rows = np.concatenate(list(self.kinds.values()))
         self.text.write_text("\n\n".join(kind[:CALIBRATION_CHARACTERS] for kind in texts(0)), encoding="utf-8")
-        self.references = [self.work / f"float-{number}.npy" for number in range(len(self.rows))]
-        if not self.references[-1].exists():
-            for file, logits in zip(self.references, onnx_logits(self.export, self.rows), strict=True):
-                np.save(file, log_softmax(logits))
+        self.references = [self.work / f"float-{zlib.crc32(row.tobytes()):08x}.npy" for row in self.rows]
+        if missing := [number for number, file in enumerate(self.references) if not file.exists()]:
+            for number, logits in zip(missing, onnx_logits(self.export, self.rows[missing]), strict=True):
+                np.save(self.references[number], log_softmax(logits))
 
     def tool(self, name: str, *arguments: object) -> str:
         return subprocess.run(

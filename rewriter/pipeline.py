@@ -7,8 +7,9 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
 
-from onnx_qmoe.calibration.calibrator import PHASE, PROBE_PHASE, Calibrated
+from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
 from onnx_qmoe.calibration.command import Calibration
+from onnx_qmoe.calibration.probing import PROBE_PHASE
 from onnx_qmoe.command import Command
 from onnx_qmoe.files.claims import Destination
 from onnx_qmoe.files.folders import SideFiles, Source
@@ -33,7 +34,7 @@ from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
-_CALIBRATION_WORK, _PROBE_WORK = 40, 10  # times that of writing the codes
+_CALIBRATION_WORK, _PROBE_WORK = 40, 3  # times that of writing the codes
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
@@ -78,7 +79,7 @@ class Pipeline:
 
     def _disk_bytes(self, plan: Plan) -> int:
         """Calibration's codes wait beside the output, unless a checkpoint has them."""
-        keeps_codes = self.settings.measures and self.settings.checkpoint is None
+        keeps_codes = self.settings.calibration is not None and self.settings.checkpoint is None
         return plan.output_bytes() + keeps_codes * sum(group[0].nbytes for group in sharing_weights(plan.replacements))
 
     def _samples(self, plan: Plan) -> Samples:

@@ -27,7 +27,7 @@ from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.text import plural
 
-PHASE, PROBE_PHASE = "calibrating: quantizing", "measuring: quantizing"
+PHASE = "calibrating: quantizing"
 _DAMAGE = "damage"
 
 
@@ -59,7 +59,6 @@ class Calibrator:
         # Sites that share their weights are calibrated as one, which goes by the first.
         self._first = {each.site: group[0] for group in sharing_weights(self.plan.replacements) for each in group}
         self._usual = list(dict.fromkeys(self._first.values()))
-        self._phase = PROBE_PHASE if self.plan.settings.calibration is None else PHASE
         # Error feedback moves weights away from their values to suit a product, which an embedding would pay for.
         self._tied = {self._first[site].site for site in self._first if site.looks_up}
 
@@ -71,27 +70,18 @@ class Calibrator:
         reached = [final[each.site] for each in self._usual if self.store.finished(each)]
         changed = [each for each in reached if not self.store.finished(each)]
         if changed:
-            phase = Phase(
-                self.progress, f"{self._phase} in other formats", sum(each.experts for each in changed), "experts"
-            )
+            phase = Phase(self.progress, f"{PHASE} in other formats", sum(each.experts for each in changed), "experts")
             for each in changed:
                 self._fit(each, self.store.tokens(each.site), phase)
 
-        result = Calibrated()
+        result, by_first = Calibrated(), self.budget.together(damage)
         for site, first in self._first.items():
             found = self.store.finished(final[first.site])
             if found is not None:
-                result.sites[site] = dataclasses.replace(found, damage=damage.get(first.site))
+                result.sites[site] = dataclasses.replace(found, damage=by_first.get(first.site))
                 result.ready[site] = functools.partial(self.store.packed, final[first.site])
-        if batches.feeds:
-            data = f"{sum(map(maker.token_count, batches.feeds))} tokens of {batches.origin}"
-            result.notes = _notes([result.sites[each.site] for each in reached], data)
-        else:
-            probe = f"{maker.token_count(batches.probe)} tokens of {batches.origin}"
-            result.notes = [f"the formats follow each site's damage on {probe}; --calibration does better still"]
-        layers = [each for each in self._usual if isinstance(each.site, MoeSite)]
-        if growth := sum(final[each.site].nbytes for each in layers) / sum(each.nbytes for each in layers) - 1:
-            result.notes.append(f"mixed formats change the experts' size by {growth:+.1%}; --max-size sets that budget")
+        data = f"{sum(map(maker.token_count, batches.feeds))} tokens of {batches.origin}"
+        result.notes = _notes([result.sites[each.site] for each in reached], data)
         if resumed:
             result.notes.append(f"continued from the checkpoint, which had {plural(len(resumed), 'site')} finished")
         return result
@@ -108,7 +98,7 @@ class Calibrator:
         if recorded is not None:
             return {site: recorded[site.name] for site in self._first if site.name in recorded}
         fitted = [each for each in self._usual if each not in resumed and not each.site.looks_up]
-        phase = Phase(self.progress, self._phase, sum(each.experts for each in fitted), "experts")
+        phase = Phase(self.progress, PHASE, sum(each.experts for each in fitted), "experts")
         measured = set(self.budget.measured)
 
         def fit(site: Site, tokens: Tokens) -> Outcome:
@@ -123,10 +113,7 @@ class Calibrator:
             self.store.record(fitted_at, site.name)
             return self._fit(first, tokens, phase, skeleton.result_type(site) if site in measured else None)
 
-        damage: dict[Site, float] = {}
-        found = SequentialPass(skeleton, batches, measured, fit, self.store, self.scratch).run(executor, in_place)
-        for site, value in found.items():
-            damage[self._first[site].site] = damage.get(self._first[site].site, 0) + value
+        damage = SequentialPass(skeleton, batches, measured, fit, self.store, self.scratch).run(executor, in_place)
         self.store.record(_DAMAGE, {site.name: value for site, value in damage.items()})
         self.store.drop_snapshots()
         return damage

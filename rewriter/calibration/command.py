@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnx_qmoe.calibration import checkpoint, sampling
 from onnx_qmoe.calibration.calibrator import Calibrated, Calibrator
 from onnx_qmoe.calibration.data import Batches, load_batches, measured_sites
+from onnx_qmoe.calibration.probing import probe
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import expert_bytes, open_workspace, site_bytes
@@ -84,12 +85,14 @@ class Calibration:
         if plan.loaded.model not in self._models:
             return []
         model, provider = self._models[plan.loaded.model], self._targets[0].providers[0]
-        tokens, probe, run = sampling.SAMPLED_TOKENS, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
+        tokens, probed, run = sampling.SAMPLED_TOKENS, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
+        if self._settings.calibration is None:
+            tokens = 0
         if model.attempts:
             counts = list(map(model.maker.token_count, model.attempts[0].feeds))
-            probe = model.maker.token_count(model.attempts[0].probe)
-            tokens, run = sum(counts), max([probe, *counts])
-        tokens += probe * (measured_sites(plan) + 1)
+            probed = model.maker.token_count(model.attempts[0].probe)
+            tokens, run = sum(counts), max([probed, *counts])
+        tokens += probed * (measured_sites(plan) + 1)
         fitting = 0
         for each in plan.replacements:
             matrix = max(projection.scheme.nbytes(1, projection.shape) for projection in each.projections)
@@ -97,14 +100,14 @@ class Calibration:
             fitting = max(fitting, site_bytes(each, tokens) + on_host, 2 * matrix)
         skeleton = Skeleton(plan, provider)
         heaviest = Cutter(skeleton.model, (), functools.partial(footprint, provider)).heaviest()
-        activations = run * _BYTES_A_TOKEN + probe * _BYTES_A_LOGIT * (model.maker.vocabulary or 0)
+        activations = run * _BYTES_A_TOKEN + probed * _BYTES_A_LOGIT * (model.maker.vocabulary or 0)
         return [Needs(math.ceil(fitting), provider, heaviest, activations)]
 
     @contextlib.contextmanager
     def checkpointed(self, models: Collection[Path | None], progress: ProgressCallback | None) -> Iterator[None]:
         """`models` are the input folder and the output."""
         folder = self._settings.checkpoint
-        if folder is None or not self._models:
+        if folder is None or self._settings.calibration is None:
             yield
             return
         for place in filter(None, models):
@@ -123,9 +126,19 @@ class Calibration:
 
     def run(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
         """Changes the plan, if some sites get another format."""
+        notes = []
+        if self._settings.checkpoint and self._settings.calibration is None:
+            notes.append("--checkpoint keeps calibration's work, and there is none without --calibration")
         if plan.loaded.model not in self._models:
-            unused = "--checkpoint keeps calibration's work, and there is none without --calibration"
-            return Calibrated(notes=[unused] if self._settings.checkpoint and not self._models else [])
+            return Calibrated(notes=notes)
+        usual = sum(each.nbytes for each in plan.layers)
+        result = self._spend(plan, memory, scratch, progress)
+        if growth := sum(each.nbytes for each in plan.layers) / usual - 1:
+            notes.append(f"mixed formats change the experts' size by {growth:+.1%}; --max-size sets that budget")
+        result.notes += notes
+        return result
+
+    def _spend(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
         budget = Budget(plan, self._limits.get(plan.loaded.model))
         is_probe = self._settings.calibration is None
         if is_probe and not budget.has_a_choice:
@@ -155,12 +168,9 @@ class Calibration:
             skeleton = Skeleton(plan, target.providers[0])
             for batches in attempts:
                 plan.choose(budget.trial)
-                store = self._store(plan, target, batches, executor.scratch)
                 try:
-                    with open_workspace(self._device, executor.room.host) as workspace:
-                        calibrator = Calibrator(plan, budget, store, workspace, executor.scratch, progress)
-                        result = calibrator.run(skeleton, batches, executor, model.maker)
-                    if failures:
+                    result = self._attempt(plan, budget, target, skeleton, batches, executor, progress)
+                    if failures and batches.feeds:
                         where = f"calibration ran the model on {skeleton.provider.label}"
                         result.notes.append(f"{where}, in {len(batches.feeds)} runs, after a failure: {failures[0]}")
                     return result
@@ -170,6 +180,26 @@ class Calibration:
                 except RuntimeFailure as failure:
                     failures.append(failure)
         raise failures[-1]
+
+    def _attempt(
+        self,
+        plan: Plan,
+        budget: Budget,
+        runs_on: Target,
+        skeleton: Skeleton,
+        batches: Batches,
+        executor: Executor,
+        progress: ProgressCallback | None,
+    ) -> Calibrated:
+        maker = self._models[plan.loaded.model].maker
+        with open_workspace(self._device, executor.room.host) as workspace:
+            if batches.feeds:
+                store = self._store(plan, runs_on, batches, executor.scratch)
+                calibrator = Calibrator(plan, budget, store, workspace, executor.scratch, progress)
+                return calibrator.run(skeleton, batches, executor, maker)
+            probe(plan, budget, skeleton, batches, executor, maker.in_place, workspace, progress)
+        tokens = f"{maker.token_count(batches.probe)} tokens of {batches.origin}"
+        return Calibrated(notes=[f"the formats follow each site's damage on {tokens}; --calibration does better still"])
 
     def _store(self, plan: Plan, runs_on: Target, batches: Batches, scratch: Path) -> Store:
         """Each attempt has its own."""

@@ -20,6 +20,7 @@ from onnx_qmoe.runtime.spilled import Held, token_rows
 
 _NUMBERS_AT_ONCE = 1 << 17
 _MOST_DAMAGE = 1e6
+_USUAL_LENGTH = 384  # tokens
 
 
 class Probes:
@@ -55,10 +56,15 @@ def _distance(ours: Held, theirs: Held, are_logits: bool) -> float:
     width = ours.shape[-1] if ours.shape else 1
     dtype: type[np.floating] = np.float32 if are_logits else np.float64
     step, lost, whole = max(1, _NUMBERS_AT_ONCE // width), np.float64(0), np.float64(0)
-    for first in range(0, ours.size // width, step):
-        got, expected = (token_rows(each, slice(first, first + step)).astype(dtype) for each in (ours, theirs))
+    weights = np.ones(ours.size // width)
+    if len(ours.shape) == 3:  # a first token may decide much, and a short probe has far more of them than a text
+        weights[:: ours.shape[1]] = min(1, ours.shape[1] / _USUAL_LENGTH)
+    for first in range(0, len(weights), step):
+        rows = slice(first, first + step)
+        got, expected = (token_rows(each, rows).astype(dtype) for each in (ours, theirs))
         if are_logits:
-            lost, whole = lost + kl_divergence(log_softmax(expected), got).sum(), whole + len(got)
+            lost += kl_divergence(log_softmax(expected), got) @ weights[rows]
+            whole += weights[rows].sum()
         else:
             lost, whole = lost + np.square(got - expected).sum(), whole + np.square(expected).sum()
     return float(lost / whole)

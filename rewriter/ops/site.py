@@ -126,11 +126,6 @@ class Replacement(Chain, abc.ABC):
         """The value that stands for y, given each projection's tensors."""
 
     @property
-    def function(self) -> Hashable:
-        """Equal for replacements of one site that differ only in how they round."""
-        return None
-
-    @property
     def experts(self) -> int:
         return len(self.projections[0].linears)
 

@@ -71,8 +71,14 @@ class Budget:
     def _for_every_site(self, chosen: Mapping[Site, Choice]) -> dict[Site, Precision]:
         return {site: choice.precision for first, choice in chosen.items() for site in self._groups[first]}
 
-    def spend(self, measured: Damage) -> dict[Site, Precision]:
+    def together(self, damage: Damage) -> dict[Site, float]:
+        """Each first site's, with that of the others that share its weights."""
+        known = {first: [damage[site] for site in sites if site in damage] for first, sites in self._groups.items()}
+        return {first: sum(figures) for first, figures in known.items() if figures}
+
+    def spend(self, found: Damage) -> dict[Site, Precision]:
         """A site that it leaves out keeps its usual format."""
+        measured = self.together(found)
         damage = {site: max(measured.get(site, _typical(site, measured)), _LEAST_DAMAGE) for site in self._options}
         if self._bytes is not None:
             return self._for_every_site(_within(self._options, damage, self._bytes))

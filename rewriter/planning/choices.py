@@ -34,7 +34,7 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     if may_change and not any(plan.fixed_precision(each.site) for each in group):
         is_layer = isinstance(first.site, MoeSite)
         options = _runnable(plan, group, _layer_precisions(first) if is_layer else first.target.matmul_precisions())
-        options = [each for each in options if each.function == first.function and not _is_slower(each, first)]
+        options = [each for each in options if _is_as_good(each, first)]
     sample = np.nan_to_num(read_weight(first.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
     errors = [_squared_error(sample, each) for each in options]
     return [
@@ -66,12 +66,12 @@ def _runnable(plan: Plan, group: Sequence[Replacement], precisions: Sequence[Pre
     return found
 
 
-def _is_slower(option: Replacement, usual: Replacement) -> bool:
-    """Whether it would bring a warning that the user's own format does not."""
+def _is_as_good(option: Replacement, usual: Replacement) -> bool:
+    """Whether it computes the same function in the same type, and brings no warning of slowness that is new."""
     if not isinstance(option, QmoeReplacement) or not isinstance(usual, QmoeReplacement):
-        return False
+        return True
     warnings = [{*each.target.warnings(each.precision), *each.detours()} for each in (option, usual)]
-    return not warnings[0] <= warnings[1]
+    return (option.activation, option.dtype) == (usual.activation, usual.dtype) and warnings[0] <= warnings[1]
 
 
 def _squared_error(sample: np.ndarray, option: Replacement) -> float:

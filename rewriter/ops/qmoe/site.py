@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -152,10 +152,6 @@ def declared_shape(name: str, dims: tuple[int, ...], shape: Shape, scheme: Schem
 class QmoeReplacement(Replacement):
     site: MoeSite
     activation: Activation
-
-    @property
-    def function(self) -> Hashable:
-        return self.activation
 
     def detours(self) -> list[Detour]:
         weights = self.experts * sum(math.prod(projection.shape) for projection in self.projections)
