@@ -74,7 +74,7 @@ def test_a_refusal_gives_status_3_a_remedy_and_a_report(export, tmp_path, out):
         ["--method", "gptq"],
         ["--report", "report.txt"],
         ["--layer-format", "int8"],
-        ["--max-size", "1GB"],
+        ["--max-size", "1kB"],
     ],
     ids=" ".join,
 )
