@@ -59,8 +59,6 @@ class Calibrator:
         # Sites that share their weights are calibrated as one, which goes by the first.
         self._first = {each.site: group[0] for group in sharing_weights(self.plan.replacements) for each in group}
         self._usual = list(dict.fromkeys(self._first.values()))
-        # Error feedback moves weights away from their values to suit a product, which an embedding would pay for.
-        self._tied = {self._first[site].site for site in self._first if site.looks_up}
 
     def run(self, skeleton: Skeleton, batches: Batches, executor: Executor, maker: FeedMaker) -> Calibrated:
         resumed = [each for each in self._usual if self.store.finished(each)]
@@ -123,8 +121,7 @@ class Calibrator:
         with self.store.in_background() as later:
             if keep_as is not None:
                 later(self.store.keep_tokens, replacement.site, tokens, keep_as)
-            method = "rtn" if replacement.site in self._tied else self.plan.settings.method
-            fitter = SiteFitter(replacement, tokens, method, self.workspace, self.scratch)
+            fitter = SiteFitter(replacement, tokens, self.plan.settings.method, self.workspace, self.scratch)
             outcome = fitter.run(functools.partial(later, self.store.write_codes, replacement), phase.advance)
         counts = np.count_nonzero(tokens.mixing[tokens.fitted | tokens.held_out], axis=0).tolist()
         matrices = len(replacement.projections) * replacement.experts

@@ -1,4 +1,7 @@
-"""What an embedding makes of some tokens. Each row is used alone, so there is nothing to fit."""
+"""What an embedding makes of some tokens. Each row is used alone, so there is nothing to fit.
+
+A tied table is fitted as the head, which comes later and has most of the damage. Here plain rounding stands in.
+"""
 
 from __future__ import annotations
 
