@@ -81,6 +81,28 @@ def test_the_second_recipe_starts_from_a_hugging_face_model(recipe):
     assert answer().strip() and Path("olive-output/README.md").exists()
 
 
+@pytest.mark.parametrize("start", ["checkpoint", "export"])
+def test_a_folder_of_several_models_keeps_its_layout(start, recipe):
+    import olive
+    from checkpoints import write_vision_model
+
+    recipe["passes"] = {"experts": dict(OURS)}
+    recipe["input_model"] = {"type": "HfModel", "model_path": str(write_vision_model(Path("vision")))}
+    if start == "export":  # as Olive's MobiusBuilder gives it
+        onnx_qmoe.convert("vision", "unused", keep_export=(root := Path("parts").resolve()), no_validate=True)
+        parts = [path.parent for path in root.glob("*/model.onnx")]
+        own = {"type": "ONNXModel", "onnx_file_name": "model.onnx", "model_attributes": {"additional_files": []}}
+        recipe["input_model"] = {
+            "type": "CompositeModel",
+            "model_path": str(root),
+            "model_components": [own | {"model_path": str(part)} for part in parts],
+            "model_component_names": [part.name for part in parts],
+            "model_attributes": {"no_flatten": True, "additional_files": [str(file) for file in root.glob("*.*")]},
+        }
+    olive.run(recipe, package_config="olive_config.json")
+    assert find_nodes(onnx.load("olive-output/decoder/model.onnx"), "QMoE") and answer().strip()
+
+
 @pytest.mark.parametrize(
     ("passes", "operator"),
     [((OURS, K_QUANT), "MatMulNBits"), ((K_QUANT, OURS), "MatMulNBits"), ((OURS, NF4), "MatMulBnb4")],

@@ -18,7 +18,7 @@ from onnx_qmoe.targets.target import Export
 from onnx_qmoe.text import size
 
 _IDLE = 900 * MIB  # the command, and torch with transformers and mobius
-_BYTES_AN_EXPERT = 200_000  # of the graph while it is built
+_BYTES_AN_EXPERT = 100_000  # of the graph while it is built
 
 
 class Outline(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from onnx_qmoe.runtime.child import ChildFailure
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Export
+from onnx_qmoe.text import first_line
 
 _PROMPT = 16  # tokens; the others are decoded one by one
 _TOLERANCES = {"float32": 0.005, "float16": 0.03}
@@ -70,7 +72,7 @@ class Rehearsal:
                 continue
             if faults:
                 first = exports[0]
-                self.notes.append(f"the export is not the fastest, {first.dtype} for {first.provider}: {faults[0]}")
+                self.notes.append(f"a slower export was made, since in {first.dtype} for {first.provider} {faults[0]}")
             return Choice(how, longest)
         raise RefusedError(f"{unsupported}: {faults[-1]}")
 
@@ -86,7 +88,8 @@ class Rehearsal:
         try:
             logits = plain_logits(self.runtime, config, HOST.providers[0], tokens[:_PROMPT], tokens[_PROMPT:])
         except RuntimeFailure as failure:
-            raise _Unserved(f"mobius's export does not run ({failure})") from None
+            cause = first_line(re.sub("^Load model from .* failed:", "", str(failure)), 160)
+            raise _Unserved(f"mobius's export does not run ({cause})") from None
         errors = {
             longest: float(np.quantile(step_errors(logits, list(expected[_PROMPT - 1 :])), 0.75))
             for longest, expected in reference.logits.items()

@@ -53,9 +53,10 @@ class GenaiConfig:
         return '"custom_ops_library"' in json.dumps(self.content)
 
     def file(self, part: dict[str, Any]) -> Path | None:
-        """None unless it is there, inside the folder."""
+        """None unless it is an ONNX model inside the folder."""
         path = Path(os.path.normpath(self.folder.absolute() / str(part.get("filename", ""))))
-        return path if path.is_relative_to(os.path.normpath(self.folder.absolute())) and path.is_file() else None
+        is_inside = path.is_relative_to(os.path.normpath(self.folder.absolute()))
+        return path if is_inside and path.suffix.lower() == ".onnx" and path.is_file() else None
 
     @staticmethod
     def providers(part: dict[str, Any]) -> dict[str, dict[str, Any]]:

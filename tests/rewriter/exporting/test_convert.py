@@ -88,14 +88,9 @@ def test_the_context_ends_at_a_window_that_mobius_leaves_out(tmp_path):
 
 
 def test_a_model_with_vision_becomes_a_folder_of_three(tmp_path):
-    import transformers
-    from checkpoints import write_tokenizer
+    from checkpoints import write_vision_model
 
-    from onnx_qmoe.exporting.miniature import miniature
-
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
-    miniature(transformers.AutoConfig.for_model("qwen3_5_moe", vision_config=vision)).save_pretrained(tmp_path / "in")
-    write_tokenizer(tmp_path / "in")
+    write_vision_model(tmp_path / "in")
     (tmp_path / "in" / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.125] * 3}))
     report = onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target="cpu")
     assert report.generation.verdict == "agrees" and len(list(tmp_path.glob("out/*/model.onnx"))) == 3
