@@ -5,6 +5,7 @@ python examples/generate.py FOLDER "What is the capital of France?"
 
 import json
 import sys
+from pathlib import Path
 
 import onnxruntime_genai as genai
 
@@ -17,8 +18,10 @@ try:
 except RuntimeError as error:  # a base model has none, and continues the text
     print(f"no chat template: {error}", file=sys.stderr)
 prompt = tokenizer.encode(question)
+limits = json.loads(Path(folder, "genai_config.json").read_bytes())["model"]
+window = limits["decoder"].get("sliding_window", {}).get("window_size", 0)  # such a cache needs room for all of it
 settings = genai.GeneratorParams(model)
-settings.set_search_options(max_length=len(prompt) + 64, do_sample=False)
+settings.set_search_options(max_length=min(max(len(prompt) + 64, window), limits["context_length"]), do_sample=False)
 generator = genai.Generator(model, settings)
 generator.append_tokens(prompt)
 while not generator.is_done():

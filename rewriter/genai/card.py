@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.tokenizer import has_chat_template
 from onnx_qmoe.options import CONVERT_DEFAULTS, OFF, flag
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Report
@@ -34,7 +36,7 @@ model = genai.Model(".")  # this folder
 tokenizer = genai.Tokenizer(model)
 {prompt}
 settings = genai.GeneratorParams(model)
-settings.set_search_options(max_length=len(prompt) + 64)
+settings.set_search_options(max_length={max_length})
 generator = genai.Generator(model, settings)
 generator.append_tokens(prompt)
 while not generator.is_done():
@@ -158,7 +160,7 @@ def _figures(report: Report) -> Iterator[str]:
             yield _code(f"prompt: {generation.prompt}", f"answer: {' '.join(generation.answer.split())}")
 
 
-def render_card(report: Report, origin: Origin, options: Mapping[str, Any], is_chat: bool, has_vision: bool) -> str:
+def render_card(report: Report, origin: Origin, options: Mapping[str, Any], config: GenaiConfig) -> str:
     """`options` are those of the command that makes this model again."""
     base, target = origin.base_model, TARGETS[report.options["target"]]
     title = name = "A mixture-of-experts model"
@@ -166,15 +168,16 @@ def render_card(report: Report, origin: Origin, options: Mapping[str, Any], is_c
         title, name = f"`{base.partition('/')[2]}`", f"[`{base}`](https://huggingface.co/{base})"
     package = target.providers[-1].serving.package or HOST.providers[0].serving.package
     accepted = [layer for layer in report.layers if layer.status == "accepted"]
+    prompt = _CHAT if has_chat_template(config.folder) else _TEXT
     blocks = [
-        _front_matter(report, origin, has_vision),
+        _front_matter(report, origin, "vision" in config.parts),
         f"# {title}, quantized for ONNX Runtime",
         f"{name}, with its experts in ONNX Runtime's `QMoE` operator: {summary.formats(accepted)}. "
         f"It runs on {' and '.join(provider.label for provider in target.providers)}, and needs ONNX Runtime 1.32 or "
         "later. The base model's licence applies.",
         "## Usage",
         _code(f"pip install {package}"),
-        f"```python\n{_USAGE.format(prompt=_CHAT if is_chat else _TEXT)}\n```",
+        f"```python\n{_USAGE.format(prompt=prompt, max_length=config.length_for(256))}\n```",
         "## Size",
         _sizes(report, origin),
         "## Measured",

@@ -52,6 +52,14 @@ class GenaiConfig:
     def loads_a_library(self) -> bool:
         return '"custom_ops_library"' in json.dumps(self.content)
 
+    def length_for(self, tokens: int) -> int:
+        """A max_length that holds them if the context does. A sliding-window cache needs room for its whole window."""
+        sliding = self.decoder.get("sliding_window")
+        window = sliding.get("window_size") if isinstance(sliding, dict) else None
+        context = self.model.get("context_length")
+        length = max(tokens, window) if isinstance(window, int) else tokens
+        return min(length, context) if isinstance(context, int) else length
+
     def file(self, part: dict[str, Any]) -> Path | None:
         """None unless it is an ONNX model inside the folder."""
         path = Path(os.path.normpath(self.folder.absolute() / str(part.get("filename", ""))))

@@ -14,7 +14,7 @@ from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.genai.smoke import SmokeTest
-from onnx_qmoe.genai.tokenizer import fix_tokenizer, has_chat_template, make_prompt, missing_tokenizer
+from onnx_qmoe.genai.tokenizer import fix_tokenizer, make_prompt, missing_tokenizer
 from onnx_qmoe.genai.tuning import Tuner, provider_warnings, selected_provider
 from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.progress import Phase, ProgressCallback
@@ -106,9 +106,7 @@ class GenaiFolder:
             notes.append(f"the input's {copied[0].name} is your own and is copied, so there is no model card")
         else:
             origin = origin or card.Origin(self._base_model(self.config))
-            text = card.render_card(
-                self.report, origin, options, has_chat_template(self.folder), "vision" in self.config.parts
-            )
+            text = card.render_card(self.report, origin, options, self.config)
             path.write_text(text, encoding="utf-8", newline="\n")
             known = {"base_model": origin.base_model, "license": origin.licence.get("license")}
             if unknown := [key for key, value in known.items() if not value]:

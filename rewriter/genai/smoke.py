@@ -53,7 +53,8 @@ class SmokeTest:
         try:
             self.genai.ask("load", folder, provider in HOST.providers)
             result.verdict = "does not generate"
-            result.tokens, logits = self.genai.ask("generate", prompt.tokens, _new_tokens(config, prompt))
+            length = config.length_for(len(prompt.tokens) + _NEW_TOKENS)
+            result.tokens, logits = self.genai.ask("generate", prompt.tokens, _NEW_TOKENS, length)
             if prompt.text is not None:
                 result.prompt, result.answer = prompt.text, self.genai.ask("decode", folder, result.tokens)
         except ChildFailure as failure:
@@ -87,11 +88,6 @@ class SmokeTest:
         if needed > room.for_weights(provider):
             return f"whole, the model takes {size(needed)} of memory; a larger --max-memory allows that"
         return None
-
-
-def _new_tokens(config: GenaiConfig, prompt: Prompt) -> int:
-    context = config.model.get("context_length")
-    return max(1, min(_NEW_TOKENS, context - len(prompt.tokens))) if isinstance(context, int) else _NEW_TOKENS
 
 
 def _difference(logits: list[np.ndarray], expected: list[np.ndarray], same_tokens: int) -> str | None:

@@ -110,6 +110,6 @@ def make_prompt(genai: Genai, config: GenaiConfig, notes: list[str]) -> Prompt:
             failures.append(failure)
             continue
         notes += [f"onnxruntime-genai cannot apply the chat template: {failure}" for failure in failures]
-        if tokens and max(tokens) < vocabulary:
+        if tokens and max(tokens) < vocabulary and config.length_for(2 * len(tokens)) >= 2 * len(tokens):
             return Prompt(text, tokens)
     return Prompt(None, [token % vocabulary for token in (11, 23, 5, 47, 31, 17)])

@@ -60,11 +60,11 @@ def decode(folder: str, tokens: list[int]) -> str:
     return str(genai.Tokenizer(folder).decode(np.array(tokens, np.int32)))
 
 
-def generate(prompt: list[int], count: int) -> tuple[list[int], list[np.ndarray]]:
+def generate(prompt: list[int], count: int, max_length: int) -> tuple[list[int], list[np.ndarray]]:
     """The new tokens, and the logits that each was chosen from."""
     model = _state.pop("model")
     settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=len(prompt) + count, batch_size=1, no_repeat_ngram_size=0, **_GREEDY)
+    settings.set_search_options(max_length=max_length, batch_size=1, no_repeat_ngram_size=0, **_GREEDY)
     generator = genai.Generator(model, settings)
     generator.append_tokens(np.array(prompt, np.int32))
     tokens: list[int] = []

@@ -36,6 +36,12 @@ def test_rewrite_and_validate_end_by_generating(folder):
     assert read_config(folder.with_name("out"))["model"]["type"] == "decoder"
 
 
+@pytest.mark.parametrize("case", ["gptoss-genai_cpu-fp32", "qwen35moe-genai_cpu-fp32", "gemma4-genai_cpu-fp32"])
+def test_the_builders_own_folders_need_no_change(case, export, tmp_path):
+    report = onnx_qmoe.rewrite(export(case).parent, tmp_path / "out", target="cpu")
+    assert report.generation.verdict == "agrees" and not report.config_changes
+
+
 def test_a_folder_that_never_loaded_is_only_warned_of(folder):
     edit(folder, lambda model: model.update(unknown_key=1))
     report = rewrite(folder)
