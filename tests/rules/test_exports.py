@@ -37,8 +37,9 @@ def first_output(runtime, path, name, provider, scratch):
 def assert_computes_the_same(name, first_output_of, out, original):
     """Judged against what the experts add: beside a residual stream, even their absence can be within 5%."""
     case, silenced = CASES[name], onnx.load(out)
+    before_cast = {node.output[0]: node.input[0] for node in find_nodes(silenced, "Cast")}
     for scales in {node.input[6] for node in find_nodes(silenced, "QMoE")}:
-        change_tensor(silenced, scales, np.zeros_like)
+        change_tensor(silenced, before_cast.get(scales, scales), np.zeros_like)
     got, without = map(first_output_of, (out, save(silenced, out.with_name("silenced.onnx"))))
     errors, effect = errors_by_token(got, original), errors_by_token(without, original)
     assert np.median(errors) <= 0.15 * np.median(effect)

@@ -103,14 +103,14 @@ def with_packed_products(path, op_type):
 @pytest.mark.parametrize(
     ("name", "op_type", "reason"),
     [
-        ("widegemm-ts", "MatMulBnb4", "its experts are MatMulBnb4 nodes"),
-        ("slotloop-ts", "MatMulBnb4", "its experts are MatMulBnb4 nodes"),
+        ("widegemm-ts", "MatMulBnb4", "its experts are already NF4 or FP4"),
+        ("slotloop-ts", "MatMulBnb4", "its experts are already NF4 or FP4"),
         ("slotloop-ts", "MatMulNBits", "a quantizer has changed its weights for only some"),
     ],
 )
 def test_what_a_quantizer_left_unreadable_is_named(name, op_type, reason, export):
     [layer] = onnx_qmoe.inspect(with_packed_products(export(name), op_type)).layers
-    assert reason in layer.reason and "float export" in layer.remedy
+    assert reason in layer.reason and "the float" in layer.remedy
 
 
 def test_the_remedy_for_an_old_opset_works(export, run, out):
