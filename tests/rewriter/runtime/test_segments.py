@@ -29,6 +29,7 @@ KINDS = [
 @pytest.fixture
 def executor(runtime, tmp_path, monkeypatch):
     monkeypatch.setattr(room, "_USUAL_SEGMENT", 150_000)
+    monkeypatch.setattr(room, "_USUAL_GPU_SEGMENT", 150_000 // 2)  # a weight counts twice on the host
     with Executor(runtime, Room(8 << 30, 8 << 30), tmp_path) as made:
         yield made
 
