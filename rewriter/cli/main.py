@@ -90,7 +90,7 @@ def cli() -> None:
 @cli.command(
     epilog=_examples(
         "onnx-qmoe rewrite model.onnx                          # writes model.qmoe.onnx",
-        "onnx-qmoe rewrite export --target cpu --dense int4    # writes the folder export-qmoe",
+        "onnx-qmoe rewrite export --target cpu --dense auto    # writes the folder export-qmoe",
         "onnx-qmoe rewrite export --calibration auto --report report.html",
     )
     + f"\n\n{_STATUSES}"

@@ -1,4 +1,4 @@
-"""onnx-ir's reader, made a third faster: 100,000 values have a few dozen types, and each is read once."""
+"""onnx-ir's reader, made faster: 100,000 values have a few dozen types, and each is read once."""
 
 from __future__ import annotations
 
