@@ -21,7 +21,7 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, maker, operand, optional_operand
 from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import Provider, Target
+from onnx_qmoe.targets.target import Target
 
 
 class EmbeddingSite(Site):
@@ -110,9 +110,6 @@ class GatherNode(QuantizedNode):
         (rows, columns), own = self.originals(site)[0][0][0].shape, self.projections[0].shape
         if own[0] != rows or own[1] < columns:
             yield "it has other sizes than the table that it replaces"
-
-    def tolerance(self, provider: Provider) -> float:
-        return ROUNDING[self.dtype]
 
 
 def read_gather(node: ir.Node) -> GatherNode:

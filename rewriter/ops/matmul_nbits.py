@@ -13,15 +13,7 @@ from numpy.typing import ArrayLike
 from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.numerics.reference import Traffic
-from onnx_qmoe.ops.site import (
-    INT8_ACTIVATIONS,
-    ROUNDING,
-    Projection,
-    QuantizedNode,
-    Replacement,
-    Site,
-    StoredProjection,
-)
+from onnx_qmoe.ops.site import ROUNDING, Projection, QuantizedNode, Replacement, Site, StoredProjection
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
@@ -128,9 +120,8 @@ class MatMulNBitsNode(QuantizedNode):
         if (self.projections[0].shape[0], attribute(self.node, "K")) != self.originals(site)[0][0][0].shape:
             yield "it has other sizes than the matrix that it replaces"
 
-    def tolerance(self, provider: Provider) -> float:
-        rounds = provider.rounds_activations and attribute(self.node, "accuracy_level") == 4
-        return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * rounds)
+    def rounds_input(self, provider: Provider) -> bool:
+        return provider.rounds_activations and attribute(self.node, "accuracy_level") == 4
 
 
 def read_matmul_nbits(node: ir.Node, rows: range | None = None) -> MatMulNBitsNode:

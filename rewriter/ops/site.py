@@ -25,7 +25,7 @@ from onnx_qmoe.targets.formats import Precision
 from onnx_qmoe.targets.target import Provider, Target
 
 ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}  # for one token
-INT8_ACTIVATIONS = 4e-2  # the same, where a kernel rounds its input to int8 or bfloat16
+_ROUNDED_INPUT = 4e-2  # the same, where a kernel rounds its input to int8 or bfloat16
 
 
 @dataclasses.dataclass(eq=False)
@@ -250,9 +250,13 @@ class QuantizedNode(Chain, abc.ABC):
         """What these providers would get wrong or reject, where a run may not show it."""
         return iter(())
 
-    @abc.abstractmethod
+    def rounds_input(self, provider: Provider) -> bool:
+        """Whether the provider's kernel may take its input as int8 or bfloat16."""
+        return False
+
     def tolerance(self, provider: Provider) -> float:
         """What rounding alone may cost one token."""
+        return max(ROUNDING[self.dtype], _ROUNDED_INPUT * self.rounds_input(provider))
 
     @property
     def experts(self) -> int:

@@ -59,7 +59,7 @@ class SiteChecker:
             sets.append((np.pad(x, ((0, 0), (0, width - x.shape[1]))), mixing))
         sets.append((probe.x, probe.mixing) if probe else (np.zeros((0, width)), np.zeros((0, self.found.experts))))
         self._tokens = Tokens(*(np.concatenate(each, dtype=np.float32) for each in zip(*sets, strict=True)))
-        self._groups = pool.start(self.found, self.site, self._tokens)
+        self._pool, self._groups = pool, pool.start(self.found, self.site, self._tokens)
 
     def fail(self, check: str, message: str, expert: int | None = None) -> None:
         self.result.failures.append(self.pair.failure(check, message, expert))
@@ -161,7 +161,8 @@ class SiteChecker:
         lost = np.linalg.norm((got - original).astype(np.float64), axis=1)
         check.output = float(np.median(lost / np.maximum(norms, 1e-300)))
         self.result.worst_token = float(lost.max() / (np.median(norms) or math.inf))
-        errors = token_errors(got, decoded.output[:count, :width][judged] + addend)
+        expected = decoded.output[:count, :width][judged] + addend
+        errors = token_errors(got, expected)
         check.wiring = float(np.median(errors))
         typical = float(np.median(decoded.typical[:count][judged]))
         largest = float(decoded.largest[:count][judged].max())
@@ -169,7 +170,12 @@ class SiteChecker:
         if is_narrowed and largest:
             check.float16_headroom = _FLOAT16_RANGE[1] / largest
         limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype], leeway)
-        if np.mean(errors > limit) > 0.25 or errors.max() > 0.3:
+        is_wrong = _are_beyond(errors, limit)
+        if is_wrong and self.found.rounds_input(self.provider):
+            # One large channel coarsens its whole block, and a matrix that ignores that channel magnifies the loss.
+            cost = token_errors(self._with_int8_input()[:count, :width][judged] + addend, expected)
+            is_wrong = _are_beyond(errors - 2 * np.nan_to_num(cost, posinf=0), limit)
+        if is_wrong:
             self.result.beyond_float16 = is_narrowed and (largest > _FLOAT16_RANGE[1] or typical < _FLOAT16_RANGE[0])
             if self.result.beyond_float16:
                 self.fail("wiring", f"its activations ({typical:.1e} to {largest:.1e}) do not fit the node's float16")
@@ -183,8 +189,20 @@ class SiteChecker:
                 "wiring", f"on the original's own input it is {check.output:.0%} off, more than quantizing explains"
             )
 
+    def _with_int8_input(self) -> np.ndarray:
+        """What the decoded weights make of the tokens once each block of them is rounded, as the kernels do it."""
+        x = self._tokens.x
+        columns, block = np.arange(x.shape[1]), self.found.precision.block or x.shape[1]
+        steps = np.maximum.reduceat(np.abs(x), columns[::block], axis=1)[:, columns // block] / 127
+        rounded = self._tokens._replace(x=np.nan_to_num(np.rint(x / steps) * steps))
+        return collect(self._pool.start(self.found, self.site, rounded), self.found, rounded).output
+
     def _is_far_off(self, error: np.floating) -> bool:
         return bool(error > max(_LOOSEST_OUTPUT, 4 * (self.result.check.expected_quantization or 0)))
+
+
+def _are_beyond(errors: np.ndarray, limit: float) -> bool:
+    return bool(np.mean(errors > limit) > 0.25 or errors.max() > 0.3)
 
 
 def _same_choice(logits: np.ndarray, mixing: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

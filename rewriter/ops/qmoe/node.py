@@ -15,7 +15,7 @@ from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.ops.qmoe import activations
 from onnx_qmoe.ops.qmoe.emit import INPUTS
 from onnx_qmoe.ops.qmoe.site import MoeSite, Proof
-from onnx_qmoe.ops.site import INT8_ACTIVATIONS, ROUNDING, QuantizedNode, Site, StoredProjection
+from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
 from onnx_qmoe.rules.graph.constants import stored_before_cast
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.naming import identify
@@ -122,11 +122,11 @@ class QmoeNode(QuantizedNode):
             if detour and detour.fails:
                 yield detour.description
 
-    def tolerance(self, provider: Provider) -> float:
+    def rounds_input(self, provider: Provider) -> bool:
         accuracy_level = provider.fixed_accuracy_level or attribute(self.node, "accuracy_level")
         # Every format but plain int4 may round: the 4-bit floats take bfloat16 dot products where a CPU has them.
         rounds = self.precision.format.name != "int4" or accuracy_level == 4
-        return max(ROUNDING[self.dtype], INT8_ACTIVATIONS * (provider.rounds_activations and rounds))
+        return provider.rounds_activations and rounds
 
     def mlp(self, expert: int) -> Mlp:
         """The decoded expert, with its padding."""

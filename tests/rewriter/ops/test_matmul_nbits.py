@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import attributes_of, find_nodes, tensor_named
+from helpers import attributes_of, change_tensor, find_nodes, insert_after, save, tensor_named
 from onnx import numpy_helper
 
 import onnx_qmoe
@@ -38,6 +38,21 @@ def test_a_damaged_dense_matrix_fails_validation(export, out):
     scales = tensor_named(model := onnx.load(out), "qmoe/dense3/scales")
     scales.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scales) * np.float32(1.1), scales.name))
     assert "the weights of MatMulNBits" in onnx_qmoe.validate(source, model).error
+
+
+def test_a_large_channel_is_no_false_alarm_and_hides_no_fault(export, out):
+    model = onnx.load(export("mixtral-mobius-fp32"))
+    is_large = np.arange(128) % 32 == 0
+    change_tensor(model, "model.layers.0.input_layernorm.weight", lambda gains: gains * np.float32(40) ** is_large)
+    for name in "qkv":
+        change_tensor(model, f"model.layers.0.self_attn.{name}_proj.weight_t", lambda rows: rows * ~is_large[:, None])
+    source = save(model, out.with_name("source.onnx"))
+    assert onnx_qmoe.rewrite(source, out, dense="int8", target="cpu").validation.verdict == "passed"
+
+    product = find_nodes(miswired := onnx.load(out), "MatMulNBits")[0]
+    insert_after(miswired, product.input[0], "Mul", np.float32(1.5))
+    failures = onnx_qmoe.validate(source, miswired).validation.failures
+    assert "wiring" in {failure.check for failure in failures}
 
 
 def test_a_mistyped_exclude_is_noted_and_a_right_one_is_followed(export):
