@@ -37,8 +37,10 @@ demo: .venv/ready
 	$(RUN) fixtures/build_cases.py demo fixtures/exports/qwen3moe-mobius_cuda-fp16
 	$(RUN) -m onnx_qmoe rewrite demo/qwen3moe-mobius_cuda-fp16/model.onnx --force --report demo/report.html
 
+# The workers fill the cores, so BLAS threads would only wait for one another.
+test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
-	$(RUN) -m pytest --quiet --numprocesses auto --maxprocesses 8
+	$(RUN) -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-heavy: .venv-heavy/ready
 	$(HEAVY) -m pytest --quiet -m heavy

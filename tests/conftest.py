@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("webgpu"):
                 item.add_marker(pytest.mark.skip(reason="needs the WebGPU plugin"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would scan all the modules and tests again
 
 
 @pytest.fixture(scope="session")
