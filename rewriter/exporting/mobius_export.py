@@ -29,6 +29,7 @@ from onnx_qmoe.targets.target import Export
 from onnx_qmoe.text import first_line
 
 _TOKENS = 48
+_USUAL_CONTEXT = 4096
 
 
 def _write_config(checkpoint: Checkpoint, folder: Path) -> None:
@@ -116,7 +117,9 @@ def export(checkpoint: Checkpoint, how: Export, folder: Path, progress: Progress
     _complete_tokenizer(clean)
     package = _build(checkpoint, how, clean)
     _save(package, folder, progress)
-    write_ort_genai_config(package, str(folder), ep=how.provider)
+    # Unasked, mobius promises the usual context even where the rotary tables end sooner.
+    positions = getattr(_config(checkpoint).get_text_config(), "max_position_embeddings", None)
+    write_ort_genai_config(package, str(folder), ep=how.provider, context_length=positions or _USUAL_CONTEXT)
     for name in TOKENIZER_FILES:  # as they are: mobius would change the tokenizer's class without a check
         if (clean / name).exists():
             (clean / name).replace(folder / name)

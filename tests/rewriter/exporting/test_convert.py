@@ -79,9 +79,10 @@ def test_deepseek_as_it_is_published_with_yarn_and_narrow_values(tmp_path, monke
     assert report.generation.verdict == "agrees" and not any("not exact" in note for note in report.notes)
 
 
-def test_the_context_ends_at_a_window_that_mobius_leaves_out(tmp_path):
+@pytest.mark.parametrize("limit", ["sliding_window", "max_position_embeddings"])
+def test_the_context_ends_at_a_limit_that_mobius_leaves_out(limit, tmp_path):
     checkpoint = write("mixtral", tmp_path / "in")
-    change_config(checkpoint, sliding_window=100)
+    change_config(checkpoint, **{limit: 100})
     onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
     config = read_config(tmp_path / "out")
     assert config["model"]["context_length"] == config["search"]["max_length"] == 100
