@@ -173,7 +173,8 @@ class Executor:
         types = {value.name or "": value.dtype.numpy() for value in model.graph.inputs if value.dtype}
         placement = runtime.open(file, provider)
         for run in runs:
-            results = runtime.run_spilling(run.feeds, types, in_place, self.scratch)
+            feeds = {name: array for name, array in run.feeds.items() if name in types}  # a pass may drop an input
+            results = runtime.run_spilling(feeds, types, in_place, self.scratch)
             run.values = {outputs[name]: array for name, array in results.items()}
         runtime.close()
         return placement

@@ -173,6 +173,18 @@ def test_defaults_that_the_runtime_spells_out_are_no_damage(models):
     assert onnx_qmoe.validate(before, after).ok
 
 
+def test_an_unused_input_that_a_later_pass_dropped_is_no_damage(tmp_path):
+    before = make_model(SPEC)
+    before.graph.input.append(onnx.helper.make_tensor_value_info("unused", onnx.TensorProto.FLOAT, [1]))
+    onnx.save(before, tmp_path / "float.onnx")
+    onnx_qmoe.rewrite(tmp_path / "float.onnx", tmp_path / "ours.onnx", target="cpu", no_validate=True)
+    after = onnx.load(tmp_path / "ours.onnx")
+    assert after.graph.input.pop().name == "unused"
+    onnx.save(after, tmp_path / "pruned.onnx")
+    validation = onnx_qmoe.validate(tmp_path / "float.onnx", tmp_path / "pruned.onnx").validation
+    assert (validation.failures, validation.verdict, validation.ran_whole) == ([], "passed", True)
+
+
 def test_tensors_are_compared_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("onnx_qmoe.files.comparing.thread_count", lambda: 1)
     array = np.ones((20000, 1000), np.float32)
