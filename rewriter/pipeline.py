@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
+import tempfile
 from collections.abc import Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
@@ -120,15 +122,23 @@ class Pipeline:
         device = dataclasses.replace(self.device.result(), room=self.memory.room().host)
         device.describe_in(report)
 
-        calibrated = self.calibration.run(plan, self.memory, scratch, progress)
+        codes = Path(tempfile.mkdtemp(dir=scratch))
+        calibrated = self.calibration.run(plan, self.memory, codes, progress)
         plan.describe_in(report)
         calibrated.describe_in(report)
 
         if samples is None:
-            return self._write(plan, calibrated, path, device, report)
-        with Validator(samples, self.memory, device, runtime, scratch, progress) as validator:
+            too_narrow = self._write(plan, calibrated, path, device, report)
+            shutil.rmtree(codes, ignore_errors=True)
+            return too_narrow
+        with (
+            ThreadPoolExecutor(1) as background,
+            Validator(samples, self.memory, device, runtime, scratch, progress) as validator,
+        ):
             validator.begin(plan.replacements)
-            if too_narrow := self._write(plan, calibrated, path, device, report):
+            too_narrow = self._write(plan, calibrated, path, device, report)
+            background.submit(shutil.rmtree, codes, ignore_errors=True)  # it takes a second for every few gigabytes
+            if too_narrow:
                 return too_narrow
             report.validation = validator.run(load(path))
             return validator.beyond_float16

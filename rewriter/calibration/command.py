@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -125,7 +124,7 @@ class Calibration:
             yield
 
     def run(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
-        """Changes the plan, if some sites get another format."""
+        """Changes the plan, if some sites get another format. `scratch` is empty, and holds the codes afterwards."""
         notes = []
         if self._settings.checkpoint and self._settings.calibration is None:
             notes.append("--checkpoint keeps calibration's work, and there is none without --calibration")
@@ -144,7 +143,7 @@ class Calibration:
         if is_probe and not budget.has_a_choice:
             return Calibrated()
         Phase(progress, f"{'measuring' if is_probe else 'calibrating'}: preparing the model")
-        room, scratch = memory.room(*self.needs(plan)), Path(tempfile.mkdtemp(dir=scratch))
+        room = memory.room(*self.needs(plan))
         self._device = dataclasses.replace(self._device, room=room.host)
         with Executor(self._runtime, room, scratch) as executor:
             try:
