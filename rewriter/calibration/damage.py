@@ -8,10 +8,12 @@ as the error does, so it would drown the small sites, and damages would no longe
 from __future__ import annotations
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.machine import thread_count
 from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.runtime.client import Feeds
@@ -55,16 +57,19 @@ def _distance(ours: Held, theirs: Held, are_logits: bool) -> float:
         return np.nan
     width = ours.shape[-1] if ours.shape else 1
     dtype: type[np.floating] = np.float32 if are_logits else np.float64
-    step, lost, whole = max(1, _NUMBERS_AT_ONCE // width), np.float64(0), np.float64(0)
     weights = np.ones(ours.size // width)
     if len(ours.shape) == 3:  # a first token may decide much, and a short probe has far more of them than a text
         weights[:: ours.shape[1]] = min(1, ours.shape[1] / _USUAL_LENGTH)
-    for first in range(0, len(weights), step):
-        rows = slice(first, first + step)
+
+    @np.errstate(all="ignore")
+    def lost_and_whole(rows: slice) -> tuple[float, float]:
         got, expected = (token_rows(each, rows).astype(dtype) for each in (ours, theirs))
         if are_logits:
-            lost += kl_divergence(log_softmax(expected), got) @ weights[rows]
-            whole += weights[rows].sum()
-        else:
-            lost, whole = lost + np.square(got - expected).sum(), whole + np.square(expected).sum()
+            return kl_divergence(log_softmax(expected), got) @ weights[rows], weights[rows].sum()
+        return np.square(got - expected).sum(), np.square(expected).sum()
+
+    step = max(1, _NUMBERS_AT_ONCE // width)
+    pieces = [slice(first, first + step) for first in range(0, len(weights), step)]
+    with ThreadPoolExecutor(thread_count()) as pool:
+        lost, whole = np.sum(list(pool.map(lost_and_whole, pieces)), axis=0)
     return float(lost / whole)

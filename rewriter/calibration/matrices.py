@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,13 +29,10 @@ def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) 
                 places.append((member, number))
                 parts.append(linear.matrix.taken(0, taken))
     stack = xp.zeros((len(experts), projection.shape[1], len(rows)), np.float32)
-    with ThreadPoolExecutor(thread_count()) as readers:
-        arrays: Iterable[Array] = map(read_weight, parts)
-        if xp is not np:
-            arrays = (_upload(array, xp) for array in readers.map(_read_unwidened, parts))
-        for (member, number), array in zip(places, arrays, strict=True):
-            place = stack[member, : array.shape[1], projection.scheme.rows_of_part(number, count, len(rows))]
-            _transpose(array, place[:, : len(array)])
+    arrays: Iterable[Array] = map(read_weight, parts) if xp is np else _upload(parts, xp)
+    for (member, number), array in zip(places, arrays, strict=True):
+        place = stack[member, : array.shape[1], projection.scheme.rows_of_part(number, count, len(rows))]
+        _transpose(_as_floats(array), place[:, : len(array)])
     if not xp.isfinite(stack).all():
         raise not_finite(parts)
     return stack
@@ -65,9 +62,22 @@ def _read_unwidened(weight: Weight) -> np.ndarray:
     return array if array.flags.forc else array.copy(order="K")
 
 
-def _upload(array: np.ndarray, cupy: Any) -> Array:
-    if not array.flags.c_contiguous:
-        return _upload(array.T, cupy).T
-    if array.dtype == BFLOAT16:  # CuPy may lack the type
-        return (cupy.asarray(array.view(np.uint16)).astype(np.uint32) << 16).view(np.float32)
-    return cupy.asarray(array)
+def _upload(parts: Sequence[Weight], cupy: Any) -> list[Array]:
+    """On many threads, since each matrix is first copied into pinned memory. bfloat16 travels as its bits."""
+    device, allocator = cupy.cuda.Device().id, cupy.cuda.get_allocator()
+
+    def upload(part: Weight) -> Array:
+        array = _read_unwidened(part)
+        if array.dtype == BFLOAT16:  # CuPy may lack the type
+            array = array.view(np.uint16)
+        with cupy.cuda.Device(device), cupy.cuda.using_allocator(allocator):  # each thread has its own
+            return cupy.asarray(array, order="C" if array.flags.c_contiguous else "F", blocking=True)
+
+    with ThreadPoolExecutor(thread_count()) as readers:
+        return list(readers.map(upload, parts))
+
+
+def _as_floats(array: Array) -> Array:
+    if array.dtype != np.uint16:
+        return array
+    return (array.astype(np.uint32) << 16).view(np.float32)

@@ -10,7 +10,7 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, experts, sampling, workspace
+from onnx_qmoe.calibration import data, experts, matrices, sampling, workspace
 from onnx_qmoe.calibration.damage import Probes
 from onnx_qmoe.files.load import load
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
@@ -172,6 +172,38 @@ def test_a_head_is_fitted_in_pieces(device, run, out, monkeypatch):
         report = onnx_qmoe.rewrite(model, out, dense="int4", target="cpu", device=device, force=True, **options)
         errors.append(np.linalg.norm(run(out, fresh)["logits"] - fresh["x"] @ head, axis=(0, 1)))
     assert report.validation.verdict == "passed" and np.quantile(errors[1] / errors[0], 0.95) < 0.7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["masked-loop", "fused-moe"])  # one has [K, N] matrices, the other [N, K]
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_the_gpu_fits_the_weights_that_the_host_reads(form, dtype, out, monkeypatch):
+    compared = []
+
+    def read_both(projection, group, rows, xp):
+        stack = matrices.read_matrices(projection, group, rows, xp)
+        compared.append(np.array_equal(stack.get(), matrices.read_matrices(projection, group, rows, np)))
+        return stack
+
+    monkeypatch.setattr(experts, "read_matrices", read_both)
+    model = make_model(Spec(form, experts=16, inner=96, dtype=dtype, opset=22))
+    onnx_qmoe.rewrite(model, out, calibration="auto", device="cuda", no_validate=True)
+    assert compared and all(compared)
+
+
+@pytest.mark.parametrize("no_validate", [False, True])
+def test_a_folder_keeps_one_models_codes_on_disk_at_a_time(no_validate, tmp_path):
+    for name in ("decoder", "encoder"):
+        save(make_model(SPEC), tmp_path / "in" / f"{name}.onnx")
+    waiting = []
+
+    def watch(state):
+        if state.phase == "quantizing" and not state.done:
+            waiting.append(len(list(tmp_path.rglob("layer0-*-0.codes"))))
+
+    options = {"calibration": [inputs(12, 2)], "target": "cpu", "no_validate": no_validate, "progress": watch}
+    onnx_qmoe.rewrite(tmp_path / "in", tmp_path / "out", **options)
+    assert waiting == [1, 1]
 
 
 def test_a_piece_may_hold_nothing_but_padding(run, out, monkeypatch):
