@@ -51,6 +51,16 @@ def test_a_stopped_run_continues_to_the_same_bytes(stop_at, unbroken, tmp_path, 
     assert any("continued" in note for note in report.notes) == bool(stop_at)
 
 
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_continues_to_the_same_bytes(tmp_path, out):
+    model, options = make_model(SPEC), {"device": "cuda", "target": "cuda"}
+    _, all_steps = rewrite(model, tmp_path / "unbroken" / out.name, **options)
+    with pytest.raises(Stop):
+        rewrite(model, out, 2, checkpoint=tmp_path / "kept", **options)
+    _, steps = rewrite(model, out, checkpoint=tmp_path / "kept", **options)
+    assert snapshot(out.parent) == snapshot(tmp_path / "unbroken") and steps < all_steps
+
+
 @pytest.mark.parametrize("kept", [True, False])
 def test_a_full_disk_leaves_only_the_checkpoint(kept, unbroken, tmp_path, out, monkeypatch):
     write, options = Store._write, {"checkpoint": tmp_path / "kept"} if kept else {}
