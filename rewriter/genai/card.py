@@ -148,7 +148,11 @@ def _figures(report: Report) -> Iterator[str]:
             rows.append([check.step, str(check.tokens), f"{check.kl:.3g}", *shares])
     if len(rows) > 1:
         yield _table(rows)
-        yield f"These were measured on {summary.INPUTS[report.validation.inputs]}, and are no quality benchmark."
+        yield (
+            f"These were measured on {summary.INPUTS[report.validation.inputs]}, and are no quality benchmark. "
+            "In a prefill of short rows the first token weighs heavily, and it can lose far more than the others. "
+            "`onnx-qmoe eval` measures quality."
+        )
     generation = report.generation
     if generation is None or generation.verdict == "not tried":
         yield "Generation in onnxruntime-genai was not tried."
