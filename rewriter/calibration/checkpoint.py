@@ -19,6 +19,7 @@ from onnx_qmoe.errors import OutputError, UsageError
 from onnx_qmoe.files.load import serialize
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, read_bytes, tensors_of
 from onnx_qmoe.machine import thread_count
+from onnx_qmoe.ops.site import Replacement
 
 _MANIFEST, _DRAFT, _LOCK = "checkpoint.json", "checkpoint.draft", "checkpoint.lock"
 _CHUNK_BYTES = 4 << 20
@@ -46,6 +47,10 @@ def data_digest(attempts: Iterable[Batches]) -> str:
                 digest.update(f"{name}{array.shape}".encode())
                 digest.update(bytes_of(np.ascontiguousarray(array)).data)
     return digest.hexdigest()
+
+
+def formats_digest(replacements: Iterable[Replacement]) -> str:
+    return hashlib.sha256(", ".join(str(each.precision) for each in replacements).encode()).hexdigest()
 
 
 @contextlib.contextmanager

@@ -201,8 +201,9 @@ class Calibration:
         return Calibrated(notes=[f"the formats follow each site's damage on {tokens}; --calibration does better still"])
 
     def _store(self, plan: Plan, runs_on: Target, batches: Batches, scratch: Path) -> Store:
-        """Each attempt has its own."""
+        """Each attempt has its own, and so has each set of formats to start from."""
         number, digest = self._models[plan.loaded.model].number, checkpoint.data_digest([batches])
         name = f"model{number}-{plan.settings.target.name}{len(plan.wide)}-on-{runs_on.name}-{digest[:12]}"
+        name += f"-{checkpoint.formats_digest(plan.replacements)[:12]}"
         folder = self._settings.checkpoint
         return Store((folder or scratch) / name, lasting=folder is not None)

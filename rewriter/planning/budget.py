@@ -37,6 +37,7 @@ class Budget:
         spare = DEFAULT_HEADROOM * self._first_bytes(self._layers)
         if self._bytes is not None:
             spare = self._bytes - self._first_bytes(self._options)
+        self._trial = {site: options[0] for site, options in self._options.items()}
         # While the experts fit as they are, the measurements are too noisy to make one worse for another's sake.
         if limit is None or (spare >= 0 and not any(len(self._options[site]) > 1 for site in self._others)):
             for site in self._layers:
@@ -44,6 +45,21 @@ class Budget:
                 self._options[site] = [
                     each for each in self._options[site] if each.harm <= 1 and 0 <= each.nbytes - first.nbytes <= spare
                 ]
+            if plan.settings.calibration is not None:
+                self._trial |= self._likely_choices()
+
+    def _likely_choices(self) -> dict[Site, Choice]:
+        """What most layers get if all do the same damage. Starting there saves fitting each of them twice."""
+        if not self._layers:
+            return {}
+        guess = self.spend({})
+        likely = statistics.mode(guess[site] for site in self._layers)
+        return {
+            site: choice
+            for site in self._layers
+            for choice in self._options[site]
+            if choice.precision == likely and _has_the_same_bits(choice, self._options[site][0])
+        }
 
     @property
     def _others(self) -> list[Site]:
@@ -66,15 +82,15 @@ class Budget:
     @property
     def trial(self) -> dict[Site, Precision]:
         """The formats in which damage is measured."""
-        return self._for_every_site({site: options[0] for site, options in self._options.items()})
+        return self._for_every_site(self._trial)
 
     def _for_every_site(self, chosen: Mapping[Site, Choice]) -> dict[Site, Precision]:
         return {site: choice.precision for first, choice in chosen.items() for site in self._groups[first]}
 
     def together(self, damage: Damage) -> dict[Site, float]:
-        """Each first site's, with that of the others that share its weights."""
+        """Each first site's in its usual format, with that of the others that share its weights."""
         known = {first: [damage[site] for site in sites if site in damage] for first, sites in self._groups.items()}
-        return {first: sum(figures) for first, figures in known.items() if figures}
+        return {first: sum(figures) / self._trial[first].harm for first, figures in known.items() if figures}
 
     def spend(self, found: Damage) -> dict[Site, Precision]:
         """A site that it leaves out keeps its usual format."""
@@ -95,6 +111,11 @@ def _options(plan: Plan, layers_may_change: bool) -> dict[Site, list[Choice]]:
         group[0].site: choices(plan, group, layers_may_change or not isinstance(group[0].site, MoeSite))
         for group in sharing_weights(plan.replacements)
     }
+
+
+def _has_the_same_bits(choice: Choice, usual: Choice) -> bool:
+    """With more, the damage would be too small to measure."""
+    return (choice.precision.format, choice.precision.down) == (usual.precision.format, usual.precision.down)
 
 
 def _least_bytes(options: Options) -> int:

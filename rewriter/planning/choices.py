@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 
 def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[Choice]:
-    """For sites that share their weights. The first is the one in which their damage is measured."""
+    """For sites that share their weights. The first is the usual one."""
     first = group[0]
     options = [first]
     if may_change and not any(plan.fixed_precision(each.site) for each in group):

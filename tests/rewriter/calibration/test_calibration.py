@@ -222,6 +222,24 @@ def test_damage_is_what_quantizing_one_layer_alone_does(run, out):
         assert layer.calibration.damage == pytest.approx(alone**2, rel=0.15)
 
 
+def test_layers_start_in_the_format_that_most_will_get(out, monkeypatch):
+    model = make_model(Spec("fused-moe", layers=3, hidden=512, inner=256, gains=(1, 0.1)))
+
+    def calibrate():
+        states = []
+        options = {"target": "cpu", "method": "rtn", "no_validate": True, "force": True, "progress": states.append}
+        report = onnx_qmoe.rewrite(model, out, calibration=[{"x": x}], **options)
+        fits_again = any("in other formats" in state.phase for state in states)
+        return [layer.calibration.damage for layer in report.layers], snapshot(out.parent), fits_again
+
+    x = np.random.default_rng(0).standard_normal((2, 64, 512), np.float32)
+    damage, files, fits_again = calibrate()
+    monkeypatch.setattr(Budget, "_likely_choices", lambda _: {})
+    usual_damage, usual_files, usual_fits_again = calibrate()
+    assert usual_fits_again and not fits_again and files == usual_files
+    assert damage == pytest.approx(usual_damage, rel=0.08)
+
+
 def test_the_least_memory_counts_calibration_and_changes_no_byte(tmp_path):
     model = make_model(Spec("fused-moe", hidden=1024, inner=64))
     given = [{"x": np.random.default_rng(0).standard_normal((64, 256, 1024), np.float32)}]
