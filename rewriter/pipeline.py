@@ -12,6 +12,7 @@ from pathlib import Path
 from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
 from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.calibration.probing import PROBE_PHASE
+from onnx_qmoe.calibration.screening import SCREENING_PHASE
 from onnx_qmoe.command import Command
 from onnx_qmoe.files.claims import Destination
 from onnx_qmoe.files.folders import SideFiles, Source
@@ -36,7 +37,7 @@ from onnx_qmoe.validation.providers import usable_providers
 from onnx_qmoe.validation.samples import Samples
 from onnx_qmoe.validation.validator import PHASES, Validator
 
-_CALIBRATION_WORK, _PROBE_WORK = 40, 3  # times that of writing the codes
+_CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 40, 3, 0.5  # times that of writing the codes
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
@@ -100,6 +101,8 @@ class Pipeline:
                 phases.insert(0, (PHASE, _CALIBRATION_WORK))
             elif self.settings.measures and plan.layers:
                 phases.insert(0, (PROBE_PHASE, _PROBE_WORK))
+            if plan.may_round:
+                phases.insert(0, (SCREENING_PHASE, _SCREENING_WORK))
             needs += self.calibration.needs(plan)
             self.command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
             if self.settings.validate and self.memory.limit is not None:
@@ -109,7 +112,9 @@ class Pipeline:
 
     def _model(self, plan: Plan, path: Path, scratch: Path, report: Report) -> None:
         """Again with a wider type, for any layers that float16 cannot hold."""
+        notes = list(report.notes)
         while too_narrow := self._attempt(plan, path, scratch, report) - set(plan.wide):
+            report.notes = list(notes)  # the others spoke of what was discarded
             plan = self._widened(plan, too_narrow | set(plan.wide), report)
         if self.settings.max_shard_size:
             report.notes.append(shard_note(path))
@@ -145,7 +150,7 @@ class Pipeline:
 
     def _write(self, plan: Plan, calibrated: Calibrated, path: Path, device: Device, report: Report) -> set[int]:
         splice = plan.spliced(device, calibrated.ready)
-        plan.describe_sizes(splice.model, report)
+        plan.describe_output(splice.model, report)
         record(splice.model, report.options, self.side_files.record)
         report.bytes_after = write_model(
             splice.model, splice.jobs, path, device, self.command.progress, self.settings.max_shard_size

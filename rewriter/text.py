@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -37,6 +38,13 @@ def duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def some_names(names: Iterable[str]) -> str:
+    """The first few in quotes, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    listed = ", ".join(f"'{name}'" for name in distinct[:3])
+    return f"{listed} and {len(distinct) - 3} more" if len(distinct) > 3 else listed
 
 
 def parse_size(text: str) -> int | None:

@@ -29,7 +29,7 @@ def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **opt
         chosen = choose_models(source, plans, command.report)
         for plan, part in chosen.items():
             output, part.bytes_after = plan.draft()
-            plan.describe_sizes(output, part)
+            plan.describe_output(output, part)
         carried = [plan for plan in plans if plan not in chosen]
         sum_up(command.report, sum(plan.loaded.nbytes for plan in carried), carried)
     return command.report

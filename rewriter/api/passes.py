@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import tempfile
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.editing.copying import take_over
 from onnx_qmoe.errors import UsageError
@@ -15,9 +18,10 @@ from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.metadata import record
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.options import Options
+from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import resolve_options
-from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.report.records import Report
 
 logger = logging.getLogger(__name__)
@@ -38,10 +42,18 @@ def _needs_float32_scales(layer: Replacement) -> bool:
     return False
 
 
+def _screen(plan: Plan, device: Device, command: Command) -> None:
+    """Finds the sites that bear int8 activations. It takes the float model, so no weight is quantized yet."""
+    memory = Memory(None, [plan.loaded], device.gpu is not None)
+    with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
+        calibration = Calibration(plan.settings, [plan], {}, device, command.runtime)
+        command.report.notes += calibration.screen(plan, memory, Path(scratch), None)
+
+
 class QMoEPass(ir.passes.InPlacePass):
     """Replaces a model's MoE layers with QMoE nodes whose weights are quantized when they are first read.
 
-    Every match is proved, but the models are not run: save the result and call `validate`. A model with no
+    Every match is proved, but nothing is validated: save the result and call `validate`. A model with no
     float MoE layer is left alone; a refused layer raises RefusedError unless `allow_partial` is set.
     `report` describes the last call.
     """
@@ -68,8 +80,12 @@ class QMoEPass(ir.passes.InPlacePass):
                 plan = Plan(loaded, plan.survey, settings, wide)
             plan.require_go_ahead(report)
             device = choose_device(self._settings.device)
+            if plan.may_round:
+                _screen(plan, device, command)
+            plan.describe_in(report)
             report.device, report.bytes_after = device.description, plan.output_bytes()
             splice = plan.spliced(device)
+            plan.describe_output(splice.model, report)
             take_over(model, splice.model)
             record(model, report.options)
         return ir.passes.PassResult(model, modified=True)

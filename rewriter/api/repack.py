@@ -17,6 +17,7 @@ from onnx_qmoe.files.folders import Source, file_destination
 from onnx_qmoe.files.load import ModelLike, load
 from onnx_qmoe.files.metadata import record, recorded_options
 from onnx_qmoe.ops.qmoe.activations import substitute_error
+from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.ops.qmoe.routing import retarget_glue
 from onnx_qmoe.ops.qmoe.site import QmoeReplacement
@@ -71,6 +72,7 @@ def repack(
         loaded, result = command.load(source.only_model()), command.report
         command.check(destination := file_destination(loaded.source, output, force, shard_bytes is not None))
         feeds = given_feeds(inputs, loaded)
+        remove_guards(loaded.model)
         planned = _plan(loaded.model, TARGETS[target], source_layout)
         result.options, result.bytes_before = recorded_options(loaded.model) | {"target": target}, loaded.nbytes
         describe_layers(result, [Candidate(each.site.index, each.site.match) for each in planned], list(planned))
@@ -132,6 +134,7 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
                 site.match = dataclasses.replace(site.match, experts=shared.setdefault(tensors, site.match.experts))
                 is_narrow = found.projections[0].scheme.scale_type == np.float16
                 replacement = site.plan(target, found.precision, narrow_scales=is_narrow)
+                replacement.may_round = attribute(node, "accuracy_level") == 4  # nothing is measured here
                 _check_lossless(found, replacement)
             except Mismatch as mismatch:
                 raise RefusedError(f"{describe(node)}: {mismatch.reason}; {mismatch.remedy}") from None

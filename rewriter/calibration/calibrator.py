@@ -19,7 +19,7 @@ from onnx_qmoe.calibration.workspace import Workspace
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import Ready, sharing_weights
-from onnx_qmoe.planning.budget import Budget
+from onnx_qmoe.planning.budget import Budget, spend_budget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.report.records import LayerCalibration, Report
@@ -63,9 +63,9 @@ class Calibrator:
     def run(self, skeleton: Skeleton, batches: Batches, executor: Executor, maker: FeedMaker) -> Calibrated:
         resumed = [each for each in self._usual if self.store.finished(each)]
         damage = self._fit_and_measure(skeleton, batches, executor, maker.in_place, resumed)
-        self.plan.choose(self.budget.spend(damage))
+        spend_budget(self.plan, self.budget, damage)
         final = {each.site: each for each in self.plan.replacements}
-        reached = [final[each.site] for each in self._usual if self.store.finished(each)]
+        reached = [final[each.site] for each in self._usual if each.site in final and self.store.finished(each)]
         changed = [each for each in reached if not self.store.finished(each)]
         if changed:
             phase = Phase(self.progress, f"{PHASE} in other formats", sum(each.experts for each in changed), "experts")
@@ -74,7 +74,7 @@ class Calibrator:
 
         result, by_first = Calibrated(), self.budget.together(damage)
         for site, first in self._first.items():
-            found = self.store.finished(final[first.site])
+            found = self.store.finished(final[first.site]) if first.site in final else None
             if found is not None:
                 result.sites[site] = dataclasses.replace(found, damage=by_first.get(first.site))
                 result.ready[site] = functools.partial(self.store.packed, final[first.site])

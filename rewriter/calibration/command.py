@@ -16,6 +16,7 @@ from onnx_qmoe.calibration import checkpoint, sampling
 from onnx_qmoe.calibration.calibrator import Calibrated, Calibrator
 from onnx_qmoe.calibration.data import Batches, load_batches, measured_sites
 from onnx_qmoe.calibration.probing import probe
+from onnx_qmoe.calibration.screening import SCREENED_COPIES, screen
 from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import expert_bytes, open_workspace, site_bytes
@@ -70,7 +71,7 @@ class Calibration:
     ) -> None:
         """`limits` are the models' shares of --max-size."""
         self._settings, self._limits, self._device, self._runtime = settings, limits, device, runtime
-        calibrated = [plan for plan in plans if plan.layers and settings.measures]
+        calibrated = [plan for plan in plans if plan.may_round or (plan.layers and settings.measures)]
         self._models = {plan.loaded.model: _Model(plan, number) for number, plan in enumerate(calibrated)}
 
     @functools.cached_property
@@ -85,13 +86,15 @@ class Calibration:
             return []
         model, provider = self._models[plan.loaded.model], self._targets[0].providers[0]
         tokens, probed, run = sampling.SAMPLED_TOKENS, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
-        if self._settings.calibration is None:
+        if self._settings.calibration is None or not plan.layers:
             tokens = 0
         if model.attempts:
             counts = list(map(model.maker.token_count, model.attempts[0].feeds))
             probed = model.maker.token_count(model.attempts[0].probe)
             tokens, run = sum(counts), max([probed, *counts])
-        tokens += probed * (measured_sites(plan) + 1)
+        if self._settings.measures and plan.layers:
+            tokens += probed * (measured_sites(plan) + 1)
+        tokens = max(tokens, probed + SCREENED_COPIES)
         fitting = 0
         for each in plan.replacements:
             matrix = max(projection.scheme.nbytes(1, projection.shape) for projection in each.projections)
@@ -130,12 +133,31 @@ class Calibration:
             notes.append("--checkpoint keeps calibration's work, and there is none without --calibration")
         if plan.loaded.model not in self._models:
             return Calibrated(notes=notes)
+        if plan.may_round:
+            notes += self.screen(plan, memory, scratch, progress)
+        if not (plan.layers and self._settings.measures):
+            return Calibrated(notes=notes)
         usual = sum(each.nbytes for each in plan.layers)
         result = self._spend(plan, memory, scratch, progress)
         if growth := sum(each.nbytes for each in plan.layers) / usual - 1:
             notes.append(f"mixed formats change the experts' size by {growth:+.1%}; --max-size sets that budget")
         result.notes += notes
         return result
+
+    def screen(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> list[str]:
+        """Lets the sites that bear it round their inputs, and returns notes."""
+        model, room = self._models[plan.loaded.model], memory.room(*self.needs(plan))
+        try:
+            attempts = model.attempts or [sampling.drawn_probe(model.maker)]
+            with Executor(self._runtime, room, scratch) as executor, open_workspace(self._device, room.host) as space:
+                errors = screen(plan, self._targets, attempts, executor, model.maker.in_place, space, progress)
+        except (RuntimeFailure, CannotMakeInput) as failure:
+            cause = f"the model did not run, so what int8 activations cost is not known: {failure}"
+            return [f"slower kernels are used, since {cause}; --inputs FEEDS.npz gives it inputs"]
+        if not plan.layers and model.maker.ids_name is None:  # noise says little of what pictures or sound do to it
+            errors = {site: each._replace(inputs={}) for site, each in errors.items()}
+        plan.heed(errors)
+        return []
 
     def _spend(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
         budget = Budget(plan, self._limits.get(plan.loaded.model))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -49,7 +50,9 @@ def measured_sites(plan: Plan) -> int:
 
 def _enough_tokens(plan: Plan) -> int:
     layers = [each.site.match for each in plan.layers]
-    wanted = max(max(each.hidden, each.intermediate) * len(each.experts) // each.routing.k for each in layers)
+    wanted = max(
+        (max(each.hidden, each.intermediate) * len(each.experts) // each.routing.k for each in layers), default=0
+    )
     return min(MOST_TOKENS, max(_USUAL_LEAST_TOKENS, _TOKENS_A_COLUMN * wanted))
 
 
@@ -59,7 +62,7 @@ def load_batches(plan: Plan, maker: FeedMaker) -> list[Batches]:
     Without calibration, they hold only a probe.
     """
     settings, folder = plan.settings, plan.loaded.folder
-    source = settings.calibration
+    source = settings.calibration if plan.layers else None
     if source is not None and not isinstance(source, str):
         return [_given(source, "calibration", maker)]
     if source is None or source == "auto":
@@ -67,6 +70,10 @@ def load_batches(plan: Plan, maker: FeedMaker) -> list[Batches]:
             own = resources.files(__package__).joinpath("builtin.txt").read_text(encoding="utf-8")
             attempts = _of_text(TokenizedText([own], "auto", maker, folder), "the built-in text", maker, plan)
             return attempts if source else [each._replace(feeds=[]) for each in attempts]
+        if source is None and settings.inputs is not None and plan.layers:
+            given = settings.inputs if isinstance(settings.inputs, Mapping) else read_npz(settings.inputs)
+            label = "inputs" if given is settings.inputs else os.fspath(settings.inputs)
+            return [_given([given], label, maker)._replace(feeds=[])]
         return []
     if Path(source).suffix.lower() == ".npz":
         return [_given([read_npz(source)], source, maker)]

@@ -20,6 +20,7 @@ from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Array, Packed
 from onnx_qmoe.machine import thread_count
+from onnx_qmoe.numerics.reference import rounded_to_int8
 from onnx_qmoe.ops.site import Replacement
 
 _PRIOR_TOKENS = 256  # how many tokens' worth of the whole layer's inputs each expert's statistics get
@@ -39,6 +40,7 @@ class Tokens(NamedTuple):
     held_out: np.ndarray  # those that judge the fit
     quantized: np.ndarray  # those for which the quantized site's result is wanted
     exact: np.ndarray  # those for which the float site's is
+    input_blocks: np.ndarray | None = None  # in which each projection takes a token rounded to int8; 0 for as it is
 
 
 class Outcome(NamedTuple):
@@ -161,7 +163,17 @@ class SiteFitter:
         routed = wanted & (self._tokens.mixing[:, expert] != 0)
         parts = [np.flatnonzero(routed & self._tokens.fitted), np.flatnonzero(routed & ~self._tokens.fitted)]
         tokens = np.concatenate([self._sample, *parts, self._judges] if with_samples else parts)
-        return _Flow(expert, tokens, self._x[self._xp.asarray(tokens)])
+        return _Flow(expert, tokens, self._as_taken(self._x[self._xp.asarray(tokens)], tokens))
+
+    def _as_taken(self, rows: Array, tokens: np.ndarray) -> Array:
+        """Rounds, in place, the rows of the tokens that ask for it."""
+        if self._tokens.input_blocks is None:
+            return rows
+        blocks = self._tokens.input_blocks[tokens]
+        for block in set(blocks.tolist()) - {0}:
+            chosen = self._xp.asarray(np.flatnonzero(blocks == block))
+            rows[chosen] = rounded_to_int8(rows[chosen], block)
+        return rows
 
     def _group(self, experts: range, sink: CodeSink | None) -> Iterator[_Share]:
         tokens, inner = self._tokens, range(len(self._replacement.projections) - 1)
@@ -172,7 +184,7 @@ class SiteFitter:
             statistics = self._statistics(flows, is_first=which == 0)
             by_piece = [products for _, products in self._project(experts, which, flows, exact, statistics, sink)]
             for flow, products in zip([*flows, *exact], zip(*by_piece, strict=True), strict=True):
-                flow.rows = self._activate(products)
+                flow.rows = self._as_taken(self._activate(products), flow.tokens)
             del by_piece
         statistics = self._statistics(flows, is_first=not inner)
         flows = list(map(self._only_wanted, flows))

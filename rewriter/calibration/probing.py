@@ -13,7 +13,7 @@ from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
 from onnx_qmoe.ops.site import Replacement, Site
-from onnx_qmoe.planning.budget import Budget
+from onnx_qmoe.planning.budget import Budget, spend_budget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.runtime.segments import Executor
@@ -32,7 +32,7 @@ def probe(
     progress: ProgressCallback | None,
 ) -> None:
     """Changes the plan. Plain rounding is several times as quick as the search, and ranks the sites alike."""
-    rounded = {each.site: _without_search(each) for each in plan.replacements}
+    rounded = {each.site: without_search(each) for each in plan.replacements}
     phase = Phase(progress, PROBE_PHASE, sum(each.nbytes for each in rounded.values()), "B")
 
     def fit(site: Site, tokens: Tokens) -> Outcome:
@@ -47,9 +47,9 @@ def probe(
 
     store = Store(executor.scratch, lasting=False)
     sweep = SequentialPass(skeleton, batches, set(budget.measured), fit, store, executor.scratch)
-    plan.choose(budget.spend(sweep.run(executor, in_place)))
+    spend_budget(plan, budget, sweep.run(executor, in_place))
 
 
-def _without_search(replacement: Replacement) -> Replacement:
+def without_search(replacement: Replacement) -> Replacement:
     plain = (each._replace(scheme=dataclasses.replace(each.scheme, search=False)) for each in replacement.projections)
     return dataclasses.replace(replacement, projections=tuple(plain))

@@ -34,6 +34,11 @@ _MOST_STEPS = 1024
 _QUICK = Precision(FORMATS["int4"], 32)
 
 
+def drawn_probe(maker: FeedMaker) -> Batches:
+    ids = maker.draw_ids(1, PROBE_LENGTH, np.random.default_rng(0))
+    return Batches([], "random inputs", maker.make(ids, seed=0))
+
+
 def make_batches(
     plan: Plan, maker: FeedMaker, target: Target, device: Device, executor: Executor, progress: ProgressCallback | None
 ) -> Batches:
@@ -41,7 +46,7 @@ def make_batches(
     batch, length = maker.batch_shape(_SEQUENCES, 1)
     rows = maker.batch_shape(_ROWS_A_BATCH, 1)[0]
     if plan.settings.calibration is None:
-        return Batches([], "random inputs", maker.make(maker.draw_ids(1, PROBE_LENGTH, random), seed=0))
+        return drawn_probe(maker)
     if maker.has_cache and maker.ids_name and length == 1 and batch <= _SEQUENCES:
         groups = min(_SEQUENCES // batch, _MOST_STEPS // _LENGTH)
         phase = Phase(progress, "calibrating: sampling text", groups * batch * (_LENGTH - 1), "tokens")
@@ -64,6 +69,8 @@ def _open_quick_rewrite(
     """Gives one decoding step's logits; the caches stay in the runtime. Raises TooLarge if it does not fit whole."""
     provider, room, runtime = target.providers[0], executor.room, executor.started[0]
     layers = [each.site.plan(target, _QUICK, False, each.site.index in plan.wide) for each in plan.layers]
+    for quick, layer in zip(layers, plan.layers, strict=True):
+        quick.may_round = layer.may_round
     splice = Splice(plan.loaded.model, layers, device)
     splice.apply(plan.survey.memos)
     if sum(map(room.footprint(provider), tensors_of(splice.model))) > room.for_weights(provider):

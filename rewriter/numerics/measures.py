@@ -23,6 +23,21 @@ def token_errors(got: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> n
         )
 
 
+@np.errstate(all="ignore")
+def channel_error(got: np.ndarray, expected: np.ndarray) -> float:
+    """The relative error of [T, N] results, in which every token and every channel counts alike.
+
+    A norm and its weights may make the small ones as large as the others.
+    """
+    sizes = np.linalg.norm(expected.astype(np.float64), axis=1, keepdims=True)
+    kept = np.isfinite(sizes[:, 0]) & (sizes[:, 0] > 0)
+    whole = np.square(expected[kept] / sizes[kept]).sum(axis=0)
+    if not whole.any():
+        return 0.0
+    lost = np.square((got[kept] - expected[kept]) / sizes[kept]).sum(axis=0)
+    return float(np.nan_to_num(np.sqrt(np.mean(lost[whole > 0] / whole[whole > 0])), nan=np.inf, posinf=np.inf))
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.scheme import Array
 from onnx_qmoe.rules.moe.layer import Activation
 
 
@@ -89,3 +90,11 @@ def top_k_softmax(logits: np.ndarray, k: int, normalized: bool) -> np.ndarray:
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, :k]
         np.put_along_axis(kept, chosen, np.take_along_axis(scores, chosen, 1), 1)
         return kept / (kept if normalized else scores).sum(axis=1, keepdims=True)
+
+
+def rounded_to_int8(rows: Array, block: int) -> Array:
+    """[T, K] activations as a kernel with int8 dot products takes them: each block has a scale of its own."""
+    count, columns = rows.shape
+    blocks = np.pad(rows, ((0, 0), (0, -columns % block))).reshape(count, -(-columns // block), block)
+    steps = np.maximum(np.abs(blocks).max(axis=2, keepdims=True) / 127, 1e-37)
+    return (np.rint(blocks / steps) * steps).reshape(count, blocks.shape[1] * block)[:, :columns]

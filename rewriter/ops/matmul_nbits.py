@@ -21,7 +21,7 @@ from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.matmuls import MatMul
 from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import Provider, Target
+from onnx_qmoe.targets.target import Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
 _USUAL_BLOCK = 32
@@ -85,6 +85,10 @@ def blockwise(matrix: Weight, asked: Precision, dtype: ir.DataType, search: bool
 class MatMulReplacement(Replacement):
     site: MatMulSite
 
+    @property
+    def accuracy_level(self) -> int | None:
+        return self.target.matmul_accuracy_level if self.may_round else None
+
     def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
         blocks = projection.shape[1] // (self.precision.block or 1)
         return (dims[1], blocks, dims[2] // blocks) if name == "codes" else dims[1:]
@@ -99,8 +103,8 @@ class MatMulReplacement(Replacement):
             "bits": self.precision.format.bits,
             "block_size": self.precision.block,
         }
-        if self.target.matmul_accuracy_level:
-            attributes["accuracy_level"] = self.target.matmul_accuracy_level
+        if self.accuracy_level:
+            attributes["accuracy_level"] = self.accuracy_level
         return build.op("MatMulNBits", self.site.x, *tensors[0].values(), domain=MICROSOFT, **attributes)
 
     def with_bias(self, build: Builder, product: ir.Value) -> ir.Value:
@@ -119,9 +123,6 @@ class MatMulNBitsNode(QuantizedNode):
     def differences(self, site: Site) -> Iterator[str]:
         if (self.projections[0].shape[0], attribute(self.node, "K")) != self.originals(site)[0][0][0].shape:
             yield "it has other sizes than the matrix that it replaces"
-
-    def rounds_input(self, provider: Provider) -> bool:
-        return provider.rounds_activations and attribute(self.node, "accuracy_level") == 4
 
 
 def read_matmul_nbits(node: ir.Node, rows: range | None = None) -> MatMulNBitsNode:

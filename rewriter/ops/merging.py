@@ -39,7 +39,7 @@ def merged_siblings(
     groups: dict[Hashable, list[MatMulReplacement]] = {}
     for number, siblings in enumerate(find_siblings(products)):
         for each in (products[match] for match in siblings):
-            groups.setdefault((number, each.precision, each.dtype), []).append(each)
+            groups.setdefault((number, each.precision, each.dtype, each.accuracy_level), []).append(each)
 
     company: dict[Replacement, Sequence[Replacement]] = {each: group for group in groups.values() for each in group}
     arrangements: dict[Replacement, set[tuple[Replacement, ...]]] = {}

@@ -20,12 +20,14 @@ from onnx_qmoe.files.tensors import leading_part, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic
 from onnx_qmoe.ops.stored_codes import StoredGrid, packed_as_stored
 from onnx_qmoe.report.records import Cost
+from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.rules.moe.layer import Finding, Linear
 from onnx_qmoe.targets.formats import Precision
-from onnx_qmoe.targets.target import Provider, Target
+from onnx_qmoe.targets.target import Kernel, Provider, Target
 
 ROUNDING = {ir.DataType.FLOAT: 1e-3, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 4e-2}  # for one token
 _ROUNDED_INPUT = 4e-2  # the same, where a kernel rounds its input to int8 or bfloat16
+MOST_INPUT_ERROR = 0.15  # what large channels may make of that, before a file counts as wrong
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +35,7 @@ class Site(abc.ABC):
     """A place whose weights we replace: `y = addends + sum over experts e of mixing[e] * expert_e(x)`."""
 
     kind: ClassVar[str]
+    has_experts: ClassVar[bool] = False
     looks_up: ClassVar[bool] = False  # whether x holds numbers of the matrix's rows, and y those rows
     index: int  # among the sites of its kind
     match: Finding
@@ -116,6 +119,24 @@ class Replacement(Chain, abc.ABC):
     precision: Precision
     dtype: ir.DataType  # of the node's activations and biases
     projections: tuple[Projection, ...]
+    may_round: bool = dataclasses.field(default=False, kw_only=True)  # its input to int8, where that is faster
+    ruinous_blocks: frozenset[int] = dataclasses.field(default=frozenset(), kw_only=True)  # to round its input in
+
+    @property
+    def accuracy_level(self) -> int | None:
+        """The node's attribute."""
+        return None
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.precision, self.accuracy_level, self.site.has_experts)
+
+    def input_block(self) -> int | None:
+        return self.target.input_block(self.kernel)
+
+    def misreaders(self) -> list[Provider]:
+        """The providers outside its target that would load its node and give garbage."""
+        return []
 
     @abc.abstractmethod
     def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
@@ -250,9 +271,14 @@ class QuantizedNode(Chain, abc.ABC):
         """What these providers would get wrong or reject, where a run may not show it."""
         return iter(())
 
+    def input_block(self, provider: Provider) -> int | None:
+        """The activations that the provider's kernel may round to int8 together."""
+        level = attribute(self.node, "accuracy_level")
+        return provider.input_block(Kernel(self.precision, level, self.logits is not None))
+
     def rounds_input(self, provider: Provider) -> bool:
         """Whether the provider's kernel may take its input as int8 or bfloat16."""
-        return False
+        return self.input_block(provider) is not None
 
     def tolerance(self, provider: Provider) -> float:
         """What rounding alone may cost one token."""

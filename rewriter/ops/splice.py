@@ -15,6 +15,7 @@ from onnx_qmoe.editing.copying import ModelCopy, live_nodes, remove_made_dead
 from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.ops.merging import merged_siblings
+from onnx_qmoe.ops.qmoe.guards import add_guard
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Projection, Replacement, Site
@@ -98,6 +99,8 @@ class Splice:
             self._replace_sites(ready or {})
             self._replace_tables()
         remove_made_dead(self.model, were_live)
+        if misreaders := {provider for each in self._replacements for provider in each.misreaders()}:
+            add_guard(self.model, self._replacements[0].target, misreaders)
 
     def _replace_sites(self, ready: Mapping[Site, Ready]) -> None:
         first_of = {each: group[0] for group in sharing_weights(self._replacements) for each in group}

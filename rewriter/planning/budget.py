@@ -19,6 +19,7 @@ from onnx_qmoe.targets.formats import Precision
 DEFAULT_HEADROOM = 0.08  # of the experts' bytes, with calibration
 _DENSE_SHARE = 0.1  # of the experts' damage: what all other sites together may add, unless a size decides
 _LEAST_DAMAGE = 1e-12
+_MOST_DENSE_DAMAGE = 0.005  # of one site in its finest format: a KL, or the square of an error of 7%
 
 Options = Mapping[Site, Sequence[Choice]]
 Damage = Mapping[Site, float]
@@ -28,6 +29,7 @@ class Budget:
     """Sites that share their weights go by the first. `limit` is for this model's files."""
 
     def __init__(self, plan: Plan, limit: int | None = None) -> None:
+        self.limit = limit
         self._options = _options(plan, layers_may_change=limit is not None or plan.settings.calibration is not None)
         self._groups = {group[0].site: [each.site for each in group] for group in sharing_weights(plan.replacements)}
         self._layers: list[Site] = [site for site in self._options if isinstance(site, MoeSite)]
@@ -92,6 +94,13 @@ class Budget:
         known = {first: [damage[site] for site in sites if site in damage] for first, sites in self._groups.items()}
         return {first: sum(figures) / self._trial[first].harm for first, figures in known.items() if figures}
 
+    def harmful(self, found: Damage) -> list[Site]:
+        """The sites outside the experts that do much damage in every format."""
+        measured = self.together(found)
+        least = {site: min(choice.total for choice in self._options[site]) for site in self._others if site in measured}
+        firsts = [site for site, share in least.items() if measured[site] * share > _MOST_DENSE_DAMAGE]
+        return [site for first in firsts for site in self._groups[first]]
+
     def spend(self, found: Damage) -> dict[Site, Precision]:
         """A site that it leaves out keeps its usual format."""
         measured = self.together(found)
@@ -104,6 +113,16 @@ class Budget:
             others = {site: self._options[site] for site in self._others if site in measured}
             chosen |= _harmless(others, damage, _DENSE_SHARE * _total(chosen, damage))
         return self._for_every_site(chosen)
+
+
+def spend_budget(plan: Plan, budget: Budget, damage: Damage) -> None:
+    """Gives the plan's sites their formats, and leaves in float those that bear none."""
+    harmful = budget.harmful(damage)
+    if harmful:
+        plan.leave_in_float(harmful, "even int8 weights change the model's output too much")
+        plan.choose({})
+        budget = Budget(plan, budget.limit)
+    plan.choose(budget.spend(damage))
 
 
 def _options(plan: Plan, layers_may_change: bool) -> dict[Site, list[Choice]]:
@@ -128,19 +147,19 @@ def _typical(site: Site, measured: Damage) -> float:
 
 
 def _total(chosen: Mapping[Site, Choice], damage: Damage) -> float:
-    return sum(damage[site] * choice.harm for site, choice in chosen.items())
+    return sum(damage[site] * choice.total for site, choice in chosen.items())
 
 
 def _upgrades(options: Options, damage: Damage, most_bytes: float) -> Iterator[dict[Site, Choice]]:
     """Each site's smallest choice, and then step by step whatever mends most damage for each byte."""
-    chosen = {site: min(each, key=lambda choice: (choice.nbytes, choice.harm)) for site, each in options.items()}
+    chosen = {site: min(each, key=lambda choice: (choice.nbytes, choice.total)) for site, each in options.items()}
     while True:
         yield chosen
         spare, best, step = most_bytes - sum(choice.nbytes for choice in chosen.values()), 0.0, {}
         for site, now in chosen.items():
             for choice in options[site]:
                 growth = choice.nbytes - now.nbytes
-                gain = damage[site] * (now.harm - choice.harm) / max(1, growth)
+                gain = damage[site] * (now.total - choice.total) / max(1, growth)
                 if gain > best and growth <= spare:
                     best, step = gain, {site: choice}
         if not step:

@@ -14,6 +14,7 @@ from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.datafile import aligned
 from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement
+from onnx_qmoe.planning.fragility import UNMEASURED
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.targets.formats import FORMATS, Precision
@@ -25,6 +26,11 @@ class Choice(NamedTuple):
     precision: Precision
     nbytes: int  # in the file
     harm: float  # the damage as a multiple of the first choice's: the square of their rounding errors' ratio
+    rounding: float  # what the kernel's rounding of its input adds, in the same unit
+
+    @property
+    def total(self) -> float:
+        return self.harm + self.rounding
 
 
 def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[Choice]:
@@ -34,13 +40,19 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     if may_change and not any(plan.fixed_precision(each.site) for each in group):
         is_layer = isinstance(first.site, MoeSite)
         options = _runnable(plan, group, _layer_precisions(first) if is_layer else first.target.matmul_precisions())
-        options = [each for each in options if _is_as_good(each, first)]
+        options = [each for each in options if _is_as_good(each, first) and (each.may_round or not first.may_round)]
+        options = list({each.precision: each for each in options}.values())
     sample = np.nan_to_num(read_weight(first.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
     errors = [_squared_error(sample, each) for each in options]
-    return [
-        Choice(each.precision, sum(map(aligned, each.tensor_sizes().values())), error / errors[0])
-        for each, error in zip(options, errors, strict=True)
-    ]
+    measured = plan.errors.get(first.site, UNMEASURED)
+    # An expert's result passes through two or three rounded matrices.
+    usual = measured.weights**2 or errors[0] * sum(len(each.linears[0]) for each in first.projections)
+    found = []
+    for each, error in zip(options, errors, strict=True):
+        nbytes = sum(map(aligned, each.tensor_sizes().values()))
+        rounding = measured.inputs.get(each.input_block() or 0, 0.0) ** 2 / usual
+        found.append(Choice(each.precision, nbytes, error / errors[0], rounding))
+    return found
 
 
 def _layer_precisions(usual: Replacement) -> list[Precision]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
 from onnx_qmoe.planning.candidates import Candidate, Survey
+from onnx_qmoe.planning.fragility import UNMEASURED, SiteErrors, fastest_borne, worst_of
 from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.quantized_sources import grid_to_keep, notes_on_sources, precision_for, target_for
 from onnx_qmoe.planning.settings import Settings
@@ -27,8 +28,9 @@ from onnx_qmoe.report.records import Cost, DenseSite, Layer, Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import describe
 from onnx_qmoe.rules.moe.layer import MoeLayer, Refusal
-from onnx_qmoe.targets.formats import Precision
-from onnx_qmoe.text import plural
+from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.target import Kernel
+from onnx_qmoe.text import plural, some_names
 
 _BYTES_PER_NODE = 100  # a rough share of the graph file; only the estimate uses it
 _METADATA_BYTES, _LONGEST_NAME = 4096, 255
@@ -41,6 +43,8 @@ class Plan:
     def __init__(self, loaded: Loaded, survey: Survey, settings: Settings, wide: Collection[int] = ()) -> None:
         self.loaded, self.survey, self.settings, self.wide = loaded, survey, settings, wide
         self.replacements: list[Replacement] = []
+        self.errors: dict[Site, SiteErrors] = {}  # no kernel is asked to round the input of a site that has none
+        self._in_float: dict[Site, str] = {}  # with the reason
         self._notes: list[str] = []
         grids = list(filter(None, (grid_to_keep(layer.site, settings) for layer in survey.layers if layer.site)))
         if grids and settings.target_is_auto and settings.target.wider:
@@ -69,8 +73,8 @@ class Plan:
     def usual_precision(self, site: Site) -> Precision:
         """Experts that are block-quantized already keep their grid, unless the user asks for another."""
         grid, settings = grid_to_keep(site, self.settings), self.settings
-        if not isinstance(site, MoeSite):  # int4 is for those that are measured to bear it
-            return next(each for each in settings.target.matmul_precisions() if each.format.bits == 8)
+        if not isinstance(site, MoeSite):
+            return self._usual_dense_precision(site)
         if grid is None:
             return settings.precision
         return precision_for(grid, settings.target, settings.precision)
@@ -83,6 +87,19 @@ class Plan:
         return next((p for pattern, p in reversed(self.settings.layer_formats) if layer.matches(pattern)), None)
 
     def replacement(self, site: Site, precision: Precision) -> Replacement:
+        planned = self._as_asked(site, precision)
+        if not self.errors.get(site, UNMEASURED).inputs:
+            return planned
+        return fastest_borne(planned, self.errors[site], functools.partial(self._as_asked, site))
+
+    def _usual_dense_precision(self, site: Site) -> Precision:
+        """int8, in the longest block at which it bears the fast kernel. int4 is for sites measured to bear it."""
+        target, errors = self.settings.target, self.errors.get(site, UNMEASURED)
+        in_int8 = [each for each in target.matmul_precisions() if each.format.bits == 8]
+        fast = [each for each in in_int8 if errors.bears(Kernel(each, target.matmul_accuracy_level, False), target)]
+        return (fast or in_int8)[0]
+
+    def _as_asked(self, site: Site, precision: Precision) -> Replacement:
         is_wide = isinstance(site, MoeSite) and site.index in self.wide
         narrows = site.stored_grid is None  # else its scales are kept as they are
         return site.plan(self.settings.target, precision, self.settings.method != "rtn", is_wide, narrows)
@@ -90,12 +107,38 @@ class Plan:
     def choose(self, chosen: Mapping[Site, Precision]) -> None:
         """Give each site its fixed precision, else the chosen one, else the usual one."""
         self.replacements = []
-        for site in [*(layer.site for layer in self.survey.layers if layer.site), *self.survey.others]:
+        others = [site for site in self.survey.others if site not in self._in_float]
+        for site in [*(layer.site for layer in self.survey.layers if layer.site), *others]:
             precision = self.fixed_precision(site) or chosen.get(site) or self.usual_precision(site)
             try:
                 self.replacements.append(self.replacement(site, precision))
             except Mismatch as mismatch:
                 self.survey.layers[site.index].refuse(mismatch)
+
+    @property
+    def may_round(self) -> bool:
+        """Whether a kernel may round the input of a site, in the format that it has or in one that it may get."""
+        kernels = [dataclasses.replace(each, may_round=True) for each in self.replacements]
+        if self.settings.measures:
+            kernels += [dataclasses.replace(each, precision=Precision(FORMATS["int8"], 64)) for each in self.layers]
+        return any(each.input_block() for each in kernels)
+
+    def heed(self, errors: Mapping[Site, SiteErrors]) -> None:
+        """Plans every site again, for what rounding was measured to cost it."""
+        for group in sharing_weights(self.replacements):
+            found = [errors[each.site] for each in group if each.site in errors]
+            if not found:
+                continue
+            sites, worst = [each.site for each in group], worst_of(found)
+            self.errors |= dict.fromkeys(sites, worst)
+            if not worst.bears_weights_in(group[0].precision):
+                self.leave_in_float(sites, f"{group[0].precision.format.name} weights change its result too much")
+        self.choose({})
+
+    def leave_in_float(self, sites: Collection[Site], reason: str) -> None:
+        """For sites outside the experts. It takes effect with the next `choose`."""
+        self._in_float |= dict.fromkeys(sites, reason)
+        vars(self).pop("bytes_beside_the_codes", None)
 
     def spliced(self, device: Device, ready: Mapping[Site, Ready] | None = None) -> Splice:
         splice = Splice(self.loaded.model, self.replacements, device, self.survey.tables)
@@ -128,7 +171,9 @@ class Plan:
         graph += _LONGEST_NAME * (len(large) + len(codes)) + _MOST_GLUE_BYTES * len(self.replacements)
         return graph + sum(aligned(tensor.nbytes) for tensor in large)
 
-    def describe_sizes(self, output: ir.Model, report: Report) -> None:
+    def describe_output(self, output: ir.Model, report: Report) -> None:
+        """Once the formats are final."""
+        report.notes = list(dict.fromkeys([*report.notes, *self._notes_on_formats()]))
         report.bytes_by_part = dict(bytes_by_part(output, self.float_experts))
         report.bytes_loaded = loaded_bytes(output, self.settings.target)
 
@@ -141,19 +186,29 @@ class Plan:
         report.options, report.bytes_before = self.settings.recorded(), self.loaded.nbytes
         describe_layers(report, self.survey.layers, self.layers)
         report.dense = _dense_rows(self.replacements)
-        report.dense_matrices = sum(not site.looks_up for site in self.survey.others)
-        notes = [warning for layer in self.layers for warning in layer.target.warnings(layer.precision)]
-        notes += limit_warnings(
-            self.settings.target, self.loaded.model, self.replacements, self.settings.max_shard_size
-        )
-        notes += [detour.description for layer in self.layers for detour in layer.detours()]
-        notes += [
+        report.dense_matrices = sum(not site.looks_up for site in self.survey.others if site not in self._in_float)
+        notes = [
             f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"
             for pattern, _ in self.settings.layer_formats
             if not any(layer.matches(pattern) for layer in self.survey.layers)
         ]
-        notes += notes_on_sources(self.replacements) + self.loaded.notes
+        notes += self.loaded.notes
         report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.survey.notes]))
+
+    def _notes_on_formats(self) -> Iterator[str]:
+        settings = self.settings
+        for layer in self.layers:
+            yield from layer.target.warnings(layer.precision)
+            yield from (detour.description for detour in layer.detours())
+        yield from limit_warnings(settings.target, self.loaded.model, self.replacements, settings.max_shard_size)
+        yield from notes_on_sources(self.replacements)
+        for reason in dict.fromkeys(self._in_float.values()):
+            names = (site.match.weights_name for site, its in self._in_float.items() if its == reason)
+            yield f"{some_names(names)} left in float: {reason}"
+        measured = [each for each in self.replacements if self.errors.get(each.site, UNMEASURED).inputs]
+        slowed = [each.site.match.name for each in measured if not each.may_round]
+        if slowed:
+            yield f"{some_names(slowed)}: a slower kernel, since the fastest one's int8 activations cost too much there"
 
     def refusal(self) -> str | None:
         """Why nothing may be written, if that is so."""
@@ -190,7 +245,7 @@ def _dense_rows(replacements: Sequence[Replacement]) -> list[DenseSite]:
             kind = "tied"
         found, precision = first.site.match, first.precision
         sizes = found.weight_bytes, first.nbytes
-        name = found.aliases[0] if found.aliases else found.name
+        name = found.weights_name
         rows.append(DenseSite(name, kind, precision.format.name, precision.block, precision.zero_points, *sizes))
     return rows
 

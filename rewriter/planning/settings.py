@@ -109,14 +109,14 @@ def _listed(value: Any) -> list[str]:
     return [str(value)] if isinstance(value, (str, int)) else [str(item) for item in value]
 
 
-def _layer_format(entry: str, usual: Precision, target: Target) -> tuple[str, Precision]:
+def _layer_format(entry: str, usual: Precision, block_is_asked: bool, target: Target) -> tuple[str, Precision]:
     pattern, _, choice = entry.rpartition("=")
     name, _, block = choice.partition(":")
     if not pattern or name not in FORMATS:
         raise UsageError(f"--layer-format takes GLOB=FORMAT, with one of {', '.join(FORMATS)}; not '{entry}'")
     chosen = FORMATS[name]
     inherits = chosen.grid == usual.format.grid == "int" and usual.block in target.blocks(chosen, usual.zero_points)
-    default = usual.block if inherits else target.default_block(chosen)
+    default = usual.block if inherits and block_is_asked else target.default_block(chosen)
     return pattern, Precision(chosen, parse_block(block) if block else default, usual.zero_points and inherits)
 
 
@@ -135,7 +135,10 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     block = named.default_block(chosen) if value_of["block_size"] is None else parse_block(value_of["block_size"])
     precision = Precision(chosen, block, bool(value_of["zero_points"]))
     matmul_block = None if value_of["block_size"] is None else block  # the experts' own default says nothing of it
-    layer_formats = tuple(_layer_format(entry, precision, named) for entry in _listed(value_of["layer_format"]))
+    layer_formats = tuple(
+        _layer_format(entry, precision, value_of["block_size"] is not None, named)
+        for entry in _listed(value_of["layer_format"])
+    )
     precisions = [precision, *(other for _, other in layer_formats)]
     target = TARGETS.get(value_of["target"]) or default_target(precisions)
     for each in precisions:

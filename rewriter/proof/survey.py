@@ -45,7 +45,7 @@ def survey(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), dense: 
         for found in findings
         if isinstance(found, RoutedAttention)
     ]
-    notes += _notes_on(layers)
+    notes += [*_notes_on(layers), *outside.notes]
     for pattern in exclude:
         if not is_named(pattern, *outside.excluded) and not any(layer.matches(pattern) for layer in layers):
             notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")

@@ -1,9 +1,10 @@
 """The CPU provider."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, NodeFacts, Provider, Serving, Support, Target
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Kernel, NodeFacts, Provider, Serving, Support, Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
 _INTEGERS = Support((*_BLOCKS, None), _BLOCKS)
@@ -23,13 +24,20 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
         yield f"it has no {node.precision.format.name}"
 
 
+def _input_block(kernel: Kernel) -> int | None:
+    precision = kernel.precision
+    always = kernel.has_experts and precision.format.name in ("int8", "int2")
+    return precision.block if always or kernel.accuracy_level == 4 else None
+
+
 PROVIDER = Provider(
     name="cpu",
     label="the CPU",
     runtime_name="CPUExecutionProvider",
     accelerator="cpu",
     formats={
-        **dict.fromkeys(("int4", "int8", "int2"), _INTEGERS),
+        **dict.fromkeys(("int4", "int2"), _INTEGERS),
+        "int8": dataclasses.replace(_INTEGERS, default_block=64),  # WebGPU misreads blocks of 32
         "int3": Support((32, 64, 128), types=("float16",)),
         "mxfp4": Support((32,), slow=_FP4_SLOW),
         "nvfp4": Support((16,), slow=_FP4_SLOW),
@@ -38,7 +46,7 @@ PROVIDER = Provider(
     multiple=32,
     silent_faults=_silent_faults,
     rejections=_rejections,
-    rounds_activations=True,
+    input_block=_input_block,
     packs_when_loading=True,
     takes_float16_scales=True,
     matmul_precisions=(

@@ -1,5 +1,6 @@
 """The CUDA provider."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, free_gpu_memory
@@ -12,11 +13,11 @@ _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens o
 _INT2_KERNEL = DirectKernel(_BLOCKS, scratch_bytes=1 << 30)
 _PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
 _CAPTURABLE = """
-    Add Cast Clip Concat Constant ConstantOfShape Div Equal Expand FastGelu Gather GatherBlockQuantized GatherElements
-    Gelu Gemm Greater GroupQueryAttention Identity LayerNormalization Less Log MatMul MatMulNBits Max Min Mul Neg Not
-    Pad QMoE RMSNormalization ReduceMax ReduceSum Relu Reshape RotaryEmbedding ScatterElements Shape Sigmoid
-    SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax Split Squeeze
-    Sub Tanh TopK Transpose Unsqueeze Where
+    Add BitmaskDropout Cast Clip Concat Constant ConstantOfShape Div Equal Expand FastGelu Gather GatherBlockQuantized
+    GatherElements Gelu Gemm Greater GroupQueryAttention Identity LayerNormalization Less Log MatMul MatMulNBits Max Min
+    Mul Neg Not Pad QMoE RMSNormalization ReduceMax ReduceSum Relu Reshape RotaryEmbedding ScatterElements
+    Shape Sigmoid SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax
+    Split Squeeze Sub Tanh TopK Transpose Unsqueeze Where
 """
 _SERVING = Serving(
     "onnxruntime-genai-cuda", "enable_cuda_graph", frozenset(_CAPTURABLE.split()), {"ep.cuda.fpa_intb_gemm": "1"}
@@ -85,7 +86,8 @@ PROVIDER = Provider(
     runtime_name="CUDAExecutionProvider",
     accelerator="gpu",
     formats={
-        **dict.fromkeys(("int4", "int8"), _PREPACKED),
+        "int4": _PREPACKED,
+        "int8": dataclasses.replace(_PREPACKED, default_block=64),  # so that it can be repacked for every target
         **dict.fromkeys(("mxfp4", "wfp4afp8"), Support((32,), layouts=("n-packed",))),
         "int3": Support(_BLOCKS),
         "int2": Support((16, *_BLOCKS, 256), _BLOCKS, direct=_INT2_KERNEL),
@@ -102,6 +104,7 @@ PROVIDER = Provider(
     pairs_zero_point_blocks=True,
     breaks_ties_as_top_k=True,
     widens_log=True,
+    own_identity="BitmaskDropout",
     mixed_widths=frozenset({("int2", "int4")}),
     device="cuda",
     free_memory=free_gpu_memory,

@@ -24,7 +24,7 @@ FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
         Format("int4", "int", "int", 4, budget_blocks=(32, 64, 128)),
-        Format("int8", "int", "int", 8, budget_blocks=(128, 32)),
+        Format("int8", "int", "int", 8, budget_blocks=(128, 64)),
         Format("int3", "int", "int", 3, budget_blocks=(32, 128)),
         Format("int2", "int", "int", 2, budget_blocks=(32, 128)),
         Format("mxfp4", "fp4", "mxfp4", 4),

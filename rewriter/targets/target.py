@@ -12,6 +12,9 @@ from onnx_qmoe.targets.formats import FORMATS, Block, Format, Precision
 Layout = Literal["raw", "sm80", "n-packed"]
 
 
+_HIDDEN_MULTIPLE = 64  # for every target: WebGPU would load any other H, and drop the end of each row
+
+
 class LayerSize(NamedTuple):
     experts: int
     weights: int  # of all experts, with padding
@@ -52,6 +55,14 @@ class NodeFacts(NamedTuple):
     columns: tuple[int, ...]  # K of fc1 and of fc2
     tensor_types: Mapping[str, str]  # by role, such as fc1_bias
     size: LayerSize
+
+
+class Kernel(NamedTuple):
+    """What decides whether a provider rounds a node's input."""
+
+    precision: Precision
+    accuracy_level: int | None
+    has_experts: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +127,9 @@ class Provider:
     breaks_ties_as_top_k: bool = False
     widens_log: bool = False  # whether a float16 Log is computed in float32
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
-    rounds_activations: bool = False  # to int8, for some formats
-    fixed_accuracy_level: int | None = None  # what its QMoE takes, whatever the node says
+    input_block: Callable[[Kernel], int | None] = lambda _: None  # the activations that it rounds to int8 together
+    own_identity: str | None = None  # an operator that passes its input on, and that no other provider has
+    refuses_unknown_reductions: bool = False  # of a ScatterND, as it loads one
     packs_when_loading: bool = False  # into a layout of its own, with float32 scales
     takes_float16_scales: bool = False  # behind a Cast, for a float32 QMoE node
     # What a budget may choose for MatMulNBits and GatherBlockQuantized. The first int8 is for a site never measured.
@@ -133,6 +145,11 @@ class Provider:
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
     installation: str = ""  # the remedy if it does not start
     serving: Serving = Serving()
+
+    def misreads(self, node: NodeFacts) -> bool:
+        """Whether it takes the node, and then gives garbage."""
+        takes_it = node.dtype in self.types and node.precision.format.name in self.formats
+        return takes_it and any(self.silent_faults(node))
 
     def detour(self, precision: Precision, size: LayerSize) -> Detour | None:
         direct = self.formats.get(precision.format.name, Support(())).direct
@@ -156,7 +173,7 @@ class Target:
 
     name: str
     providers: tuple[Provider, ...]
-    accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products, whose error vanishes beside it
+    accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products
     wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
     exports: tuple[Export, ...] = (PLAIN_EXPORT,)  # the fastest first; `convert` takes the first that is right
 
@@ -196,20 +213,23 @@ class Target:
         fewest_blocks = max(provider.fewest_hidden_blocks for provider in self.providers)
         if fewest_blocks > 1 and precision.block:
             size = max(size, fewest_blocks * precision.block)
-        return self.padded(size, precision)
+        return self.padded(size + -size % _HIDDEN_MULTIPLE, precision)
 
     @property
     def matmul_accuracy_level(self) -> int | None:
         return next((each.matmul_accuracy_level for each in self.providers if each.matmul_accuracy_level), None)
 
+    def input_block(self, kernel: Kernel) -> int | None:
+        """The most activations that one of its providers rounds to int8 together."""
+        return max(filter(None, (provider.input_block(kernel) for provider in self.providers)), default=None)
+
     def matmul_precisions(self) -> list[Precision]:
         """What all of its providers run fast outside the experts."""
         return _shared(provider.matmul_precisions for provider in self.providers)
 
-    def speed_attributes(self, precision: Precision) -> dict[str, int]:
-        if self.accuracy_level and precision.format.name == "int4" and precision.block:
-            return {"accuracy_level": self.accuracy_level}
-        return {}
+    def expert_accuracy_level(self, precision: Precision) -> int | None:
+        """What makes its QMoE fastest."""
+        return self.accuracy_level if precision.format.name == "int4" and precision.block else None
 
     def detours(self, precision: Precision, size: LayerSize) -> list[Detour]:
         return list(filter(None, (provider.detour(precision, size) for provider in self.providers)))

@@ -4,11 +4,12 @@ import importlib.util
 from collections.abc import Iterator
 
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Limits, NodeFacts, Provider, Serving, Support, Target
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Kernel, Limits, NodeFacts, Provider, Serving, Support, Target
 
 _PLUGIN = "onnxruntime_ep_webgpu"
 _WORKGROUP = 64  # threads, each of which mixes an equal share of a row
 
+_INPUT_BLOCK = 128
 # Without int8 dot products, block 32 gets a tiled prefill kernel that reads the int8 weights of every expert but the
 # first as zeros. Whether it has them depends on K and on the GPU, so no padding makes that block safe.
 _MISREAD = Precision(FORMATS["int8"], 32)
@@ -39,6 +40,12 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
         yield "it takes an H of one block for a scale a channel"
 
 
+def _input_block(kernel: Kernel) -> int | None:
+    """Its QMoE takes int8 dot products whatever the node says, but they need weights in blocks of 32 or more."""
+    may_round = kernel.has_experts or kernel.accuracy_level == 4
+    return _INPUT_BLOCK if may_round and kernel.precision.block != 16 else None
+
+
 def _why_absent() -> str | None:
     if importlib.util.find_spec(_PLUGIN) is None:
         return "its plugin is not installed; the webgpu extra brings it"
@@ -66,8 +73,8 @@ PROVIDER = Provider(
     fewest_hidden_blocks=2,
     breaks_ties_as_top_k=True,
     has_constant_of_shape=False,
-    rounds_activations=True,
-    fixed_accuracy_level=4,
+    input_block=_input_block,
+    refuses_unknown_reductions=True,
     limits=Limits(experts=256, tensor_bytes=256 << 20, file_bytes=2 << 30),
     # The plugin's router clears its counts in one workgroup while the others add to them. On Mesa's software driver
     # a second thread sometimes gets there first, and its tokens come out as zeros.

@@ -13,6 +13,7 @@ import numpy as np
 from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.scheme import Array, Decoder
 from onnx_qmoe.files.handles import keeping_open
+from onnx_qmoe.numerics.reference import rounded_to_int8
 from onnx_qmoe.ops.site import QuantizedNode, Site
 from onnx_qmoe.quantization.chunks import HELD_FOR_A_CHUNK, chunks_of, source_type, stage
 from onnx_qmoe.quantization.device import Device
@@ -25,6 +26,7 @@ _CHUNK_BYTES, _GPU_CHUNK_BYTES = 8 << 20, 48 << 20  # of the originals
 class Tokens(NamedTuple):
     x: np.ndarray  # [T, K], padded as the node's input is
     mixing: np.ndarray  # [T, E]: the weight of each expert's output
+    input_block: int | None = None  # in which each projection takes its input rounded to int8
 
 
 class Decoded(NamedTuple):
@@ -92,6 +94,9 @@ class DecodingPool:
                 if sums:
                     product = stages[-1]
                     stages.append(found.activate(product.reshape(-1, product.shape[2])).reshape(*product.shape[:2], -1))
+                if given.input_block is not None:
+                    rows = stages[-1].reshape(-1, stages[-1].shape[2])
+                    stages[-1] = rounded_to_int8(rows, given.input_block).reshape(stages[-1].shape)
                 products, pieces = [], []
                 for chunk in chunks_of(job, self._limit, experts):
                     packed = stored.packed(experts, chunk.rows)

@@ -21,6 +21,7 @@ from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
 from onnx_qmoe.editing.copying import live_nodes
 from onnx_qmoe.files.comparing import are_comparable, worst_rows
 from onnx_qmoe.files.metadata import recorded_options
+from onnx_qmoe.ops.qmoe.guards import is_guard
 from onnx_qmoe.ops.rotary import read_table, stands_for
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
@@ -177,7 +178,7 @@ class _Walk:
     def _behind_identities(self, value: ir.Value) -> ir.Value:
         while value not in self._replaced and value not in self._replacing:
             node = value.producer()
-            if node is None or op_of(node) != "Identity" or not operands(node):
+            if node is None or not operands(node) or not (op_of(node) == "Identity" or is_guard(node)):
                 break
             value = operands(node)[0]
         return value

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.numerics.measures import token_errors
+from onnx_qmoe.numerics.measures import channel_error, token_errors
 from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.qmoe.site import MoeSite
-from onnx_qmoe.ops.site import ROUNDING
+from onnx_qmoe.ops.site import MOST_INPUT_ERROR, ROUNDING
 from onnx_qmoe.report.records import Failure, LayerCheck
 from onnx_qmoe.runtime.spilled import Held, token_rows
 from onnx_qmoe.targets.target import Provider
@@ -21,6 +21,7 @@ from onnx_qmoe.validation.kernel import KernelProbe, noise_floor
 from onnx_qmoe.validation.pairing import Pair
 from onnx_qmoe.validation.quantized import Observed
 from onnx_qmoe.validation.weights import check_weights
+from onnx_qmoe.validation.matching import Matching
 
 _FLOAT16_RANGE = (2.0**-14, 65504.0)
 _FLOOR = -5e3  # logits below this mark experts that were not chosen
@@ -58,7 +59,8 @@ class SiteChecker:
                 x, mixing = x * mixing.sum(axis=1, keepdims=True), (mixing != 0).astype(np.float32)
             sets.append((np.pad(x, ((0, 0), (0, width - x.shape[1]))), mixing))
         sets.append((probe.x, probe.mixing) if probe else (np.zeros((0, width)), np.zeros((0, self.found.experts))))
-        self._tokens = Tokens(*(np.concatenate(each, dtype=np.float32) for each in zip(*sets, strict=True)))
+        x, mixing = (np.concatenate(each, dtype=np.float32) for each in zip(*sets, strict=True))
+        self._tokens = Tokens(x, mixing)
         self._pool, self._groups = pool, pool.start(self.found, self.site, self._tokens)
 
     def fail(self, check: str, message: str, expert: int | None = None) -> None:
@@ -93,7 +95,7 @@ class SiteChecker:
         return np.concatenate([each.reshape(-1, width) for each in cut], dtype=np.float32)
 
     @np.errstate(all="ignore")
-    def finish(self, headroom: float, leeway: float) -> SiteResult:
+    def finish(self, headroom: float, matching: Matching) -> SiteResult:
         decoded, check = collect(self._groups, self.found, self._tokens), self.result.check
         check.quantization, check.expected_quantization, faults = check_weights(
             self.found, self.site, decoded.sums, headroom
@@ -109,7 +111,7 @@ class SiteChecker:
             rows = self.found.projections[0].decoded_rows(self.traffic.x.ravel().astype(np.int64))
             decoded = Decoded(decoded.sums, rows, np.abs(rows).mean(axis=1), np.abs(rows).max(axis=1))
         if self.traffic is not None:
-            self._judge_wiring(self.traffic, decoded, leeway)
+            self._judge_wiring(self.traffic, decoded, matching)
         return self.result
 
     def _judge_kernel(self, provider: Provider, outputs: np.ndarray, expected: np.ndarray, mixing: np.ndarray) -> None:
@@ -148,7 +150,7 @@ class SiteChecker:
             usable = usable & ~(guided.max(axis=1) <= _FLOOR)
         return usable & ((same & ~tied) | ~np.isfinite(guided.max(axis=1)))
 
-    def _judge_wiring(self, traffic: Traffic, decoded: Decoded, leeway: float) -> None:
+    def _judge_wiring(self, traffic: Traffic, decoded: Decoded, matching: Matching) -> None:
         check, (count, width) = self.result.check, traffic.y.shape
         judged = np.isfinite(traffic.y).all(axis=1)
         if self.found.logits is not None:
@@ -169,12 +171,18 @@ class SiteChecker:
         is_narrowed = self.found.dtype == ir.DataType.FLOAT16 != self.site.dtype
         if is_narrowed and largest:
             check.float16_headroom = _FLOAT16_RANGE[1] / largest
-        limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype], leeway)
+        limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype], matching.leeway)
         is_wrong = _are_beyond(errors, limit)
-        if is_wrong and self.found.rounds_input(self.provider):
+        block = self.found.input_block(self.provider)
+        if block is not None and (is_wrong or channel_error(got - addend, expected - addend) > MOST_INPUT_ERROR):
             # One large channel coarsens its whole block, and a matrix that ignores that channel magnifies the loss.
-            cost = token_errors(self._with_int8_input()[:count, :width][judged] + addend, expected)
-            is_wrong = _are_beyond(errors - 2 * np.nan_to_num(cost, posinf=0), limit)
+            rounded = self._with_int8_input(block)[:count, :width][judged] + addend
+            is_wrong = _are_beyond(errors - 2 * np.nan_to_num(token_errors(rounded, expected), posinf=0), limit)
+            cost = min(channel_error(each - addend, expected - addend) for each in (rounded, got))
+            is_stand_in = self.provider not in matching.providers
+            if cost > max(MOST_INPUT_ERROR, check.expected_quantization or 0) and not is_stand_in:
+                message = f"its kernel rounds activations to int8, which changes its output by {min(cost, 99):.0%}"
+                self.fail("wiring", f"{message} on these inputs; calibrate on inputs like them")
         if is_wrong:
             self.result.beyond_float16 = is_narrowed and (largest > _FLOAT16_RANGE[1] or typical < _FLOAT16_RANGE[0])
             if self.result.beyond_float16:
@@ -189,12 +197,9 @@ class SiteChecker:
                 "wiring", f"on the original's own input it is {check.output:.0%} off, more than quantizing explains"
             )
 
-    def _with_int8_input(self) -> np.ndarray:
+    def _with_int8_input(self, block: int) -> np.ndarray:
         """What the decoded weights make of the tokens once each block of them is rounded, as the kernels do it."""
-        x = self._tokens.x
-        columns, block = np.arange(x.shape[1]), self.found.precision.block or x.shape[1]
-        steps = np.maximum.reduceat(np.abs(x), columns[::block], axis=1)[:, columns // block] / 127
-        rounded = self._tokens._replace(x=np.nan_to_num(np.rint(x / steps) * steps))
+        rounded = self._tokens._replace(input_block=block)
         return collect(self._pool.start(self.found, self.site, rounded), self.found, rounded).output
 
     def _is_far_off(self, error: np.floating) -> bool:

@@ -155,7 +155,7 @@ class Validator:
                 for pair in matching.pairs
             )
             for checker in _one_ahead(checkers):
-                results[checker.pair] = checker.finish(headroom, matching.leeway)
+                results[checker.pair] = checker.finish(headroom, matching)
                 phase.advance()
         return results
 

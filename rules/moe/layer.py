@@ -102,6 +102,11 @@ class Finding:
     node: ir.Node
     weight_bytes: int
 
+    @property
+    def weights_name(self) -> str:
+        """The name of its one matrix, or else its own."""
+        return self.aliases[0] if self.aliases else self.name
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MoeLayer(Finding):

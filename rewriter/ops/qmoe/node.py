@@ -14,6 +14,7 @@ from onnx_qmoe.cupy_kernels.scheme import Array, Layout, Scheme
 from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.ops.qmoe import activations
 from onnx_qmoe.ops.qmoe.emit import INPUTS
+from onnx_qmoe.ops.qmoe.guards import behind_guards, is_stopped
 from onnx_qmoe.ops.qmoe.site import MoeSite, Proof
 from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
 from onnx_qmoe.rules.graph.constants import stored_before_cast
@@ -24,6 +25,7 @@ from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.rules.moe.forms.fused import activation_of, routing_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
+from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.formats import FORMATS, Format, Precision
 from onnx_qmoe.targets.target import LayerSize, NodeFacts, Provider
 
@@ -117,16 +119,17 @@ class QmoeNode(QuantizedNode):
         facts = NodeFacts(attributes, self.precision, self.layout, self.dtype.numpy().name, columns, types, size)
         for provider in providers:
             yield from provider.silent_faults(facts)
+            if is_stopped(operand(self.node, 1).producer(), provider):
+                yield f"its guard keeps it from loading on {provider.label}; `onnx-qmoe repack` changes the target"
             yield from (f"{provider.label} rejects it: {reason}" for reason in provider.rejections(facts))
             detour = provider.detour(self.precision, size)
             if detour and detour.fails:
                 yield detour.description
 
     def rounds_input(self, provider: Provider) -> bool:
-        accuracy_level = provider.fixed_accuracy_level or attribute(self.node, "accuracy_level")
-        # Every format but plain int4 may round: the 4-bit floats take bfloat16 dot products where a CPU has them.
-        rounds = self.precision.format.name != "int4" or accuracy_level == 4
-        return provider.rounds_activations and rounds
+        # Where a CPU has them, the other formats take dot products in bfloat16 or through tables.
+        is_plain = self.precision.format.name == "int4" or provider not in HOST.providers
+        return super().rounds_input(provider) or not is_plain
 
     def mlp(self, expert: int) -> Mlp:
         """The decoded expert, with its padding."""
@@ -194,7 +197,7 @@ def read_qmoe(node: ir.Node) -> QmoeNode:
         raise _unreadable(node, f"its weights {fc1.shape} and {fc2.shape} do not fit each other and its activation")
     dtype = dtype_of(operand(node, 0)) or (chosen.grid == "int" and dtype_of(operand(node, 3))) or ir.DataType.FLOAT16
     precision = Precision(chosen, fc1.scheme.block, fc1.scheme.zero_points)
-    return QmoeNode(node, precision, dtype, (fc1, fc2), operand(node, 1), activation)
+    return QmoeNode(node, precision, dtype, (fc1, fc2), behind_guards(operand(node, 1)), activation)
 
 
 def _read_projection(node: ir.Node, chosen: Format, which: int) -> StoredProjection:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,9 +23,9 @@ from onnx_qmoe.ops.stored_codes import StoredGrid, stored_grid
 from onnx_qmoe.report.records import Cost, Layer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.moe.layer import Activation, Linear, MoeLayer
-from onnx_qmoe.targets import HOST, TARGETS
+from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 from onnx_qmoe.targets.formats import Precision
-from onnx_qmoe.targets.target import Detour, LayerSize, Target
+from onnx_qmoe.targets.target import Detour, LayerSize, NodeFacts, Provider, Target
 
 _RUN_EVERY_EXPERT = ("masked-loop", "dense")
 
@@ -43,6 +44,7 @@ class Proof:
 
 class MoeSite(Site):
     kind = "layer"
+    has_experts = True
     match: MoeLayer
 
     def __init__(self, index: int, match: MoeLayer, proof: Proof) -> None:
@@ -108,6 +110,13 @@ class MoeSite(Site):
             "fc2_", second, (hidden, inner), dataclasses.replace(scheme, bits=(precision.down or chosen).bits)
         )
         replacement = QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
+        if (
+            not wide
+            and target is HOST
+            and any(not each.refuses_unknown_reductions for each in replacement.misreaders())
+        ):
+            # Such a provider has no float32 QMoE, and so leaves the node to the host.
+            return self.plan(target, precision, search, wide=True)
         for detour in replacement.detours():
             if detour.fails:
                 raise Mismatch(detour.description, f"use --format int4, or --target {HOST.name}")
@@ -153,9 +162,36 @@ class QmoeReplacement(Replacement):
     site: MoeSite
     activation: Activation
 
-    def detours(self) -> list[Detour]:
+    @property
+    def accuracy_level(self) -> int | None:
+        return self.target.expert_accuracy_level(self.precision) if self.may_round else None
+
+    @property
+    def _size(self) -> LayerSize:
         weights = self.experts * sum(math.prod(projection.shape) for projection in self.projections)
-        return self.target.detours(self.precision, LayerSize(self.experts, weights, self.activation.is_swiglu))
+        return LayerSize(self.experts, weights, self.activation.is_swiglu)
+
+    def _attributes(self) -> dict[str, Any]:
+        fc1, fc2 = self.projections
+        attributes = {"k": self.site.match.routing.k, "normalize_routing_weights": 1}
+        attributes |= activations.attributes(self.activation, fc2.scheme.interleave)
+        if self.accuracy_level:
+            attributes["accuracy_level"] = self.accuracy_level
+        attributes |= emit.format_attributes(self.precision.format, fc1.scheme)
+        if self.precision.down:
+            attributes["fc2_expert_weight_bits"] = fc2.scheme.bits
+        return attributes
+
+    def detours(self) -> list[Detour]:
+        return self.target.detours(self.precision, self._size)
+
+    def misreaders(self) -> list[Provider]:
+        layout, columns = self.projections[0].scheme.layout, tuple(each.shape[1] for each in self.projections)
+        facts = NodeFacts(self._attributes(), self.precision, layout, self.dtype.numpy().name, columns, {}, self._size)
+        others = [each for each in PROVIDERS.values() if each not in self.target.providers]
+        found = [each for each in others if each.misreads(facts)]
+        stoppable = [each for each in others if each.refuses_unknown_reductions]
+        return found + [each for each in stoppable if each.input_block(self.kernel) in self.ruinous_blocks]
 
     def activate(self, product: Array) -> Array:
         return activations.activate_fused(self.activation, self.projections[0].scheme, product)
@@ -165,12 +201,7 @@ class QmoeReplacement(Replacement):
 
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
         layer, proof, (fc1, fc2) = self.site.match, self.site.proof, self.projections
-        attributes = {"k": layer.routing.k, "normalize_routing_weights": 1}
-        attributes |= activations.attributes(self.activation, fc2.scheme.interleave)
-        attributes |= self.target.speed_attributes(self.precision)
-        attributes |= emit.format_attributes(self.precision.format, fc1.scheme)
-        if self.precision.down:
-            attributes["fc2_expert_weight_bits"] = fc2.scheme.bits
+        attributes = self._attributes()
         plan = NodePlan(
             layer, proof.wraps, proof.by_sequence, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes
         )

@@ -18,6 +18,7 @@ from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.files.arrays import read_mlp
 from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.ops.qmoe.emit import INPUTS
+from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.site import StoredProjection
 from onnx_qmoe.rules.graph.mismatch import Mismatch
@@ -58,6 +59,7 @@ def may_need_stand_in(model: ir.Model, provider: Provider) -> bool:
 def adapt(model: ir.Model, provider: Provider, decode: bool = False) -> list[str]:
     """What had to be done. `decode` replaces the formats that the PyPI builds lack on any provider."""
     done: list[str] = []
+    was_guarded = provider in HOST.providers and remove_guards(model, [provider])
     with remembering():
         were_live, build = live_nodes(model), Builder(model, unused_prefix(model, "stand_in"))
         for node in [node for node in nodes_of(model.graph) if node.op_type in _FUSED][::-1]:
@@ -65,6 +67,8 @@ def adapt(model: ir.Model, provider: Provider, decode: bool = False) -> list[str
                 done += _adapt_node(build, node, provider in HOST.providers, decode)
         if done:
             remove_made_dead(model, were_live)
+    if was_guarded and not done:
+        done.append("a copy without its guard")
     if "bfloat16" not in provider.types and widen_bfloat16(model):
         done.append("a float32 copy")
     return list(dict.fromkeys(done))
