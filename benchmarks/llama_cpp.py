@@ -17,7 +17,6 @@ import sysconfig
 import time
 import zlib
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +31,7 @@ from onnx_qmoe.machine import thread_count
 from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
+from onnx_qmoe.validation.samples import built_in_text
 
 LENGTH, SPEED_ROUNDS = 384, 3
 CALIBRATION_CHARACTERS = 16000  # of each kind: about 12,000 tokens in all
@@ -69,7 +69,7 @@ def sequences(export: Path) -> dict[str, np.ndarray]:
 
     return {
         "same": np.concatenate([rows(text[len(text) // 4 : -len(text) // 4], 2) for text in texts(1)]),
-        "other": rows((resources.files("onnx_qmoe.evaluation") / "builtin.txt").read_text(encoding="utf-8"), 6),
+        "other": rows(built_in_text(), 6),
         "legal": rows(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(encoding="utf-8"), 3),
     }
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.machine import thread_count
-from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
+from onnx_qmoe.numerics.measures import as_logits, capped_norms, kl_divergence, log_softmax, token_weights
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.runtime.client import Feeds
 from onnx_qmoe.runtime.segments import Run
@@ -22,7 +22,6 @@ from onnx_qmoe.runtime.spilled import Held, token_rows
 
 _NUMBERS_AT_ONCE = 1 << 17
 _MOST_DAMAGE = 1e6
-_USUAL_LENGTH = 384  # tokens
 
 
 class Probes:
@@ -48,7 +47,8 @@ class Probes:
         ours, theirs = self.base.values[self._output], run.values.pop(self._output)
         with np.errstate(all="ignore"):
             distance = _distance(ours, theirs, are_logits="logits" in (self._output.name or ""))
-        self.damage[self.forks[run]] = float(np.clip(np.nan_to_num(distance), 0, _MOST_DAMAGE))
+        if not np.isnan(distance):
+            self.damage[self.forks[run]] = min(distance, _MOST_DAMAGE)
 
 
 def _distance(ours: Held, theirs: Held, are_logits: bool) -> float:
@@ -56,17 +56,19 @@ def _distance(ours: Held, theirs: Held, are_logits: bool) -> float:
     if ours.shape != theirs.shape or not ours.size:
         return np.nan
     width = ours.shape[-1] if ours.shape else 1
-    dtype: type[np.floating] = np.float32 if are_logits else np.float64
-    weights = np.ones(ours.size // width)
-    if len(ours.shape) == 3:  # a first token may decide much, and a short probe has far more of them than a text
-        weights[:: ours.shape[1]] = min(1, ours.shape[1] / _USUAL_LENGTH)
+    weights = token_weights(ours.shape)
+    are_logits = are_logits and as_logits(token_rows(theirs, slice(1)), np.float32) is not None
 
     @np.errstate(all="ignore")
     def lost_and_whole(rows: slice) -> tuple[float, float]:
-        got, expected = (token_rows(each, rows).astype(dtype) for each in (ours, theirs))
-        if are_logits:
-            return kl_divergence(log_softmax(expected), got) @ weights[rows], weights[rows].sum()
-        return np.square(got - expected).sum(), np.square(expected).sum()
+        got, expected = (token_rows(each, rows) for each in (ours, theirs))
+        if not are_logits:
+            lost, whole = capped_norms(got.astype(np.float64), expected.astype(np.float64), are_logits=False)
+            return np.square(lost).sum(), np.square(whole).sum()
+        logits, wanted = as_logits(got, np.float32), as_logits(expected, np.float32)
+        if logits is None or wanted is None:
+            return np.nan, np.nan
+        return kl_divergence(log_softmax(wanted), logits) @ weights[rows], weights[rows].sum()
 
     step = max(1, _NUMBERS_AT_ONCE // width)
     pieces = [slice(first, first + step) for first in range(0, len(weights), step)]

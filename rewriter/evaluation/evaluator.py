@@ -16,7 +16,7 @@ from onnx_qmoe.evaluation import speed
 from onnx_qmoe.evaluation.placing import Placer
 from onnx_qmoe.evaluation.running import PERCENT, open_whole, run_in_segments, run_whole
 from onnx_qmoe.evaluation.samples import Data, Sample
-from onnx_qmoe.evaluation.scores import LastTokenOnly, Logits, Score, counted_logits
+from onnx_qmoe.evaluation.scores import LastTokenOnly, Logits, NoDistribution, Score, counted_logits
 from onnx_qmoe.evaluation.subject import Subject, Unmeasurable
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.planning.memory import Memory, Needs
@@ -37,10 +37,13 @@ _ORIGINAL = "evaluating: running the original"
 class _Results:
     """What one model gave. The original keeps its logits; the others' are scored and dropped as they come."""
 
-    def __init__(self, subject: Subject, samples: Sequence[Sample], data: Data, scratch: Path) -> None:
+    def __init__(
+        self, subject: Subject, samples: Sequence[Sample], data: Data, scratch: Path, reference: _Results | None = None
+    ) -> None:
         self.subject, self.samples, self._scratch = subject, samples, scratch
         self.feeds: list[Feeds] = [data.feeds(subject, sample) for sample in samples]
-        self.reference: _Results | None = None
+        self.reference = reference
+        self._has_no_distribution: bool = reference is not None and reference._has_no_distribution
         self._score = Score()
         self._logits: dict[int, Logits] = {}
         self._outputs: dict[int, list[Held]] = {}
@@ -49,11 +52,22 @@ class _Results:
         subject = self.subject
         if missing := [name for name in subject.compared if name not in outputs]:
             raise Unmeasurable(f"its output '{missing[0]}' is no tensor that follows from its inputs")
-        if subject.logits is None:
+        if not subject.only_logits or self._has_no_distribution:
             self._outputs[number] = [outputs[name] for name in subject.compared]
+        if subject.logits is None or self._has_no_distribution:
             return
+        try:
+            self._take_logits(number, outputs[subject.logits])
+        except NoDistribution:
+            if self.reference is not None and subject.only_logits:
+                raise Unmeasurable("its logits are no distribution, and the original's are") from None
+            self._has_no_distribution, self._logits = True, {}
+            self._outputs[number] = [outputs[name] for name in subject.compared]
+
+    def _take_logits(self, number: int, array: Held) -> None:
+        subject = self.subject
         fed = np.shape(self.feeds[number].get(subject.maker.ids_name or "", ()))
-        logits = counted_logits(outputs[subject.logits], self.samples[number], fed)
+        logits = counted_logits(array, self.samples[number], fed)
         if self.reference is None:
             self._score.add(logits)
             self._logits[number] = logits.compacted(self._scratch)
@@ -63,14 +77,15 @@ class _Results:
     @property
     def tokens(self) -> int:
         """Of the original."""
-        rows = sum(math.prod(outputs[0].shape[:-1]) for outputs in self._outputs.values())
-        return rows + sum(len(logits.rows) for logits in self._logits.values())
+        if self._logits:
+            return sum(len(logits.rows) for logits in self._logits.values())
+        return sum(math.prod(outputs[0].shape[:-1]) for outputs in self._outputs.values())
 
     def record(self) -> None:
         figures = self.subject.figures
-        if self.subject.logits is not None:
+        if self.subject.logits is not None and not self._has_no_distribution:
             self._score.record(figures)
-        elif self.reference is not None:
+        if self._outputs and self.reference is not None:
             checks = []
             for index, name in enumerate(self.subject.compared):
                 pairs = [(got[index], self.reference._outputs[n][index]) for n, got in self._outputs.items()]
@@ -79,7 +94,7 @@ class _Results:
                 if pairs := [pair for pair in pairs if pair[0].size and pair[0].dtype.kind not in "OU"]:
                     checks.append(Comparison(pairs).check("run", name))
                     if checks[-1].non_finite:
-                        raise Unmeasurable(f"its output '{name}' holds NaN or infinite values")
+                        raise Unmeasurable(f"its output '{name}' holds NaN or infinite values, or the original's does")
             figures.outputs = checks
             figures.relative_error = max((check.relative_error for check in checks), default=None)
 
@@ -203,8 +218,7 @@ class Evaluator:
             )
 
     def _measure(self, subject: Subject, reference: _Results, executor: Executor) -> None:
-        results = _Results(subject, reference.samples, self._data, executor.scratch)
-        results.reference = reference
+        results = _Results(subject, reference.samples, self._data, executor.scratch, reference)
         why_untimed = subject.why_untimed or self._why_too_large(subject, executor)
         why_untimed = why_untimed or self._time(subject, results.feeds[0], executor)
         if why_untimed:

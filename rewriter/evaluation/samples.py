@@ -7,7 +7,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,17 @@ from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.evaluation.speed import PROMPT
 from onnx_qmoe.evaluation.subject import Subject
+from onnx_qmoe.numerics.measures import USUAL_LENGTH
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Survey
 from onnx_qmoe.runtime.client import Feeds
 from onnx_qmoe.runtime.feeds import CannotMakeInput, read_npz
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
-from onnx_qmoe.validation.samples import Samples, bytes_a_token
+from onnx_qmoe.validation.samples import Samples, built_in_text, bytes_a_token
 
 NO_TOKEN = -1
 _MOST_TOKENS, _DRAWN_TOKENS = 8192, 2048
-_LENGTHS = (512, 128, 32, 16)  # the shorter ones are for an original that fails on the longer
+_LENGTHS = (USUAL_LENGTH, 128, 32, 16)  # the shorter ones are for an original that fails on the longer
 _LAST_TOKENS, _THEIR_CONTEXT = 256, 32  # for models that give logits for the last token only
 _BYTES_A_RUN = 2 << 30  # of activations, unless the shortest sequence needs more
 _ATTENTION_BYTES_A_TOKEN = 256 << 10
@@ -41,6 +41,7 @@ class Sample:
     counted: np.ndarray | None = None  # padding does not count
     following: np.ndarray | None = None  # the token that comes next, or NO_TOKEN
     is_passage: bool = False  # one row of tokens, which each model takes in its own sizes
+    is_remainder: bool = False  # the end of a text, too short for a whole sequence
 
 
 @dataclasses.dataclass
@@ -121,9 +122,8 @@ class Data:
         self._origin, self._start, self.ids = label, text.start, text.ids
 
     def _read_our_text(self) -> None:
-        own = resources.files(__package__).joinpath("builtin.txt").read_text(encoding="utf-8")
         with contextlib.suppress(InputError):
-            self._tokenize([own], "the built-in text", self._tokenizer_folder())
+            self._tokenize([built_in_text()], "the built-in text", self._tokenizer_folder())
             return
         self._origin = "random tokens"
         vocabulary = self._maker.vocabulary or self._original.width or 2
@@ -218,6 +218,8 @@ class Data:
             notes.append(f"the sequences have {length} tokens, since a model cannot take {_LENGTHS[0]} at once")
         rows = [self._start + self.ids[first : first + new] for first in firsts]
         samples = [_passage(self._maker.ids_name or "", row) for row in rows if len(row) > 1]
+        if len(samples) > 1 and samples[-1].given[self._maker.ids_name or ""].size < length:
+            samples[-1].is_remainder = True
         if not self._original.predicts_tokens:
             samples = [dataclasses.replace(each, counted=None, following=None) for each in samples]
         return SampleSet(samples, self._origin, notes)

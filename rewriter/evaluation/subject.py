@@ -38,6 +38,7 @@ class Subject:
         logits = self._find_logits(results)
         self.logits = None if logits is None else logits.name
         self.width = None if logits is None else _declared(logits, -1)
+        self.only_logits = self.predicts_tokens  # other models' outputs are all compared, number by number too
         self.declares_last_token_only = logits is not None and self._has_one_row(logits)
 
     def _find_logits(self, results: list[ir.Value]) -> ir.Value | None:
@@ -57,12 +58,13 @@ class Subject:
         """Not so a classifier, whose logits are few, or a model whose decoder reads other tokens."""
         if self.logits is None or self.maker.ids_name is None:
             return False
-        is_wide = self.width is None or 2 * self.width > (self.maker.vocabulary or 0)
+        is_wide = self.width is None or 2 * self.width > max(2, self.maker.vocabulary or 0)
         return is_wide and sum(name.endswith("input_ids") for name in self.inputs) <= 1
 
     def require_comparable(self, original: Subject) -> None:
         """Also settles which of its outputs stand for the original's."""
         remedy = "give models that were made from BEFORE"
+        self.only_logits = original.only_logits
         if original.maker.ids_name and not self.maker.ids_name:
             raise InputError(f"{self.label} takes no token ids, and the original does; {remedy}")
         if original.logits is not None:
@@ -72,8 +74,10 @@ class Subject:
             if self.width and original.width and self.width != original.width:
                 sizes = f"{self.width} logits a token, and the original {original.width}"
                 raise InputError(f"{self.label} has {sizes}; {remedy}")
+        else:
+            self.logits = None
+        if self.only_logits:
             return
-        self.logits = None
         if set(original.outputs) <= set(self.outputs):
             self.outputs = original.outputs
         elif len(self.outputs) != len(original.outputs):
@@ -82,7 +86,7 @@ class Subject:
 
     @property
     def compared(self) -> list[str]:
-        return self.outputs if self.logits is None else [self.logits]
+        return [self.logits] if self.logits and self.only_logits else self.outputs
 
     def feeds(self, given: Mapping[str, np.ndarray], ids_name: str) -> Feeds:
         """`given` is in the original's names. What this model does not take is dropped, and what it lacks is made."""

@@ -149,9 +149,8 @@ def _figures(report: Report) -> Iterator[str]:
     if len(rows) > 1:
         yield _table(rows)
         yield (
-            f"These were measured on {summary.INPUTS[report.validation.inputs]}, and are no quality benchmark. "
-            "In a prefill of short rows the first token weighs heavily, and it can lose far more than the others. "
-            "`onnx-qmoe eval` measures quality."
+            f"These were measured on {summary.INPUTS[report.validation.inputs]}, in a few short rows. "
+            "`onnx-qmoe eval` measures the same figures on more and longer text."
         )
     generation = report.generation
     if generation is None or generation.verdict == "not tried":

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.numerics.measures import capped_norms, relative_errors
 from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
 from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.targets.target import Provider
@@ -59,5 +60,5 @@ def _decoded(
 
 
 def step_errors(logits: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> list[float]:
-    pairs = zip(logits, expected, strict=True)
-    return [float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted - wanted.mean())) for got, wanted in pairs]
+    got, wanted = (np.stack([each.ravel() for each in side]).astype(np.float32) for side in (logits, expected))
+    return relative_errors(*capped_norms(got, wanted, are_logits=True)).tolist()

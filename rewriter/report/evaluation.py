@@ -20,7 +20,7 @@ class ModelFigures:
     kl_past_first_token: float | None = None
     top1: float | None = None  # a share, from 0 to 1
     perplexity: float | None = None
-    relative_error: float | None = None  # without logits: that of the worst of `outputs`
+    relative_error: float | None = None  # of a model that predicts no tokens: that of the worst of `outputs`
     outputs: list[OutputCheck] = field(default_factory=list)
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
@@ -30,6 +30,8 @@ class ModelFigures:
     stand_ins: list[str] = field(default_factory=list)  # what ran instead of the file as it is
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    kl_second_half: float | None = None  # of each whole sequence, as llama-perplexity scores it
+    perplexity_second_half: float | None = None
 
 
 @dataclass

@@ -117,7 +117,7 @@ class OutputCheck:
     cosine: float
     worst_token_cosine: float
     largest_difference: float
-    non_finite: int  # where the original is finite
+    non_finite: int  # in either model, apart from what both mask with minus infinity
     kl: float | None = None  # nats a token; this and the next two are for logits only
     worst_token_kl: float | None = None
     top1_agreement: float | None = None

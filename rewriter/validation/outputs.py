@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,7 +12,15 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.machine import thread_count
-from onnx_qmoe.numerics.measures import kl_divergence, log_softmax, relative_errors
+from onnx_qmoe.numerics.measures import (
+    as_logits,
+    capped_norms,
+    kl_divergence,
+    log_softmax,
+    masked_alike,
+    relative_errors,
+    token_weights,
+)
 from onnx_qmoe.report.records import OutputCheck
 from onnx_qmoe.runtime.spilled import Held, token_rows
 
@@ -28,28 +37,40 @@ class _Figures(NamedTuple):
     lost_squares: np.ndarray
     largest_difference: np.ndarray
     non_finite: np.ndarray
-    kl: np.ndarray
+    kl: np.ndarray  # NaN where the rows hold no distribution
     same_top: np.ndarray
+    capped_lost: np.ndarray
+    capped_whole: np.ndarray
 
 
 @np.errstate(all="ignore")
 def _block(are_logits: bool, task: tuple[Held, Held, slice]) -> _Figures:
     *sides, rows = task
-    got, expected = logits = [widen(token_rows(side, rows)) for side in sides]
+    stored = [token_rows(side, rows) for side in sides]
+    got, expected = (widen(each) for each in stored)
+    capped = capped_norms(got, expected, are_logits)
+    kl, same_top = _agreement(*stored) if are_logits else np.full((2, len(got)), np.nan)
+    is_masked = masked_alike(got, expected, are_logits)
     non_finite = np.zeros(len(got))
     squares = np.vecdot(got, got), np.vecdot(expected, expected)
-    if not 1e-20 < np.max(squares) < 1e30:  # something is masked, not finite, or out of float32's range when squared
-        finite = np.isfinite(expected)
-        usable, non_finite = finite & np.isfinite(got), (finite & ~np.isfinite(got)).sum(axis=1)
-        logits = [np.where(usable, side, np.float32(-1e30)) for side in logits]
+    if is_masked.any() or not 1e-20 < np.max(squares) < 1e30:  # not finite, or out of float32's range when squared
+        usable = np.isfinite(expected) & np.isfinite(got) & ~is_masked
+        non_finite = (~usable & ~is_masked).sum(axis=1)
         got, expected = (np.where(usable, side, 0).astype(np.float64) for side in (got, expected))
         squares = np.vecdot(got, got), np.vecdot(expected, expected)
-    kl = same_top = np.zeros(len(got))
-    if are_logits:
-        kl, same_top = kl_divergence(log_softmax(logits[1]), logits[0]), np.equal(*(x.argmax(axis=1) for x in logits))
     difference = got - expected
     lost, largest = np.vecdot(difference, difference), np.abs(difference, out=difference).max(axis=1)
-    return _Figures(*squares, np.vecdot(got, expected), lost, largest, non_finite, kl, same_top)
+    return _Figures(*squares, np.vecdot(got, expected), lost, largest, non_finite, kl, same_top, *capped)
+
+
+def _agreement(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """[2, T]: the KL, and whether the likeliest entry is the same. A row that is not finite agrees in nothing."""
+    logits, wanted = as_logits(got, np.float32), as_logits(expected, np.float32)
+    if logits is None or wanted is None:
+        return np.full((2, len(got)), np.nan)
+    is_finite = np.isfinite(logits.max(axis=1)) & np.isfinite(wanted.max(axis=1))
+    kl = np.where(is_finite, kl_divergence(log_softmax(wanted), logits), np.inf)
+    return np.stack([kl, is_finite & (logits.argmax(axis=1) == wanted.argmax(axis=1))])
 
 
 class Comparison:
@@ -67,12 +88,14 @@ class Comparison:
         else:
             with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
                 blocks = list(pool.map(measure, tasks))
-        self._are_logits = are_logits
+        self._shapes = [expected.shape for _, expected in pairs]
         self._tokens = _Figures(*(np.concatenate(each).astype(np.float64) for each in zip(*blocks, strict=True)))
-        self.errors = relative_errors(np.sqrt(self._tokens.lost_squares), np.sqrt(self._tokens.expected_squares))
+        self.errors = relative_errors(self._tokens.capped_lost, self._tokens.capped_whole)  # what verdicts go by
 
-    def check(self, step: str, name: str) -> OutputCheck:
-        tokens, errors = self._tokens, self.errors
+    def check(self, step: str, name: str, of_short_rows: bool = False) -> OutputCheck:
+        """`of_short_rows` says that the rows stand for sequences of the usual length."""
+        tokens = self._tokens
+        errors = relative_errors(np.sqrt(tokens.lost_squares), np.sqrt(tokens.expected_squares))
         sizes = tokens.got_squares * tokens.expected_squares
         cosines = np.where(sizes > 0, tokens.products / np.sqrt(np.maximum(sizes, 1e-300)), errors == 0)
         total = np.sqrt(tokens.got_squares.sum() * tokens.expected_squares.sum())
@@ -88,7 +111,12 @@ class Comparison:
             largest_difference=float(tokens.largest_difference.max()),
             non_finite=int(tokens.non_finite.sum()),
         )
-        if self._are_logits:
-            check.kl, check.worst_token_kl = float(tokens.kl.mean()), float(tokens.kl.max())
-            check.top1_agreement = float(tokens.same_top.mean())
+        if check.non_finite:
+            check.relative_error = check.worst_token_error = check.largest_difference = math.inf
+            check.median_token_error = float(np.median(np.where(tokens.non_finite, np.inf, errors)))
+            check.cosine = check.worst_token_cosine = math.nan
+        if not np.isnan(tokens.kl).any():
+            weights = np.concatenate(list(map(token_weights, self._shapes))) if of_short_rows else None
+            check.kl, check.worst_token_kl = float(np.average(tokens.kl, weights=weights)), float(tokens.kl.max())
+            check.top1_agreement = float(np.average(tokens.same_top, weights=weights))
         return check

@@ -15,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
-from onnx_qmoe.rules.graph.nodes import describe, remembering
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, remembering
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Placement, RuntimeFailure
 from onnx_qmoe.runtime.room import TooLarge
@@ -38,6 +39,7 @@ from onnx_qmoe.validation.samples import Samples
 
 _UNGUIDED_LIMIT = 0.75
 _OPAQUE_LIMIT = 0.6
+_LARGEST_SEARCHED = 1 << 22  # numbers of a tensor
 
 Outputs = Mapping[str | None, Held]
 Guide = Mapping[ir.Value, ir.Value]  # from each replaced value to what stands for it
@@ -66,6 +68,20 @@ def _observe(
             yield Observed(step.values, guided_run.values[own], *seen)
 
 
+def _cause_in(original: ir.Model, outputs: Sequence[Held]) -> str:
+    """The end of a message, if the original's own output is not finite either."""
+    if all(np.isfinite(widen(np.atleast_1d(np.asarray(each))).max(axis=-1)).all() for each in outputs):
+        return ""
+    for tensor in tensors_of(original):
+        if (
+            tensor.dtype in FLOAT_TYPES
+            and 0 < tensor.size <= _LARGEST_SEARCHED
+            and not widen(tensor.numpy()).max() < np.inf
+        ):
+            return f", as the original's has: its tensor '{tensor.name}' is not finite; check it and export again"
+    return ", as the original's has; check its weights, or pass valid inputs as --inputs FEEDS.npz"
+
+
 class QuantizedModel:
     """Changes `after`, which must be a private copy. Its findings go into `result`."""
 
@@ -81,6 +97,7 @@ class QuantizedModel:
         self.after, self.matching, self.provider = after, matching, provider
         self.executor, self.result = executor, result
         self.maker, self.original_outputs = samples.maker, list(samples.loaded.model.graph.outputs)
+        self._original, self._made_the_rows = samples.loaded.model, samples.given is None
         self.taps = Taps(after.model)
         self._replaced: set[str | None] = set()  # the outputs that are a quantized operator's own result
 
@@ -119,7 +136,8 @@ class QuantizedModel:
             assert opaque.original is not None
             got = [run.values.get(overrides[opaque.original].own) for run in guided]
             self._judge_opaque(opaque, got, [step.values.get(opaque.original) for step in steps])
-        self._compare_guided(steps, list(map(self._outputs, guided)))
+        if not any(check.non_finite for check in result.outputs):
+            self._compare_guided(steps, list(map(self._outputs, guided)))
         return {
             pair: list(_observe(pair, overrides[pair.site.y].own, logits.get(pair), steps, free, guided))
             for pair in self.matching.pairs
@@ -144,9 +162,7 @@ class QuantizedModel:
         if fallen := placement.fallen.count("QMoE"):
             self.fail(f"{fallen} of its QMoE nodes fell back to the CPU")
 
-    def _comparison(
-        self, value: ir.Value, steps: Sequence[Step], outputs: Sequence[Outputs], are_logits: bool = False
-    ) -> Comparison | None:
+    def _comparison(self, value: ir.Value, steps: Sequence[Step], outputs: Sequence[Outputs]) -> Comparison | None:
         """None if there is nothing to compare."""
         pairs = []
         for step, got in zip(steps, outputs, strict=True):
@@ -158,20 +174,26 @@ class QuantizedModel:
                 self.maker.defined_part(value.name, x, step.feeds) for x in (got[value.name], expected)
             )
             pairs += [(got_part, expected_part)] if expected_part.size else []
-        return Comparison(pairs, are_logits) if pairs else None
+        return Comparison(pairs, "logits" in (value.name or "")) if pairs else None
 
     def _compare_plainly(self, steps: Sequence[Step], outputs: Sequence[Outputs], is_guided: bool) -> None:
         for step_name, group in itertools.groupby(zip(steps, outputs, strict=True), lambda each: each[0].name):
             some_steps, some_outputs = zip(*group, strict=True)
             for value in self.original_outputs:
                 name = value.name or ""
-                if comparison := self._comparison(value, some_steps, some_outputs, "logits" in name):
-                    self.result.outputs.append(check := comparison.check(step_name, name))
-                    if check.non_finite:
-                        self.fail(f"its output '{name}' has {check.non_finite} NaN or infinite values ({step_name})")
-                    elif not is_guided and check.median_token_error > _UNGUIDED_LIMIT:
-                        error = check.median_token_error
-                        self.fail(f"its output '{name}' is {error:.0%} off, more than quantizing explains")
+                comparison = self._comparison(value, some_steps, some_outputs)
+                if comparison is None:
+                    continue
+                self.result.outputs.append(check := comparison.check(step_name, name, self._made_the_rows))
+                if check.non_finite:
+                    cause = _cause_in(
+                        self._original, [step.values[value] for step in some_steps if value in step.values]
+                    )
+                    self.fail(f"its output '{name}' has {check.non_finite} NaN or infinite values ({step_name}){cause}")
+                    if cause:  # every later output has the same one
+                        return
+                elif not is_guided and (error := np.median(comparison.errors)) > _UNGUIDED_LIMIT:
+                    self.fail(f"its output '{name}' is {error:.0%} off, more than quantizing explains")
 
     def _compare_guided(self, steps: Sequence[Step], outputs: Sequence[Outputs]) -> None:
         rounding = max(ROUNDING.get(pair.site.dtype, 0) for pair in self.matching.pairs)
@@ -214,7 +236,7 @@ class QuantizedModel:
         whole = self._comparison(value, some_steps, list(map(self._outputs, runs)))
         parts = self._comparison(value, some_steps, [in_segments[index] for index in chosen])
         if whole is not None and parts is not None:
-            ours, theirs = whole.check("", ""), parts.check("", "")
-            if ours.non_finite > theirs.non_finite or ours.median_token_error > 2 * theirs.median_token_error + 0.05:
-                errors = f"{ours.median_token_error:.1%} off, and {theirs.median_token_error:.1%} in segments"
+            ours, theirs = np.median(whole.errors), np.median(parts.errors)
+            if whole.check("", "").non_finite > parts.check("", "").non_finite or ours > 2 * theirs + 0.05:
+                errors = f"{ours:.1%} off, and {theirs:.1%} in segments"
                 self.fail(f"loaded whole with the optimizer on, its output '{value.name}' is {errors}")

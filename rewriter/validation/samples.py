@@ -28,6 +28,11 @@ class Attempt(NamedTuple):
     decode: Feeds | None  # the token after the first prefill, without the caches that it gives
 
 
+def built_in_text() -> str:
+    """What models are compared on. It shares nothing with the text of `--calibration auto`."""
+    return resources.files(__package__).joinpath("text.txt").read_text(encoding="utf-8")
+
+
 def bytes_a_token(loaded: Loaded, survey: Survey) -> int:
     """An estimate of the largest activations."""
     widths = [value.shape[-1] for value in loaded.model.graph.outputs if value.shape]
@@ -73,8 +78,8 @@ class Samples:
             ids = np.concatenate([self.maker.draw_ids(*shape, random) for _ in range(runs)])
             following = None
             if text:  # each row starts as a text does
-                body = np.resize(text[1:], ids.size)
-                starts = np.arange(len(ids))[:, None] * (shape[1] - 1)
+                body = np.array(text[1:])
+                starts = np.arange(len(ids))[:, None] * max(shape[1] - 1, len(body) // len(ids))
                 rows_of_text = np.hstack(
                     [np.full_like(starts, text[0]), body.take(starts + np.arange(shape[1]), mode="wrap")]
                 )
@@ -84,8 +89,7 @@ class Samples:
 
     def _text(self) -> list[int] | None:
         tokenizer = find_tokenizer(self.loaded.folder) if self.maker.ids_name else None
-        prose = resources.files(__package__).joinpath("probe.txt").read_text(encoding="utf-8")
-        ids = tokenizer and encode(tokenizer, prose, self.maker.vocabulary)
+        ids = tokenizer and encode(tokenizer, built_in_text(), self.maker.vocabulary)
         if not ids or len(ids) < 2:
             return None
         self.kind = "text"

@@ -18,10 +18,10 @@ from onnx_qmoe.runtime.spilled import Held, token_rows
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.validation.decoding import Decoded, DecodingPool, Tokens, collect
 from onnx_qmoe.validation.kernel import KernelProbe, noise_floor
+from onnx_qmoe.validation.matching import Matching
 from onnx_qmoe.validation.pairing import Pair
 from onnx_qmoe.validation.quantized import Observed
 from onnx_qmoe.validation.weights import check_weights
-from onnx_qmoe.validation.matching import Matching
 
 _FLOAT16_RANGE = (2.0**-14, 65504.0)
 _FLOOR = -5e3  # logits below this mark experts that were not chosen

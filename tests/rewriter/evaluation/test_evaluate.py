@@ -21,6 +21,7 @@ from onnx_qmoe.evaluation.subject import Subject
 from onnx_qmoe.files.load import load
 from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.validation.samples import built_in_text
 
 TEXT = "The tide went out, and 14 gulls walked after it."
 IDS = np.array([[string.printable.index(character) for character in TEXT]])
@@ -315,8 +316,5 @@ def test_a_report_replaces_only_a_report(tmp_path):
 
 
 def test_the_built_in_text_is_not_the_one_that_calibration_uses():
-    ours, theirs = (
-        resources.files(f"onnx_qmoe.{package}").joinpath("builtin.txt").read_text(encoding="utf-8")
-        for package in ("evaluation", "calibration")
-    )
+    ours, theirs = built_in_text(), resources.files("onnx_qmoe.calibration").joinpath("builtin.txt").read_text("utf-8")
     assert [line for line in ours.splitlines() if len(line) > 40 and line in theirs] == []
