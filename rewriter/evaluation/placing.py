@@ -18,7 +18,8 @@ from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.runtime.models import why_unusable
 from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING, TARGETS
 from onnx_qmoe.targets.target import Provider
-from onnx_qmoe.validation.pairing import Namesakes, pair_layers
+from onnx_qmoe.validation.namesakes import TrustedNamesakes
+from onnx_qmoe.validation.pairing import pair_layers
 from onnx_qmoe.validation.providers import looks_prepacked
 
 _HOST = HOST.providers[0]
@@ -83,7 +84,7 @@ class Placer:
     def _is_prepacked(self, subject: Subject, nodes: Sequence[QmoeNode]) -> bool:
         sites = [layer.site for layer in self._survey.layers if layer.site]
         with remembering():
-            pairs = pair_layers(sites, nodes, Namesakes(self._original.loaded.model, subject.loaded.model))
+            pairs = pair_layers(sites, nodes, TrustedNamesakes(self._original.loaded.model, subject.loaded.model))
             for pair in pairs:
                 if isinstance(pair.found, QmoeNode) and pair.found.layout_is_unmarked:
                     return looks_prepacked(pair.site, pair.found)

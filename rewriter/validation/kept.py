@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -37,12 +36,16 @@ from onnx_qmoe.rules.graph.nodes import (
     nodes_of,
     op_of,
     op_set,
+    operand,
     operands,
 )
+from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.text import first_line
-from onnx_qmoe.validation.pairing import Namesakes, Opaque, Pair
+from onnx_qmoe.validation import namesakes
+from onnx_qmoe.validation.biases import lost_biases
+from onnx_qmoe.validation.namesakes import TrustedNamesakes, is_glue
+from onnx_qmoe.validation.pairing import Opaque, Pair
 
-_OUR_NAME = re.compile(r"qmoe\d*/")
 _MAY_DO_NOTHING = RESHAPES | CASTS | op_set("Expand Dropout")
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 _QUANTIZERS = op_set("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
@@ -53,7 +56,7 @@ _LISTED = 3
 def check_kept(
     before: ir.Model,
     after: ir.Model,
-    in_before: Namesakes,
+    in_before: TrustedNamesakes,
     pairs: Sequence[Pair],
     opaque: Sequence[Opaque],
     result: Validation,
@@ -69,6 +72,11 @@ def check_kept(
     if not differences:
         return 0.0
     cost = _format_cost(pairs)
+    layers = [pair.site.match for pair in pairs if isinstance(pair.site.match, MoeLayer)]
+    replaced = {node for layer in layers if layer.region for node in layer.region.nodes}
+    result.failures += [
+        Failure("model", f"the bias '{name}' is gone") for name in list(lost_biases(before, after, replaced))[:_LISTED]
+    ]
     tolerated = []
     for each in differences:
         is_unexplained = not each.is_in_glue and (each.is_a_changed_weight or not walk.is_restructured)
@@ -80,7 +88,12 @@ def check_kept(
         more = f"; and {len(tolerated) - _LISTED} more" if len(tolerated) > _LISTED else ""
         listed = "; ".join(tolerated[:_LISTED])
         result.advice.append(f"the models also differ outside the experts, which only the run judges: {listed}{more}")
-    return 0.0 if is_ours else cost
+    if is_ours:
+        return 0.0
+    # Only weights that another tool has quantized, or a narrower type, may move a result by more than rounding.
+    if walk.has_quantizers or any(each.is_a_rounded_matrix for each in differences):
+        return cost
+    return 3 * max((ROUNDING.get(pair.new.dtype, 0) for pair in walk.tensors), default=0.0)
 
 
 def _format_cost(pairs: Sequence[Pair]) -> float:
@@ -96,6 +109,7 @@ class _Difference:
     is_in_glue: bool = False  # two rewrites of one model need not have the same
     is_a_changed_weight: bool = False  # which no pass that restructures a graph explains
     unread_row_error: float = 0.0  # in a table, of which a run reads only some rows
+    is_a_rounded_matrix: bool = False
 
 
 @dataclasses.dataclass
@@ -106,10 +120,6 @@ class _TensorPair:
     is_in_glue: bool
     are_namesakes: bool = False
     is_table: bool = False
-
-
-def _is_glue(node: ir.Node) -> bool:
-    return any(_OUR_NAME.match(name or "") for name in (node.name, node.outputs[0].name))
 
 
 def _is_table(value: ir.Value) -> bool:
@@ -123,12 +133,18 @@ class _Walk:
     """`is_restructured` says that a later pass has fused, folded or converted something."""
 
     def __init__(
-        self, before: ir.Model, after: ir.Model, in_before: Namesakes, pairs: Sequence[Pair], opaque: Sequence[Opaque]
+        self,
+        before: ir.Model,
+        after: ir.Model,
+        in_before: TrustedNamesakes,
+        pairs: Sequence[Pair],
+        opaque: Sequence[Opaque],
     ) -> None:
         self.before, self.after, self._in_before = before, after, in_before
         self.differences: list[_Difference] = []
         self.tensors: list[_TensorPair] = []
         self.is_restructured = before.opset_imports.get("") != after.opset_imports.get("")
+        self.is_restructured |= bool(in_before.renumbered)
         self._replaced = {pair.site.y: pair.output for pair in pairs}
         self._replaced |= {each.original: each.output for each in opaque if each.original}
         self._replacing = {*self._replaced.values(), *(each.output for each in opaque)}
@@ -139,6 +155,12 @@ class _Walk:
         }
         self._accounted |= {each.output.producer() for each in opaque}
         self._nodes = nodes_of(after.graph)
+        self.has_quantizers = bool(self._unpaired) or any(node.op_type in _QUANTIZERS for node in self._nodes)
+        self._inputs = [
+            (pair.site.x, operand(pair.found.node, 0))
+            for pair in pairs
+            if in_before.renumbered and pair.layer is None and not pair.site.looks_up
+        ]
         self._names = {value.name for node in self._nodes for value in node.outputs}
         self._seen: set[tuple[ir.Value, ir.Value]] = set()
         self._pending: list[tuple[ir.Value, ir.Value, ir.Node | None]] = []
@@ -149,18 +171,20 @@ class _Walk:
                 self._pending.append((old, new, None))
             while self._pending:
                 self._compare(*self._pending.pop())
-        live = live_nodes(self.after) if is_ours else set()
+        live = live_nodes(self.after) if is_ours and not self._in_before.renumbered else set()
         for node in self._nodes:
-            if node in live and node not in self._accounted and not _is_glue(node):
+            if node in live and node not in self._accounted and not is_glue(node):
                 self.is_restructured |= node.op_type in _QUANTIZERS
                 if node.op_type not in ("Constant", "Identity"):
                     self.differences.append(_Difference(f"the original has no {describe(node)}"))
 
     def _namesakes(self) -> Iterator[tuple[ir.Value, ir.Value]]:
+        yield from self._inputs
         weights = self.before.graph.initializers
         for graph in graphs_of(self.after.graph):
             for name, new in graph.initializers.items():
-                if name in weights and self._quantized.isdisjoint(new.consumers()):
+                is_renumbered = self._in_before.is_renumbered(name)
+                if name in weights and not is_renumbered and self._quantized.isdisjoint(new.consumers()):
                     yield weights[name], new
         for node in self._nodes:
             for new in node.outputs if node not in self._quantized else ():
@@ -196,13 +220,13 @@ class _Walk:
             is_alike = expected is None or expected is new
         elif tensor is not None and new_tensor is not None:
             self.is_restructured |= tensor.dtype != new_tensor.dtype and tensor.dtype in FLOAT_TYPES
-            glue = _OUR_NAME.match(new.name or "") is not None
+            glue = namesakes.is_ours(new.name)
             is_table = len(tensor.shape) > 1 and _is_table(new)
             self.tensors.append(
                 _TensorPair(f"tensor '{new.name}'", tensor, new_tensor, glue, old.name == new.name, is_table)
             )
             return
-        elif tensor is not None and node is not None and _is_glue(node) and (table := read_table(new)) is not None:
+        elif tensor is not None and node is not None and is_glue(node) and (table := read_table(new)) is not None:
             if not stands_for(table, tensor):
                 self.differences.append(_Difference(f"the rotary table '{old.name}' differs", False, True, math.inf))
             return
@@ -218,7 +242,7 @@ class _Walk:
             where = f"{describe(reader)} reads" if reader and old.name != new.name else f"'{new.name}' comes from"
             at = reader or node
             message = f"{where} {_origin(new)} instead of {_origin(old)}"
-            self.differences.append(_Difference(message, at is not None and _is_glue(at)))
+            self.differences.append(_Difference(message, at is not None and is_glue(at)))
 
     def _is_the_same_input(self, old: ir.Value, new: ir.Value) -> bool:
         if old.graph is None or new.graph is None or old.graph is self.before.graph:
@@ -259,7 +283,7 @@ class _Walk:
                 problems.append(f"another {name}")
             elif one.type == ir.AttributeType.TENSOR and not one.is_ref() and not other.is_ref():
                 subject = f"the {name} of {describe(new)}"
-                self.tensors.append(_TensorPair(subject, one.value, other.value, _is_glue(new)))
+                self.tensors.append(_TensorPair(subject, one.value, other.value, is_glue(new)))
             elif one.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) and _stored_as(one) != _stored_as(
                 other
             ):
@@ -275,7 +299,7 @@ class _Walk:
             elif one_source is not other_source:
                 problems.append("other inputs")
         if problems:
-            self.differences.append(_Difference(f"{describe(new)} has {first_line(problems[0], 120)}", _is_glue(new)))
+            self.differences.append(_Difference(f"{describe(new)} has {first_line(problems[0], 120)}", is_glue(new)))
 
     def _attribute(self, node: ir.Node, name: str) -> ir.Attr | None:
         """With its operator's default, which some passes spell out."""
@@ -334,6 +358,12 @@ def _tensor_differences(pairs: Sequence[_TensorPair]) -> Iterator[_Difference]:
             amount = f" by {percent(row.error)}{place}" if old.dtype in FLOAT_TYPES else ""
             is_weight = pair.are_namesakes and old.dtype in FLOAT_TYPES
             unread = row.error if pair.is_table and old.dtype in FLOAT_TYPES else 0.0
-            yield _Difference(f"{pair.subject} differs{amount}", pair.is_in_glue, is_weight, unread)
+            yield _Difference(
+                f"{pair.subject} differs{amount}",
+                pair.is_in_glue,
+                is_weight,
+                unread,
+                sum(size > 1 for size in old.shape.numpy()) > 1,
+            )
         elif old.dtype != new.dtype:
             yield _Difference(f"{pair.subject} is rounded to {new.dtype}", pair.is_in_glue)

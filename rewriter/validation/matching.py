@@ -15,7 +15,8 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import describe, remembering
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.validation.kept import check_kept
-from onnx_qmoe.validation.pairing import Namesakes, Opaque, Pair, pair_layers, pair_others
+from onnx_qmoe.validation.namesakes import TrustedNamesakes
+from onnx_qmoe.validation.pairing import Opaque, Pair, pair_layers, pair_others
 from onnx_qmoe.validation.providers import claimed_providers
 
 
@@ -33,8 +34,8 @@ def match_models(
 ) -> Matching:
     with remembering(survey.memos):
         layers = _pair_layers(before, survey, after, result)
-        in_before = Namesakes(after, before)
-        others, opaque = pair_others(after, in_before)
+        in_before = TrustedNamesakes(after, before)
+        others, opaque = pair_others(before, after, in_before)
         leeway = check_kept(before, after, in_before, [*layers, *others], opaque, result)
     providers = claimed_providers(after, layers, provider)
     pairs = []
@@ -66,7 +67,7 @@ def _pair_layers(before: ir.Model, survey: Survey, after: ir.Model, result: Vali
             found.append(read_qmoe(node))
         except Mismatch as mismatch:
             result.failures.append(Failure("node", f"{describe(node)}: {mismatch.reason}", index))
-    pairs = pair_layers(sites, found, Namesakes(before, after))
+    pairs = pair_layers(sites, found, TrustedNamesakes(before, after))
     if len(found) < len(nodes):  # pairing by order cannot have worked
         return pairs
     refusal = next((layer.refusal for layer in survey.layers if layer.refusal), None)

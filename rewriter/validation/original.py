@@ -17,7 +17,7 @@ from onnx_qmoe.runtime.segments import Caches, Executor, LoadFailure, Run
 from onnx_qmoe.runtime.spilled import Held
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
-from onnx_qmoe.validation.pairing import Namesakes
+from onnx_qmoe.validation.namesakes import Namesakes
 from onnx_qmoe.validation.samples import Attempt, Samples
 
 _SUPPLY = "pass --inputs FEEDS.npz to run it; its layers were checked one by one"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -22,7 +23,6 @@ from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     attribute,
     describe,
-    graphs_of,
     nodes_of,
     op_of,
     operands,
@@ -30,10 +30,11 @@ from onnx_qmoe.rules.graph.nodes import (
 )
 from onnx_qmoe.rules.graph.products import PRODUCTS
 from onnx_qmoe.rules.matmuls import match_matmul
+from onnx_qmoe.validation.by_weights import Products
+from onnx_qmoe.validation.namesakes import QUANTIZED, Namesakes, is_glue, is_ours
 
 _LONGEST_GLUE = 12
 _LOOKUP = "com.microsoft.GatherBlockQuantized"
-_QUANTIZED = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulInteger", "DynamicQuantizeMatMul")
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,20 +64,6 @@ class Opaque:
     output: ir.Value
 
 
-class Namesakes:
-    """Looks a value up in the other model, by its name and its place among the subgraphs."""
-
-    def __init__(self, source: ir.Model, other: ir.Model) -> None:
-        self._values = {
-            graph: {value.name: value for node in counterpart for value in node.outputs}
-            | {value.name: value for value in (*counterpart.inputs, *counterpart.initializers.values())}
-            for graph, counterpart in zip(graphs_of(source.graph), graphs_of(other.graph), strict=False)
-        }
-
-    def get(self, value: ir.Value) -> ir.Value | None:
-        return self._values.get(value.graph, {}).get(value.name)  # type: ignore[arg-type]
-
-
 def _qmoe_behind(value: ir.Value | None) -> ir.Node | None:
     frontier = [value] if value is not None else []
     for _ in range(_LONGEST_GLUE):
@@ -98,8 +85,25 @@ def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: N
             left.append(site)
     if len(left) == len(unpaired):
         for site, found in zip(left, unpaired.values(), strict=True):
-            pairs.append(Pair(site, found, found.node.outputs[0] if site.match.region is None else None))
+            pairs.append(Pair(site, found, _result_of(site, found.node)))
     return sorted(pairs, key=lambda pair: pair.site.index)
+
+
+def _result_of(site: MoeSite, node: ir.Node) -> ir.Value | None:
+    """What stands for the layer's output, without its name: the end of our glue, or the node's own result."""
+    if not is_glue(node):
+        return node.outputs[0] if site.match.region is None else None
+    return _end_of_glue(node.outputs[0])
+
+
+def _end_of_glue(value: ir.Value) -> ir.Value:
+    """Every value of our glue has a name of ours but the last, which took that of what it replaced."""
+    while is_ours(value.name):
+        users = [node for node in value.consumers() if is_glue(node) and op_of(node) not in MEASURES]
+        if not users:
+            break
+        value = users[0].outputs[0]
+    return value
 
 
 def _counterpart(value: ir.Value, in_before: Namesakes) -> ir.Value | None:
@@ -114,11 +118,11 @@ def _counterpart(value: ir.Value, in_before: Namesakes) -> ir.Value | None:
     return None
 
 
-def pair_others(after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
+def pair_others(before: ir.Model, after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
     """The newly quantized operators outside the experts."""
     pairs: list[Pair] = []
-    opaque = []
-    for node in (node for node in nodes_of(after.graph) if node.op_type in _QUANTIZED):
+    opaque, nameless = [], []
+    for node in (node for node in nodes_of(after.graph) if node.op_type in QUANTIZED):
         for part, rows in _parts(node, in_before):
             output = _behind_glue(part, in_before)
             original = _counterpart(output, in_before)
@@ -129,7 +133,32 @@ def pair_others(after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list
                 pairs.append(Pair(*_read(node, rows, source, len(pairs)), output))
             except Mismatch:
                 opaque.append(Opaque(node, original, output))
+                if original is None:
+                    nameless.append((opaque[-1], part, rows))
+    if not nameless:
+        return pairs, opaque
+    products = Products(before, after, {pair.site.match.node for pair in pairs})
+    for each, part, rows in nameless:
+        with contextlib.suppress(Mismatch):
+            found = _by_weights(each, part, rows, products, len(pairs))
+            pairs += found
+            if found:
+                opaque.remove(each)
     return pairs, opaque
+
+
+def _by_weights(unpaired: Opaque, part: ir.Value, rows: range | None, products: Products, index: int) -> list[Pair]:
+    node = unpaired.node
+    if op_of(node) == _LOOKUP:
+        found, output = read_gather(node), _end_of_glue(part)
+        return [Pair(EmbeddingSite(index, each), found, output) for each in products.table_of(found)]
+    if node.op_type != "MatMulNBits" or optional_operand(node, 5) is not None:
+        return []
+    parts = products.parts_of(node, part, rows or range(attribute(node, "N", 0)))
+    return [
+        Pair(MatMulSite(index + number, each.original), read_matmul_nbits(node, each.rows), each.output)
+        for number, each in enumerate(parts)
+    ]
 
 
 def _parts(node: ir.Node, in_before: Namesakes) -> Sequence[tuple[ir.Value, range | None]]:

@@ -36,6 +36,10 @@ from onnx_qmoe.validation.original import Step
 from onnx_qmoe.validation.outputs import Comparison
 from onnx_qmoe.validation.pairing import Opaque, Pair
 from onnx_qmoe.validation.samples import Samples
+import contextlib
+import dataclasses
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.runtime.feeds import FeedMaker
 
 _UNGUIDED_LIMIT = 0.75
 _OPAQUE_LIMIT = 0.6
@@ -109,6 +113,7 @@ class QuantizedModel:
     ) -> dict[Pair, list[Observed]]:
         """`decode` replaces the formats that this runtime lacks."""
         model, result = self.after.model, self.result
+        steps = [dataclasses.replace(step, feeds=self._completed(step.feeds)) for step in steps]
         overrides = self._override(guide or {})
         logits = {pair: pair.found.logits for pair in self.matching.pairs if guide and pair.found.logits}
         stand_ins = adapt(model, self.provider, decode)
@@ -142,6 +147,16 @@ class QuantizedModel:
             pair: list(_observe(pair, overrides[pair.site.y].own, logits.get(pair), steps, free, guided))
             for pair in self.matching.pairs
         }
+
+    def _completed(self, feeds: Mapping[str, Held]) -> Mapping[str, Held]:
+        """With the positions or masks that this export takes, and the original does not."""
+        names = {value.name or "" for value in self.after.model.graph.inputs if not value.is_initializer()}
+        if names <= feeds.keys():
+            return feeds
+        with contextlib.suppress(InputError):  # the run then names what it lacks
+            shared = {name: array for name, array in feeds.items() if name in names}
+            return {**FeedMaker(self.after.model, self.after.folder).complete(shared, "the inputs"), **feeds}
+        return feeds
 
     def _override(self, guide: Guide) -> dict[ir.Value, Override]:
         with remembering():
