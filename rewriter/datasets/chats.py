@@ -1,63 +1,19 @@
-"""Chat records in their common shapes, and the text that a model would see for them."""
+"""The text that a model would see for a chat."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+from onnx_qmoe.datasets.turns import Chat
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.text import first_line
 
-Chat: TypeAlias = list[dict[str, str]]  # each turn's role and content
-
-_TURN_COLUMNS = ("messages", "conversations", "conversation")
-COLUMNS = (*_TURN_COLUMNS, "instruction")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _MOST_SECONDS = 20
-
-
-def is_turns(value: Any) -> bool:
-    """OpenAI's role and content, or ShareGPT's from and value."""
-    if not isinstance(value, list) or not any(value):
-        return False
-    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value if turn)
-
-
-def parsed(cell: Any) -> Any:
-    """A table holds a chat as JSON in one cell."""
-    if isinstance(cell, str) and cell.startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            if is_turns(turns := json.loads(cell)):
-                return turns
-    return cell
-
-
-def in_row(row: Mapping[str, Any]) -> Any:
-    """The turns of a record that has them under a usual name, or is one of Alpaca's instructions."""
-    for column in _TURN_COLUMNS:
-        if row.get(column):
-            return parsed(row[column])
-    answer = row.get("output", row.get("response"))
-    if "instruction" not in row or answer is None:
-        return None
-    request = "\n\n".join(str(row[name]) for name in ("instruction", "input", "context") if row.get(name))
-    return [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
-
-
-def from_turns(turns: Sequence[Mapping[str, Any] | None]) -> Chat:
-    chat = []
-    for turn in filter(None, turns):
-        role, content = str(turn.get("role") or turn.get("from")).lower(), turn.get("content") or turn.get("value")
-        if isinstance(content, list):  # parts, of which some may be images
-            content = "\n".join(str(part.get("text") or "" if isinstance(part, Mapping) else part) for part in content)
-        if content:
-            chat.append({"role": _ROLES.get(role, role), "content": str(content)})
-    return chat
 
 
 def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:

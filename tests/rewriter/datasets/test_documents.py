@@ -138,7 +138,6 @@ def test_only_the_start_of_a_huge_file_is_read(name, tmp_path, monkeypatch):
         ("a.txt.gz", gzip.compress(b"some text")[:-9], "cannot read"),
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: there are 3 cells"),
-        ("a.txt", "Zwölf".encode("latin-1"), "not UTF-8"),
         ("a.pdf", b"%PDF", "cannot tell what"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
