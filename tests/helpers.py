@@ -99,3 +99,36 @@ def array_named(model, name):
 
 def feeds_of(name):
     return dict(np.load(EXPORTS / name / "feeds.npz"))
+
+
+def then(model, op_type, *constants, **attributes):
+    """Pass the first output through one more node, which may change its last axis. Floats take the model's type."""
+    output = model.graph.output[0]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type)
+    arrays = [each.astype(dtype) if each.dtype.kind == "f" else each for each in map(np.asarray, constants)]
+    index, producer = next((i, node) for i, node in enumerate(model.graph.node) if output.name in node.output)
+    producer.output[0] = inner = f"after_{index}"
+    names = [f"{op_type}_after_{index}_{'abc'[number]}" for number in range(len(arrays))]
+    model.graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+    model.graph.node.append(onnx.helper.make_node(op_type, [inner, *names], [output.name], **attributes))
+    output.type.tensor_type.shape.dim[-1].Clear()
+    return model
+
+
+def rename_output(model, name):
+    model.graph.node[-1].output[0] = model.graph.output[0].name = name
+    return model
+
+
+def drawn(*shape, seed=1):
+    """Weights that keep the size of their input."""
+    return np.random.default_rng(seed).standard_normal(shape) / np.sqrt(shape[0])
+
+
+def on_token_ids(model, table):
+    """Its input `x` becomes rows of the table."""
+    model.graph.initializer.append(numpy_helper.from_array(table.astype(np.float32), "table"))
+    model.graph.node.insert(0, onnx.helper.make_node("Gather", ["table", "input_ids"], ["x"]))
+    ids = onnx.helper.make_tensor_value_info("input_ids", onnx.TensorProto.INT64, ["batch", "sequence"])
+    model.graph.input[0].CopyFrom(ids)
+    return model

@@ -11,6 +11,7 @@ from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import ModelLike
 from onnx_qmoe.files.metadata import recorded_options
 from onnx_qmoe.genai.folder import GenaiFolder
+from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.memory import Memory
@@ -51,6 +52,7 @@ def validate(
         command.report.bytes_before, command.report.bytes_after = original.nbytes, quantized.nbytes
         if not qmoe_nodes(quantized.model):
             raise RefusedError("AFTER has no QMoE node; give the float model first and the quantized one second")
+        remove_guards(original.model)
         samples = Samples(original, survey(original.model, command.prover), given_feeds(inputs, original))
         device = choose_device("auto")
         memory = Memory(limit, [original, quantized], device.gpu is not None)

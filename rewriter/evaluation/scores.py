@@ -49,6 +49,8 @@ def counted_logits(array: Held, sample: Sample, fed: tuple[int, ...]) -> Logits:
     """`fed` is the shape of the tokens that went in, which is larger than the sample's if the model fixes it."""
     if not array.shape or not array.size:
         raise Unmeasurable("its logits are empty")
+    if array.shape[-1] == 1:
+        raise NoDistribution
     count = math.prod(array.shape[:-1])
     if sample.counted is None or sample.following is None:
         return Logits(array, np.arange(count), np.full(count, NO_TOKEN), *np.zeros((2, count), bool))

@@ -94,17 +94,24 @@ class Budget:
         known = {first: [damage[site] for site in sites if site in damage] for first, sites in self._groups.items()}
         return {first: sum(figures) / self._trial[first].harm for first, figures in known.items() if figures}
 
+    def _with_guesses(self, measured: Damage) -> dict[Site, float]:
+        return {site: max(measured.get(site, _typical(site, measured)), _LEAST_DAMAGE) for site in self._options}
+
     def harmful(self, found: Damage) -> list[Site]:
         """The sites outside the experts that do much damage in every format."""
         measured = self.together(found)
         least = {site: min(choice.total for choice in self._options[site]) for site in self._others if site in measured}
-        firsts = [site for site, share in least.items() if measured[site] * share > _MOST_DENSE_DAMAGE]
+        most = _MOST_DENSE_DAMAGE
+        if self.limit is not None:  # a small size has a price, of which the user knows
+            chosen = _within(self._options, self._with_guesses(measured), self._bytes or 0)
+            most = max(most, _DENSE_SHARE * _total(chosen, self._with_guesses(measured)))
+        firsts = [site for site, share in least.items() if measured[site] * share > most]
         return [site for first in firsts for site in self._groups[first]]
 
     def spend(self, found: Damage) -> dict[Site, Precision]:
         """A site that it leaves out keeps its usual format."""
         measured = self.together(found)
-        damage = {site: max(measured.get(site, _typical(site, measured)), _LEAST_DAMAGE) for site in self._options}
+        damage = self._with_guesses(measured)
         if self._bytes is not None:
             return self._for_every_site(_within(self._options, damage, self._bytes))
         layers = {site: self._options[site] for site in self._layers}

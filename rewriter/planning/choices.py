@@ -45,12 +45,14 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     sample = np.nan_to_num(read_weight(first.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
     errors = [_squared_error(sample, each) for each in options]
     measured = plan.errors.get(first.site, UNMEASURED)
-    # An expert's result passes through two or three rounded matrices.
-    usual = measured.weights**2 or errors[0] * sum(len(each.linears[0]) for each in first.projections)
+    # From the weights' squared error to the result's. An expert's passes through two or three rounded matrices.
+    gain = measured.weights**2 / _squared_error(sample, first) or sum(
+        len(each.linears[0]) for each in first.projections
+    )
     found = []
     for each, error in zip(options, errors, strict=True):
         nbytes = sum(map(aligned, each.tensor_sizes().values()))
-        rounding = measured.inputs.get(each.input_block() or 0, 0.0) ** 2 / usual
+        rounding = measured.inputs.get(each.input_block() or 0, 0.0) ** 2 / (gain * errors[0])
         found.append(Choice(each.precision, nbytes, error / errors[0], rounding))
     return found
 

@@ -144,7 +144,7 @@ class _Walk:
         self.differences: list[_Difference] = []
         self.tensors: list[_TensorPair] = []
         self.is_restructured = before.opset_imports.get("") != after.opset_imports.get("")
-        self.is_restructured |= bool(in_before.renumbered)
+        self.is_restructured |= bool(in_before.renumbered) or any(pair.is_by_weights for pair in pairs)
         self._replaced = {pair.site.y: pair.output for pair in pairs}
         self._replaced |= {each.original: each.output for each in opaque if each.original}
         self._replacing = {*self._replaced.values(), *(each.output for each in opaque)}

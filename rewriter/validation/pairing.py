@@ -42,6 +42,7 @@ class Pair:
     site: Site
     found: QuantizedNode
     output: ir.Value | None  # what stands for the site's y, if that can be told
+    is_by_weights: bool = False  # whether only they showed the site
 
     @property
     def layer(self) -> int | None:
@@ -121,7 +122,7 @@ def _counterpart(value: ir.Value, in_before: Namesakes) -> ir.Value | None:
 def pair_others(before: ir.Model, after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
     """The newly quantized operators outside the experts."""
     pairs: list[Pair] = []
-    opaque, nameless = [], []
+    opaque, unread = [], []
     for node in (node for node in nodes_of(after.graph) if node.op_type in QUANTIZED):
         for part, rows in _parts(node, in_before):
             output = _behind_glue(part, in_before)
@@ -133,12 +134,11 @@ def pair_others(before: ir.Model, after: ir.Model, in_before: Namesakes) -> tupl
                 pairs.append(Pair(*_read(node, rows, source, len(pairs)), output))
             except Mismatch:
                 opaque.append(Opaque(node, original, output))
-                if original is None:
-                    nameless.append((opaque[-1], part, rows))
-    if not nameless:
+                unread.append((opaque[-1], part, rows))
+    if not unread:
         return pairs, opaque
     products = Products(before, after, {pair.site.match.node for pair in pairs})
-    for each, part, rows in nameless:
+    for each, part, rows in unread:
         with contextlib.suppress(Mismatch):
             found = _by_weights(each, part, rows, products, len(pairs))
             pairs += found
@@ -151,12 +151,12 @@ def _by_weights(unpaired: Opaque, part: ir.Value, rows: range | None, products: 
     node = unpaired.node
     if op_of(node) == _LOOKUP:
         found, output = read_gather(node), _end_of_glue(part)
-        return [Pair(EmbeddingSite(index, each), found, output) for each in products.table_of(found)]
+        return [Pair(EmbeddingSite(index, each), found, output, True) for each in products.table_of(found)]
     if node.op_type != "MatMulNBits" or optional_operand(node, 5) is not None:
         return []
     parts = products.parts_of(node, part, rows or range(attribute(node, "N", 0)))
     return [
-        Pair(MatMulSite(index + number, each.original), read_matmul_nbits(node, each.rows), each.output)
+        Pair(MatMulSite(index + number, each.original), read_matmul_nbits(node, each.rows), each.output, True)
         for number, each in enumerate(parts)
     ]
 

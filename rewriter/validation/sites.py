@@ -173,13 +173,13 @@ class SiteChecker:
             check.float16_headroom = _FLOAT16_RANGE[1] / largest
         limit = max(self.found.tolerance(self.provider), 2 * ROUNDING[self.site.dtype], matching.leeway)
         is_wrong = _are_beyond(errors, limit)
-        block = self.found.input_block(self.provider)
+        block, is_stand_in = self.found.input_block(self.provider), self.provider not in matching.providers
+        meant = expected if block is not None and is_stand_in else got  # a stand-in's rounding is not the file's
         if block is not None and (is_wrong or channel_error(got - addend, expected - addend) > MOST_INPUT_ERROR):
             # One large channel coarsens its whole block, and a matrix that ignores that channel magnifies the loss.
             rounded = self._with_int8_input(block)[:count, :width][judged] + addend
             is_wrong = _are_beyond(errors - 2 * np.nan_to_num(token_errors(rounded, expected), posinf=0), limit)
             cost = min(channel_error(each - addend, expected - addend) for each in (rounded, got))
-            is_stand_in = self.provider not in matching.providers
             if cost > max(MOST_INPUT_ERROR, check.expected_quantization or 0) and not is_stand_in:
                 message = f"its kernel rounds activations to int8, which changes its output by {min(cost, 99):.0%}"
                 self.fail("wiring", f"{message} on these inputs; calibrate on inputs like them")
@@ -191,7 +191,7 @@ class SiteChecker:
                 amount = f"{min(errors.max(), 99):.1%} off its decoded weights under the original routing"
                 cause = "its input, logits or mixing weights are wrong"
                 self.fail("wiring", f"inside the model its output is up to {amount}: {cause}")
-        elif not self.result.failures and self._is_far_off(np.median(token_errors(got, original))):
+        elif not self.result.failures and self._is_far_off(np.median(token_errors(meant, original))):
             # This holds even if the weights were misread alike when they were written and when they were compared.
             self.fail(
                 "wiring", f"on the original's own input it is {check.output:.0%} off, more than quantizing explains"
