@@ -57,7 +57,7 @@ class _Analysis:
 
     def of(self, value: ir.Value, depth: int) -> Interval:
         if value not in self._known:
-            self._known[value] = _stored_bounds(value) or self._computed(value, depth - 1)
+            self._known[value] = _stored_bounds(value) or _wrapped(self._computed(value, depth - 1), dtype_of(value))
         return self._known[value]
 
     def _computed(self, value: ir.Value, depth: int) -> Interval:
@@ -90,6 +90,16 @@ class _Analysis:
             if limit is not None:
                 interval = _pairwise(pick, interval, self.of(limit, depth))
         return interval
+
+
+def _wrapped(interval: Interval, dtype: ir.DataType | None) -> Interval:
+    """A count or a position overflows a narrow integer type on an input of ordinary length."""
+    if dtype is None or not dtype.is_integer() or dtype.bitwidth >= 32:
+        return interval
+    least, most = float(dtype.min), float(dtype.max)
+    if interval[0] < least or interval[1] > most:
+        return least, most
+    return interval
 
 
 def _index_bounds(node: ir.Node) -> Interval:
