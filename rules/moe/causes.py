@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import onnx_ir as ir
+
 from onnx_qmoe.rules.graph.constants import integers, is_overridable, overridden
-from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
+from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CUTS,
     GATHERS,
@@ -20,7 +22,7 @@ from onnx_qmoe.rules.graph.nodes import (
     readers,
     subgraphs_of,
 )
-from onnx_qmoe.rules.graph.plumbing import only_moves, skip, through_moves
+from onnx_qmoe.rules.graph.plumbing import INDEX_OPS, index_origins, only_moves, skip, through_moves
 from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
 from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
@@ -158,6 +160,32 @@ def _scattered_rows(found: Lookalike) -> Mismatch | None:
     return None
 
 
+def _unknown_index(found: Lookalike) -> Mismatch | None:
+    for core in _cores(found):
+        gather = maker(through_moves(dispatch_of(core.up.products[0].data).x, []), *GATHERS)
+        node = None if gather is None else _stranger_behind(operand(gather, 1))
+        if node is not None:
+            reason = f"{describe(node)} computes which rows its experts take, and no rule knows that operator there"
+            return Mismatch(reason, KEEP_INSIDE, node)
+    return None
+
+
+def _stranger_behind(index: ir.Value) -> ir.Node | None:
+    """A node that is no index operator, though it works only on rows, sizes and literals."""
+    pending, seen = [index], {index}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or index_origins(value) is not None or op_of(node) in ("TopK", "ArgMax"):
+            continue
+        if op_of(node) not in INDEX_OPS and all(index_origins(source) is not None for source in operands(node)):
+            return node
+        if not product_of(value):
+            pending += [source for source in operands(node) if source not in seen]
+            seen.update(pending)
+    return None
+
+
 def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
     pairs = []
     for product in filter(None, (product_of(node.outputs[0]) for node in found.weights)):
@@ -210,6 +238,7 @@ _CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
     _mixed_tokens,
     _expert_choice,
     _scattered_rows,
+    _unknown_index,
     _low_rank_adapters,
     _not_two_layers,
     _normalization,
