@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 
 _MOST_TOKENS = 1 << 14
 _MOST_GUESSES = 48
+_MOST_TOKEN_AXES = 3
+_WIDEST_GRID = 12
 _UNKNOWN_RANKS = ((None, None), (None,), (None, None, None))
 
 
@@ -27,6 +29,7 @@ class Tokens(NamedTuple):
     total: int
     alone: int | None = None  # the one open axis that has them all; None: the axes differ, to tell them apart
     fixed: Shape | None = None  # the batch shape that the export was made for
+    leading: Shape = (2, 3)  # the sizes of the open axes before the last, if they differ
 
     def over(self, known: Dims) -> Shape | None:
         """Sizes for the open axes so that all of them multiply to the total."""
@@ -35,7 +38,7 @@ class Tokens(NamedTuple):
         left = self.total // (math.prod(sizes) or 1)
         if self.alone is not None:
             open_axes = open_axes[: self.alone + 1][-1:]
-        for axis, factor in zip(open_axes[:-1], (2, 3), strict=False):
+        for axis, factor in zip(open_axes[:-1], self.leading, strict=False):
             if left % factor == 0:
                 sizes[axis], left = factor, left // factor
         if open_axes:
@@ -147,9 +150,25 @@ def fixed_batches(layer: MoeLayer, region: Region, model: ir.Model) -> list[Toke
     return [Tokens(math.prod(shape), fixed=shape) for shape in dict.fromkeys(whole) if math.prod(shape) <= _MOST_TOKENS]
 
 
+def tokens_past(rows: int, region: Region) -> list[Tokens]:
+    """So many rows along each token axis alone, the last first; then a grid. A flat x leaves the axes to others."""
+    fixed = _fixed_rows(region)
+    rank = max(len(known or ()) for known in region.dims.values())
+    axes = reversed(range(min(max(rank - 1, 2), _MOST_TOKEN_AXES)))
+    side = min(rows, _WIDEST_GRID)
+    grid = Tokens(side * (side + 1) * fixed, leading=(side, 1))
+    return [*(Tokens(rows * fixed, alone=axis) for axis in axes), grid]
+
+
+def _fixed_rows(region: Region) -> int:
+    """The product of x's fixed token axes."""
+    known = next(iter(region.dims.values())) or (None,)
+    return math.prod(filter(None, known[:-1]))
+
+
 def usual_tokens(layer: MoeLayer, region: Region) -> int:
     """Enough for every expert, and unlike any of the layer's other sizes."""
-    step = 6 * math.prod(filter(None, (region.dims[layer.x] or (None,))[:-1]))
+    step = 6 * _fixed_rows(region)
     taken = (layer.hidden, layer.intermediate, len(layer.experts), layer.routing.k)
     least = max(5, -(-2 * len(layer.experts) // (layer.routing.k * step)))
     return next(

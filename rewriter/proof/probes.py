@@ -53,6 +53,12 @@ class Probes:
         for name, chosen in (("first", np.arange(self._k)), ("last", self._experts - 1 - np.arange(self._k))):
             yield Probe(f"all tokens on the {name} experts", np.tile(chosen + self._first, (self._decisions, 1)))
 
+    def crowded(self) -> Iterator[Probe]:
+        """As many as it takes to give each expert all the tokens."""
+        for first in range(0, self._experts, self._k):
+            chosen = (first + np.arange(self._k)) % self._experts + self._first
+            yield Probe("all tokens on the same experts", np.tile(chosen, (self._decisions, 1)))
+
     def extremes(self) -> Iterator[Probe]:
         routing, limit = self._layer.routing, self._layer.activation.limit
         for probe in self.every_expert():

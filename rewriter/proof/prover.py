@@ -13,14 +13,14 @@ from onnx_qmoe.numerics.measures import token_errors
 from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix, routes_sequences
 from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof
-from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, usual_tokens
+from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, tokens_past, usual_tokens
 from onnx_qmoe.proof.miniature import Miniature, literal_of
 from onnx_qmoe.proof.probes import Probe, Probes
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import Memos, remembering
+from onnx_qmoe.rules.graph.nodes import Memos, describe, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
-from onnx_qmoe.rules.moe.region import Region
+from onnx_qmoe.rules.moe.region import Horizon, Region
 from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
 from onnx_qmoe.runtime.client import Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.targets import HOST
@@ -40,8 +40,19 @@ class Prover:
         with remembering(memos):
             key = _wiring(layer, layer.region)
             if (proof := self._proven.get(key)) is None:
-                proof = self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
+                try:
+                    proof = self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
+                except Mismatch as mismatch:
+                    raise _with_suspect(mismatch, layer.region.horizon, layer.routing.k) from None
             return proof
+
+
+def _with_suspect(mismatch: Mismatch, horizon: Horizon | None, k: int) -> Mismatch:
+    """Names the node that makes a step, unless that is no farther than taking k slots apart needs."""
+    if horizon is None or horizon.rows <= k or mismatch.node is not None:
+        return mismatch
+    reason = f"{mismatch.reason}; {describe(horizon.node)} can put a step in a size, a position or a count"
+    return Mismatch(reason, mismatch.remedy, horizon.node)
 
 
 def _wiring(layer: MoeLayer, region: Region) -> Hashable:
@@ -72,7 +83,8 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
             labels[value] = position, index
     routing = layer.routing
     formula = routing.kind, routing.k, routing.distinct, routing.stray_ids, routing.skipped_before, routing.scales_input
-    return (*outlines, formula, *region.inputs.values(), *map(label, (*routing.values, *layer.others)))
+    reach = region.horizon and (region.horizon.rows, region.horizon.sweep)
+    return (*outlines, formula, reach, *region.inputs.values(), *map(label, (*routing.values, *layer.others)))
 
 
 def _plain(setting: ir.Attr) -> Hashable:
@@ -103,6 +115,8 @@ class _Trial:
             self.at_size(frame, Tokens(1), "a single token")
             for axis in range(len(frame.batch) if len(frame.batch) > 1 else 0):
                 self.at_size(frame, Tokens(tokens.total + 1, alone=axis), f"tokens along axis {axis} alone")
+        if self.region.horizon is not None:
+            self.pass_horizon(self.region.horizon, tokens, frame)
         skipped, shape = tuple(dict.fromkeys(self.skipped)), self.output_shape(tokens.fixed is not None)
         return Proof(max(self.errors), skipped, shape, self.wraps, self.by_sequence)
 
@@ -136,6 +150,28 @@ class _Trial:
             probes = self.probes(frame)
             chosen = probes.lopsided() if tokens.alone is None else itertools.islice(probes.every_pair(), 1)
             self.run_probes(probes, (probe._replace(name=name) for probe in chosen), frame)
+
+    def pass_horizon(self, horizon: Horizon, tokens: Tokens, usual: Frame) -> None:
+        """Inputs that are long enough for every step in the index arithmetic, and each size that one singles out."""
+        if tokens.fixed is not None:
+            probes = self.probes(usual)
+            self.run_probes(probes, probes.crowded(), usual)
+            return
+        rows = 2 * horizon.rows
+        # Rows that the other probes have had need not run: a trace may fail unless every expert gets a token.
+        self.at_length(usual, rows, required=rows > tokens.total)
+        if horizon.sweep > 1:
+            for size in range(1, horizon.sweep + 1):
+                self.at_length(usual, size)
+
+    def at_length(self, usual: Frame, rows: int, required: bool = False) -> None:
+        found = [resized(self.region, usual, tokens) for tokens in tokens_past(rows, self.region)]
+        for number, frame in enumerate(dict.fromkeys(filter(None, found))):
+            probes = self.probes(frame)
+            name = "a single token" if rows == 1 else f"{rows} tokens along an axis"
+            self.run_probes(probes, [next(probes.every_pair())._replace(name=name)], frame, required and number == 0)
+            if number == 0:
+                self.run_probes(probes, probes.crowded(), frame)
 
     def run_probes(self, probes: Probes, chosen: Iterable[Probe], frame: Frame, required: bool = False) -> None:
         for probe in chosen:

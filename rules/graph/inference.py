@@ -27,13 +27,13 @@ from onnx_qmoe.rules.graph.nodes import (
 
 Dims: TypeAlias = tuple[int | None, ...]
 Lookup: TypeAlias = Callable[[ir.Value], Dims | None]
-_SAME_SHAPE = op_set(
+SAME_SHAPE = op_set(
     "Cast CastLike Identity Softmax LogSoftmax Hardmax Sigmoid Softplus Relu Gelu Tanh Erf Exp Log Sqrt Neg Abs Not "
     "Floor Ceil Sign Clip Reciprocal CumSum Dropout ScatterElements ScatterND QuantizeLinear DequantizeLinear "
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization BatchNormalization "
     "SkipSimplifiedLayerNormalization QuickGelu FastGelu BiasGelu Swish SwiGLU GeGLU LeakyRelu MoE QMoE GatedAdd"
 )
-_BROADCASTING = op_set("Add Sub Mul Div Pow Max Min Sum Mod Where And Or Xor") | COMPARISONS
+BROADCASTING = op_set("Add Sub Mul Div Pow Max Min Sum Mod Where And Or Xor") | COMPARISONS
 
 
 def _broadcast_size(sizes: Dims) -> int | None:
@@ -95,7 +95,7 @@ def _computed_sizes(node: ir.Node, lookup: Lookup) -> Dims | None:
 
 def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     op, shapes = node.op_type, [lookup(value) for value in node.inputs if value is not None]
-    if op in _BROADCASTING:
+    if op in BROADCASTING:
         return _infer_broadcast(node, shapes)
     if op == "ConstantOfShape":
         return sizes_in(operand(node, 0), lookup)
@@ -112,7 +112,7 @@ def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
         return (len(first or ()) or None, None)
     if op == "Shape":
         return (None if first is None else len(sizes_in(node.outputs[0], lookup) or ()),)
-    if op in _SAME_SHAPE or first is None:
+    if op in SAME_SHAPE or first is None:
         return first
     if op == "Expand":
         target = sizes_in(operand(node, 1), lookup)

@@ -23,6 +23,7 @@ from onnx_qmoe.rules.graph.nodes import (
 
 _BOOLEAN = op_set("Not And Or Xor IsNaN IsInf") | COMPARISONS
 _INDEXING = frozenset({"ArgMax", "ArgMin", "NonZero", "Shape", "Size"})
+_SIGNIFICANT_BITS = {ir.DataType.BFLOAT16: 8, ir.DataType.FLOAT16: 11, ir.DataType.FLOAT: 24, ir.DataType.DOUBLE: 53}
 _TYPED_BY_INPUT = {"GatherBlockQuantized": 2, "Where": 1, "OneHot": 2, "CastLike": 1, "DequantizeLinear": 1}
 
 
@@ -98,6 +99,15 @@ def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
     if op == "ConstantOfShape":
         return getattr(attribute(node, "value"), "dtype", ir.DataType.FLOAT)
     return optional_operand(node, _TYPED_BY_INPUT.get(op, 0))
+
+
+def largest_exact(dtype: ir.DataType | None) -> float:
+    """The type holds every whole number from zero to this one."""
+    if dtype in _SIGNIFICANT_BITS:
+        return 2 ** _SIGNIFICANT_BITS[dtype]
+    if dtype is None:
+        return largest_exact(ir.DataType.INT64)
+    return float(dtype.max) if dtype.is_integer() else 1
 
 
 def keeps_values(node: ir.Node) -> bool:

@@ -25,6 +25,7 @@ from onnx_qmoe.rules.moe.region import Input, Region, region_of
 from onnx_qmoe.rules.moe.roster import Member, Roster, check_alike, roster_of
 from onnx_qmoe.rules.moe.routers import check_router, router_nodes, with_shortcuts
 from onnx_qmoe.rules.moe.routing import Routing
+from onnx_qmoe.rules.moe.steps.horizon import horizon_of
 from onnx_qmoe.rules.moe.traces import check_repeated_rows, listing
 
 
@@ -135,7 +136,7 @@ def _notes_on_skipping(roster: Roster) -> list[str]:
     skipped = [number for number in range(roster.classes) if not 0 <= number - roster.first < len(roster.experts)]
     if not skipped:
         return []
-    return [f"of its router's {roster.classes} classes, no expert serves {listing(skipped)}, in the original either"]
+    return [f"of its router's {roster.classes} classes, no expert serves {listing(skipped)}; any other use stays"]
 
 
 def _accounted_region(
@@ -166,8 +167,9 @@ def _accounted_region(
     given = {value: REAL for value in (*inputs, *mixing.routing.values, members[0].dispatch.places) if value}
     given |= {value: CHOICE for value in given if not _holds_real_numbers(value)}
     cuts = {node for core in cores for node in core.feature_cuts}
-    Accounts(named, mixing.kept, cuts, roster.classes).check(region.nodes, given)
-    return region
+    accounts = Accounts(named, mixing.kept, cuts, roster.classes)
+    accounts.check(region.nodes, given)
+    return dataclasses.replace(region, horizon=horizon_of(region, accounts, mixing.routing.k, mixing.indices))
 
 
 def _holds_real_numbers(value: ir.Value) -> bool:

@@ -41,6 +41,7 @@ class Mixing(NamedTuple):
     named: set[ir.Node]  # what the formula accounts for
     kept: set[ir.Node]  # nodes that stay, and that the miniature runs too
     notes: tuple[str, ...] = ()
+    indices: tuple[ir.Value, ...] = ()  # kept values in which a limit would give two tokens one place
 
 
 def unshared(branches: Sequence[Branch]) -> Mismatch:

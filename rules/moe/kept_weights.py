@@ -22,7 +22,7 @@ from onnx_qmoe.rules.moe.branches import (
 )
 from onnx_qmoe.rules.moe.forms.claim import Claim
 from onnx_qmoe.rules.moe.ids import is_chosen
-from onnx_qmoe.rules.moe.places import check_places, places_behind
+from onnx_qmoe.rules.moe.places import check_places, indices_of_counts, places_behind
 from onnx_qmoe.rules.moe.region import Input
 from onnx_qmoe.rules.moe.routers import computation_of
 from onnx_qmoe.rules.moe.routing import Column, Factor, Routing, Term
@@ -92,7 +92,7 @@ def from_places(branches: Sequence[Branch], claim: Claim, classes: int, x: ir.Va
     support = support_along(places[0], -2)
     routing = Routing("mask", places[0], k_of([support], classes), tuple(factors))
     mixing = _with_its_computation(routing, (*routing.values, claim.choice), claim, classes, x)
-    return mixing._replace(notes=notes_on([support]))
+    return mixing._replace(notes=notes_on([support]), indices=tuple(indices_of_counts(claim.choice)))
 
 
 def _with_its_computation(

@@ -6,9 +6,12 @@ share a place, and if a token is combined only from where it was dispatched to.
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import filling, scalar
+from onnx_qmoe.rules.graph.constants import constant, filling, scalar
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -32,6 +35,7 @@ from onnx_qmoe.rules.graph.plumbing import (
     through_moves,
 )
 from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.shapes import dtype_of, largest_exact, width
 from onnx_qmoe.rules.moe.ids import is_chosen
 from onnx_qmoe.rules.moe.routing import Term
 from onnx_qmoe.rules.moe.sparsity import support_along
@@ -144,15 +148,56 @@ def check_places(dispatch: ir.Value, combine: ir.Value) -> None:
     factors = _factors(dispatch)
     for value in sorted(factors - _factors(combine), key=str):
         raise _because_of(value, "decides which tokens are dispatched, but not which are combined")
-    for count in _encodings(dispatch, _DEEPEST).values():
+    for encoding, count in _encodings(dispatch, _DEEPEST).items():
         nodes, sources = _counting_nodes(count)
         # Whatever changes a token's count must drop that token too, and a clipped count must be beyond a limit.
         suspects = [each for each in sources if _behind_tests(each) not in factors and not _is_routers_mask(each)]
         suspects += [
             node.outputs[0] for node in nodes if node.op_type in ("Clip", "Min") and not _is_beyond(node, factors)
         ]
+        suspects += [node.outputs[0] for node in nodes if _merges_counts(node, encoding)]
+        suspects += [places for places in _places_compared(encoding, count) if not _are_distinct(places)]
         for value in suspects:
             raise _because_of(value, "can give two tokens one place in an expert's buffer")
+
+
+def indices_of_counts(dispatch: ir.Value) -> list[ir.Value]:
+    """The indices by which tokens look their counts up."""
+    counts = _encodings(dispatch, _DEEPEST).values()
+    return [operand(node, 1) for count in counts for node in _counting_nodes(count)[0] if node.op_type in GATHERS]
+
+
+def _merges_counts(node: ir.Node, encoding: ir.Node) -> bool:
+    """Whether two counts can come out as one place: by a fraction, by wrapping, or in a type that is too narrow."""
+    value = node.outputs[0]
+    if not _is_counted(value):
+        return False
+    if node.op_type in ("Add", "Sub", "Mul"):
+        numbers = {filling(side) for side in operands(node)}
+        if not numbers <= {None, -1, 0, 1}:
+            return True
+    dtype = dtype_of(value)
+    if dtype is None or dtype == ir.DataType.BOOL or dtype.bitwidth >= 32:
+        return False
+    # A float stops counting where it runs out of digits, which does no harm beyond the last place.
+    capacity = width(encoding.outputs[0]) or math.inf
+    return dtype.is_integer() or capacity >= largest_exact(dtype)
+
+
+def _places_compared(encoding: ir.Node, count: ir.Value) -> list[ir.Value]:
+    if encoding.op_type != "Equal":
+        return []
+    return [through_moves(side, []) for side in operands(encoding) if side is not count]
+
+
+def _are_distinct(places: ir.Value) -> bool:
+    listed = constant(places)
+    if listed is not None:
+        return len(np.unique(listed)) == listed.size
+    shift = maker(places, "Add", "Sub")
+    if shift is not None and scalar(shift.inputs[1]) is not None:
+        return _are_distinct(through_moves(operand(shift, 0), []))
+    return maker(places, "Range") is not None
 
 
 def _is_routers_mask(value: ir.Value) -> bool:

@@ -28,6 +28,14 @@ class Input(NamedTuple):
     tail: tuple[int, ...]  # its axes after the tokens'
 
 
+class Horizon(NamedTuple):
+    """How far the probes must go to pass every step in a region's index arithmetic."""
+
+    rows: int
+    sweep: int  # each size up to this one needs a probe of its own
+    node: ir.Node  # which makes the farthest step
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
     nodes: tuple[ir.Node, ...]  # in an order that depends on the wiring alone
@@ -39,6 +47,7 @@ class Region:
     copies: Mapping[Hashable, Hashable]  # the keys of weights that are stored twice, with the first one's
     dims: Mapping[ir.Value, Dims | None]  # of the inputs and the measured values
     dtypes: Mapping[ir.Value, ir.DataType | None]
+    horizon: Horizon | None = None
 
 
 def is_literal(value: ir.Value) -> bool:

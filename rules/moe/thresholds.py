@@ -10,12 +10,14 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import Interval, bounds
 from onnx_qmoe.rules.graph.constants import constant, filling, integers
+from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     RESHAPES,
     SCATTERS,
     axis_of,
     data_inputs,
+    describe,
     op_of,
     op_set,
     operand,
@@ -26,10 +28,16 @@ from onnx_qmoe.rules.graph.plumbing import TO_THE_END, keeps_order, skip
 from onnx_qmoe.rules.graph.shapes import dtype_of, fixed_sizes, size_along
 
 REACHED = 2  # every probe passes a threshold as small as this
-ARITHMETIC = op_set("Add Sub Mul Div Mod Neg Sum")
+REMOVE_LIMIT = "apply that limit to the router's weights instead, where it is kept; or " + LEAVE_IN_FLOAT
+_ARITHMETIC = op_set("Add Sub Mul Div Mod Neg Sum")
 
 
-def extremes(value: ir.Value | None) -> Interval | None:
+def decides(node: ir.Node, how: str) -> Mismatch:
+    reason = f"{describe(node)} {how} a size, a position or a count, so it may decide which tokens count"
+    return Mismatch(reason, REMOVE_LIMIT, node)
+
+
+def _extremes(value: ir.Value | None) -> Interval | None:
     contents = constant(value)
     if contents is not None and contents.size:
         return float(contents.min()), float(contents.max())
@@ -37,10 +45,10 @@ def extremes(value: ir.Value | None) -> Interval | None:
     return None if fill is None else (fill, fill)
 
 
-def is_small(value: ir.Value | None) -> bool:
+def _is_small(value: ir.Value | None) -> bool:
     if value is None or dtype_of(skip(_is_cast, value, [])) == ir.DataType.BOOL:
         return True
-    low, high = extremes(value) or bounds(value)
+    low, high = _extremes(value) or bounds(value)
     return low >= -REACHED and high <= REACHED
 
 
@@ -48,14 +56,10 @@ def _is_cast(node: ir.Node) -> bool:
     return op_of(node) in CASTS and dtype_of(node.outputs[0]) != ir.DataType.BOOL
 
 
-def is_regular_table(table: ir.Value) -> bool:
-    """Whether a stored table is the same at every place, or `range(n)` with repeats, as fixed sizes fold it."""
+def is_a_range(table: ir.Value) -> bool:
+    """Whether a stored table is 0, 1, 2 and so on."""
     contents = constant(table)
-    if contents is None:
-        return False
-    flat, places = contents.ravel(), np.arange(contents.size)
-    count = int(flat.max()) + 1
-    return count > 0 and any(np.array_equal(flat, each) for each in (places % count, places * count // flat.size))
+    return contents is not None and np.array_equal(contents.ravel(), np.arange(contents.size))
 
 
 def _bounds_by_axis(node: ir.Node) -> list[tuple[int, int | None, int | None]]:
@@ -74,10 +78,10 @@ def is_reached(node: ir.Node, largest_index: int, of_counts: bool) -> bool:
     """Whether the probes reach all that literal bounds can do: the axis has a fixed size, or they are small."""
     source = operand(node, 0)
     if node.op_type == "Pad":
-        return is_small(node.inputs[1])
+        return _is_small(node.inputs[1])
     if node.op_type == "SplitToSequence":
         sizes = optional_operand(node, 1)
-        return is_small(sizes) or size_along(source, axis_of(node)) is not None
+        return _is_small(sizes) or size_along(source, axis_of(node)) is not None
     for axis, start, stop in _bounds_by_axis(node):
         if size_along(source, axis) is not None:
             continue
@@ -104,6 +108,6 @@ def sizes_are_fixed(values: Iterable[ir.Value | None]) -> bool:
         node = value and value.producer()
         if not node or constant(value) is not None or fixed_sizes(value):
             continue
-        if op_of(node) not in ARITHMETIC | RESHAPES | CASTS or not sizes_are_fixed(data_inputs(node)):
+        if op_of(node) not in _ARITHMETIC | RESHAPES | CASTS or not sizes_are_fixed(data_inputs(node)):
             return False
     return True
