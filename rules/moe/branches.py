@@ -110,6 +110,10 @@ def k_of(supports: Sequence[Support | None], classes: int) -> int:
 def notes_on(supports: Sequence[Support | None]) -> tuple[str, ...]:
     if None in supports:
         return ("no top k limits its weights, so every expert still runs on every token",)
+    if any(support and support.widened for support in supports):
+        return (
+            "it keeps every expert that ties with the k-th of its 16-bit scores, so QMoE's k is larger, and slower",
+        )
     if any(support and support.ties for support in supports):
         return ("it keeps every expert that reaches the k-th score; where scores tie exactly, QMoE keeps only k",)
     return ()

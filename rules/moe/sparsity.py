@@ -33,11 +33,12 @@ from onnx_qmoe.rules.graph.plumbing import (
     through_cancelled,
     through_no_ops,
 )
-from onnx_qmoe.rules.graph.shapes import dims, is_last_axis, size_along, width
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, size_along, width
 from onnx_qmoe.rules.moe.ids import ids_behind, over_last_axis, slots_of
 from onnx_qmoe.rules.moe.zero_tests import negation_of, tested_for_zero
 
 _DEEPEST = 16
+_MOST_TIED = 32  # the largest k that QMoE takes everywhere
 _MINUS_INFINITY = -1e4  # what models write for it; its exponential is 0 in every type
 
 
@@ -45,6 +46,7 @@ class Support(NamedTuple):
     k: int
     ids: ir.Value | None = None  # it is zero but for these experts
     ties: bool = False  # it keeps whatever reaches the k-th score, which is more than k where scores are equal
+    widened: bool = False  # those scores tie often, so k has room for the experts that do
 
     def times(self, count: int | None) -> Support | None:
         return None if count is None else self._replace(k=self.k * count)
@@ -129,7 +131,8 @@ def _of_sum(node: ir.Node, axis: int, depth: int) -> Support | None:
         return None
     sources = {support.ids for support in supports}
     ids = sources.pop() if len(sources) == 1 else None
-    return Support(sum(support.k for support in supports), ids, any(support.ties for support in supports))
+    ties, widened = any(each.ties for each in supports), any(each.widened for each in supports)
+    return Support(sum(support.k for support in supports), ids, ties, widened)
 
 
 def _kept(where: ir.Node, axis: int, background: float, depth: int) -> Support | None:
@@ -268,10 +271,27 @@ def _reaching_the_kth(value: ir.Value, negated: bool = False) -> Support | None:
         if rank is None:
             continue
         if test == "GreaterOrEqual" or (test == "Equal" and rank == 1):
-            return Support(rank, ties=True)
+            return _with_ties(rank, scores)
         if test == "Greater" and rank > 1:
             return Support(rank - 1)
     return None
+
+
+def _with_ties(rank: int, scores: ir.Value) -> Support:
+    """Scores of 16 bits are equal for some tokens of any text, so every expert that may tie needs a slot."""
+    passed: list[ir.Node] = []
+    source = skip(_keeps_ties, scores, passed)
+    types = {dtype_of(value) for value in (source, *(node.outputs[0] for node in passed))}
+    if types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16)):
+        return Support(rank, ties=True)
+    room = min(width(scores) or _MOST_TIED, _MOST_TIED)
+    return Support(max(rank, room), ties=True, widened=True)
+
+
+def _keeps_ties(node: ir.Node) -> bool:
+    if op_of(node) in ("Mul", "Div"):
+        return scalar(node.inputs[1]) is not None
+    return keeps_order(node) or op_of(node) in ("Softmax", "LogSoftmax", "Sigmoid")
 
 
 _NEGATED = {"Less": "GreaterOrEqual", "LessOrEqual": "Greater", "Greater": "LessOrEqual", "GreaterOrEqual": "Less"}
