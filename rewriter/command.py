@@ -95,7 +95,9 @@ class Command:
         """The output appears, with the report, only if the block ends well."""
         claim = self.check(destination)
         with staged(destination.path) as stage:
+            stage.writeback.start()
             yield stage
+            stage.sync()
             files = stage.files()
             stale = claim.stale(files)
             self.report.output = str(destination.path)
@@ -128,9 +130,10 @@ class Command:
             return
         with staged(claim.path) as stage:
             stage.result.write_text(self.report_text(claim.path.suffix.lower() == ".html"), encoding="utf-8")
+            stage.sync()
             claim.require_free()
             yield
-            stage.result.replace(claim.path)
+            stage.publish()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         self._background.shutdown()

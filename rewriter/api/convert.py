@@ -98,8 +98,10 @@ class _Conversion:
                 origin = self._export(exporter, checkpoint, stage)
             folder = stage.result
             if self.kept is not None:
+                stage.sync()
                 claim = command.check(self.kept, stage.files())
                 stage.publish(claim.stale(stage.files()))
+                stage.commit()  # it stays even if a later step fails
                 folder = self.kept.path
                 command.report.notes.append(f"the float export is kept in {folder}")
             Pipeline(command, settings, device, origin).run(Source(folder), self.destination)
@@ -138,6 +140,8 @@ class _Conversion:
         output = self.destination.path
         passing = output / ".export" if output.is_dir() else output.with_name(f"{output.name}.export")
         with staged(passing if self.kept is None else self.kept.path) as stage:
+            if self.kept is not None:
+                stage.writeback.start()
             yield stage
 
     def _export(self, exporter: Exporter, checkpoint: Checkpoint, stage: Stage) -> Origin:
