@@ -14,6 +14,7 @@ from typing import Any, Self
 from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
 from onnx_qmoe.files.claims import Destination, OutputClaim, ReportClaim, without_detours
 from onnx_qmoe.files.load import Loaded, ModelLike, load
+from onnx_qmoe.files.scratch import clear_abandoned_scratch
 from onnx_qmoe.files.staging import Stage, staged
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
@@ -57,6 +58,7 @@ class Command:
         self._background = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
+        clear_abandoned_scratch()
         return self
 
     def load(self, source: ModelLike) -> Loaded:

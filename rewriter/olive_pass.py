@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ import onnx_qmoe
 from onnx_qmoe.files.claims import ReportClaim
 from onnx_qmoe.files.folders import SideFiles, models_in
 from onnx_qmoe.files.load import load
+from onnx_qmoe.files.scratch import scratch_folder
 from onnx_qmoe.genai.companions import companions, copy_new, rename_decoder
 from onnx_qmoe.genai.config import NAME as GENAI_CONFIG
 from onnx_qmoe.genai.folder import GenaiFolder
@@ -176,8 +176,8 @@ def _listed_files(model: Any) -> list[Path]:
 
 def _finish(folder: Path, source: Path | None, report: onnx_qmoe.Report, config: BasePassConfig) -> None:
     """As `rewrite` does for a folder, but with no card: later passes would outdate it."""
-    with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
-        served = GenaiFolder(folder, TARGETS[report.options["target"]], report, Path(scratch))
+    with scratch_folder() as scratch:
+        served = GenaiFolder(folder, TARGETS[report.options["target"]], report, scratch)
         served.fix()
         with Runtime() as runtime:
             memory = Memory(size_option("max_memory", config.max_memory), [], uses_cupy=False)

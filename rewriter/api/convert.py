@@ -91,7 +91,7 @@ class _Conversion:
         self._claim(local)
         with ThreadPoolExecutor(1) as background, self._stage() as stage:
             device = background.submit(choose_device, settings.device)
-            with Exporter() as exporter:
+            with Exporter(stage.scratch) as exporter:
                 device.result()  # a missing GPU is reported before anything is fetched
                 Phase(command.progress, "checking the model")
                 checkpoint = local or exporter.find(_HUB_ADDRESS.sub("", os.fspath(model)))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnx_qmoe.command import Command
-from onnx_qmoe.errors import OutputError, UsageError
+from onnx_qmoe.errors import UsageError
 from onnx_qmoe.evaluation.evaluator import Evaluator
 from onnx_qmoe.evaluation.placing import Placer
 from onnx_qmoe.evaluation.samples import Data
 from onnx_qmoe.evaluation.subject import Subject
 from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import ModelLike
+from onnx_qmoe.files.scratch import scratch_folder
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
@@ -76,12 +75,9 @@ def evaluate(
         data = Data(subjects, found, text, text_column, inputs)
         placer = Placer(original, found, PROVIDERS[provider] if provider else None, command.runtime)
         placer.place(others)
-        try:
-            with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
-                evaluator = Evaluator(original, others, data, placer, result, command.progress)
-                evaluator.run(limit, command.runtime, Path(scratch))
-        except OSError as error:
-            raise OutputError(f"cannot keep temporary files: {error.strerror}; set TMPDIR to a larger disk") from None
+        with scratch_folder() as scratch:
+            evaluator = Evaluator(original, others, data, placer, result, command.progress)
+            evaluator.run(limit, command.runtime, scratch)
         if failed := next((subject for subject in others if subject.figures.error), None):
             result.exit_status, result.error = 1, f"{failed.label} has no figures: {failed.figures.error}"
     result.seconds = command.report.seconds

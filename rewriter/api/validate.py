@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.files.folders import Source
 from onnx_qmoe.files.load import ModelLike
 from onnx_qmoe.files.metadata import recorded_options
+from onnx_qmoe.files.scratch import scratch_folder
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
@@ -56,14 +54,14 @@ def validate(
         memory = Memory(limit, [original, quantized], device.gpu is not None)
         command.progress.expect(PHASES)
         with (
-            tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch,
-            Validator(samples, memory, device, command.runtime, Path(scratch), command.progress) as validator,
+            scratch_folder() as scratch,
+            Validator(samples, memory, device, command.runtime, scratch, command.progress) as validator,
         ):
             command.conclude(validator.run(quantized, provider))
             if sources[1].folder is not None:
                 target = TARGETS.get(str(recorded_options(quantized.model).get("target")))
                 folder = GenaiFolder(
-                    sources[1].folder, target or TARGETS[validator.result.provider], command.report, Path(scratch)
+                    sources[1].folder, target or TARGETS[validator.result.provider], command.report, scratch
                 )
-                folder.try_out(command.runtime, memory, sources[0].folder or Path(scratch), command.progress)
+                folder.try_out(command.runtime, memory, sources[0].folder or scratch, command.progress)
     return command.report

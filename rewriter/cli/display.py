@@ -21,8 +21,11 @@ _LABEL_WIDTH = 12
 
 
 def say(line: str = "", err: bool = False) -> None:
-    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    stream = sys.stderr if err else sys.stdout
+    if stream is None:  # it was closed before we started
+        return
+    encoding = stream.encoding or "utf-8"
+    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), stream)
 
 
 def _status(state: Progress, seconds: float) -> str:
@@ -45,7 +48,7 @@ def _amount(state: Progress, seconds: float) -> str:
 def showing_progress(quiet: bool) -> Iterator[ProgressCallback | None]:
     if quiet:
         yield None
-    elif sys.stderr.isatty():
+    elif sys.stderr is not None and sys.stderr.isatty():
         with _bar() as callback:
             yield callback
     else:

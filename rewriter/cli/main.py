@@ -17,6 +17,8 @@ import click
 import onnx_qmoe
 from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
+from onnx_qmoe.cli.signals import Signals
+from onnx_qmoe.cli.streams import guard_streams
 from onnx_qmoe.options import CHOICES, CONVERT_DEFAULTS, OFF, OPTIONS, flag
 from onnx_qmoe.targets import LAYOUT_NAMES, PROVIDERS, TARGETS
 from onnx_qmoe.text import first_line
@@ -28,6 +30,7 @@ _STATUSES = (
     "Exit status: 0 done; 1 validation failed; 2 bad usage, bad input or a failed write; "
     "3 no MoE layer, or one refused."
 )
+_signals = Signals()
 
 
 def _flags(names: Collection[str], **defaults: Any) -> Decorator:
@@ -59,7 +62,7 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
         with deferring(*RARELY_USED), showing_progress(quiet or name == "inspect") as progress:
             report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)
     except onnx_qmoe.QMoEError as error:
-        if (report := error.report) is None or _received:
+        if (report := error.report) is None or _signals.stop:
             raise
     assert report is not None
     if as_json:
@@ -68,6 +71,7 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
         show_report(report)
     if report.error:
         say(f"error: {report.error}", err=True)
+    _signals.ignore()
     gc.freeze()  # or the exit would first take the graphs apart, object by object
     sys.exit(report.exit_status)
 
@@ -189,27 +193,18 @@ def olive_config() -> None:
     click.echo(json.dumps(package_config(), indent=2))
 
 
-_STOPS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
-_received: list[signal.Signals] = []
-
-
-def _stop(number: int, _: object) -> NoReturn:
-    _received.append(signal.Signals(number))
-    raise KeyboardInterrupt
-
-
 def _fail(message: str, status: int) -> NoReturn:
-    if _received:  # an import or a library may have turned the interrupt into any other error
-        message, status = _STOPS[_received[0]], 128 + _received[0]
+    _signals.ignore()
+    if _signals.stop is not None:  # an import or a library may have turned the interrupt into any other error
+        message, status = _signals.stop
     say(f"error: {message}", err=True)
     sys.exit(status)
 
 
 def _set_up_the_process() -> None:
     """What the library leaves to its host."""
-    for number in _STOPS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as it is for a shell's background job
-            signal.signal(number, _stop)
+    guard_streams()
+    _signals.install()
     logging.getLogger().addHandler(logging.NullHandler())  # libraries' warnings would break up the one-line errors
     warnings.simplefilter("ignore")
     gc.set_threshold(1 << 20)  # a graph is millions of long-lived objects; scanning them doubles the time to build it

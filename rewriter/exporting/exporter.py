@@ -28,13 +28,13 @@ class Reference(NamedTuple):
 
 
 class Exporter(Child):
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
         for module in ("mobius", "torch", "transformers", "huggingface_hub"):
             if importlib.util.find_spec(module) is None:
                 raise UsageError(
                     f'convert needs {module}; install onnx-qmoe with its export extra: pip install ".[export]"'
                 )
-        super().__init__(_ENVIRONMENT)
+        super().__init__(scratch, _ENVIRONMENT)
 
     def find(self, name: str) -> Checkpoint:
         return self.call(_HUB, "find", name)

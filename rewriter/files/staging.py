@@ -20,7 +20,7 @@ from onnx_qmoe.files.syncing import Writeback, files_under, sync_file, sync_fold
 from onnx_qmoe.text import size
 
 SUFFIX = ".qmoe-partial"
-_LOCK = "lock"
+LOCK = "lock"
 _LONGEST_LABEL = 64  # bytes
 
 Sync = Callable[[Path], None]
@@ -197,13 +197,15 @@ def staged(output: Path) -> Iterator[Stage]:
             place = output if output.is_dir() else output.parent  # a folder may be another disk, or a link to one
             folder = Path(tempfile.mkdtemp(SUFFIX, _prefix(output), place))
             stage = Stage(output, folder)
-            cleanup.callback(stage.discard)
-            cleanup.enter_context(filelock.FileLock(folder / _LOCK))
+            cleanup.callback(despite_an_interrupt, stage.discard)
+            cleanup.enter_context(filelock.FileLock(folder / LOCK))
             pattern = f"{glob.escape(_prefix(output))}{'?' * 8}{SUFFIX}"
             for other in [*output.parent.glob(pattern), *output.glob(pattern)]:
-                if other.name != folder.name:
-                    _require_abandoned(other, output)
-                    Stage(output, other).discard()
+                if other.name == folder.name:
+                    continue
+                if not is_abandoned(other):
+                    raise OutputError(f"another run is writing {output}; wait for it, or choose another output")
+                Stage(output, other).discard()
             for made in (stage.result.parent, stage.scratch):
                 made.mkdir()
             yield stage
@@ -212,12 +214,22 @@ def staged(output: Path) -> Iterator[Stage]:
         raise OutputError(f"cannot write {output}: {error.strerror or error}; nothing was kept") from None
 
 
-def _require_abandoned(folder: Path, output: Path) -> None:
+def is_abandoned(folder: Path) -> bool:
+    """Whether no run holds the folder's lock."""
     try:
-        with filelock.FileLock(folder / _LOCK, timeout=0):
-            pass
+        with filelock.FileLock(folder / LOCK, timeout=0):
+            return True
     except filelock.Timeout:
-        raise OutputError(f"another run is writing {output}; wait for it, or choose another output") from None
+        return False
+
+
+def despite_an_interrupt(clean_up: Callable[[], None]) -> None:
+    """Removing gigabytes takes long enough for a signal to come. Then it starts again, and the interrupt waits."""
+    try:
+        clean_up()
+    except KeyboardInterrupt:
+        clean_up()
+        raise
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:

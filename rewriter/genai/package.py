@@ -29,7 +29,7 @@ class Genai(Child):
     """`obstacle` says why it cannot be asked. It works in `scratch`, where a config's profiles then go."""
 
     def __init__(self, scratch: Path) -> None:
-        super().__init__(folder=scratch)
+        super().__init__(scratch, folder=scratch)
         self.version: str | None = None
         self.obstacle: str | None = None
         if not is_installed():

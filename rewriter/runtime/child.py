@@ -27,11 +27,15 @@ class ChildFailure(Exception):
 
 
 class Child:
-    """The process starts with the first call, and again after it has died."""
+    """The process starts with the first call, and again after it has died.
 
-    def __init__(self, environment: Mapping[str, str] | None = None, folder: Path | None = None) -> None:
+    Its temporary files go to `scratch`, since it is killed with no chance to remove them.
+    """
+
+    def __init__(self, scratch: Path, environment: Mapping[str, str] | None = None, folder: Path | None = None) -> None:
         paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path if path)
         self._environment = {**os.environ, **(environment or {}), "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": paths}
+        self._environment["TMPDIR"] = str(scratch.absolute())
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -107,6 +111,8 @@ def _end_with_the_parent() -> None:
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    if sys.platform != "win32":
+        signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # or Ctrl-\ would leave a core file with the model in it
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     requests, replies, lock = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that asks a question gets no answer

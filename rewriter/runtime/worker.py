@@ -185,6 +185,8 @@ def _to_numpy(value: Any) -> np.ndarray:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    if sys.platform != "win32":
+        signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # or Ctrl-\ would leave a core file with the model in it
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     worker = Worker()
