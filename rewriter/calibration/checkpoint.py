@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,13 +14,27 @@ import onnx_ir as ir
 from filelock import FileLock, Timeout
 
 from onnx_qmoe.calibration.data import Batches
+from onnx_qmoe.calibration.ledger import (
+    DRAFT_SUFFIX,
+    RECORDS,
+    checksum,
+    damaged,
+    read_json,
+    read_sealed,
+    save_sealed,
+    writing,
+)
+from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.errors import OutputError, UsageError
 from onnx_qmoe.files.load import serialize
+from onnx_qmoe.files.syncing import sync_parents
 from onnx_qmoe.files.tensors import FileTensor, bytes_of, read_bytes, tensors_of
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Replacement
+from onnx_qmoe.text import first_line
 
-_MANIFEST, _DRAFT, _LOCK = "checkpoint.json", "checkpoint.draft", "checkpoint.lock"
+_MANIFEST, _LOCK = "checkpoint.json", "checkpoint.lock"
+_VERSION, _STORES = "version of onnx-qmoe", "stores"  # keys of the manifest
 _CHUNK_BYTES = 4 << 20
 
 
@@ -53,36 +66,91 @@ def formats_digest(replacements: Iterable[Replacement]) -> str:
     return hashlib.sha256(", ".join(str(each.precision) for each in replacements).encode()).hexdigest()
 
 
+class Checkpoint:
+    """Its manifest says whose work it is, and lists the stores that hold that work. Raises if any is damaged."""
+
+    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
+        self._folder, self._identity = folder, identity
+        self._manifest = folder / _MANIFEST
+        self._stores: dict[str, Store] = {}
+        self._models: dict[str, int] = {}  # the number of each store's model
+        self._begun: set[int] = set()  # the models that this run has come to
+        if self._manifest.exists():
+            self._load()
+        else:
+            self._save()
+
+    def _load(self) -> None:
+        self._require_same_version()
+        recorded = read_sealed(self._folder, self._manifest)
+        for name, value in self._identity.items():
+            if recorded.get(name) != value:
+                remedy = "run the same command again, or name another folder"
+                raise UsageError(f"--checkpoint: {self._folder} was made with another {name}; {remedy}")
+        self._models = recorded[_STORES]
+        for name in self._models:
+            if not (self._folder / name / RECORDS).exists():
+                raise damaged(self._folder, self._folder / name / RECORDS, "is missing")
+            self._open(name)
+
+    def _require_same_version(self) -> None:
+        """First, since another version's manifest may have another form."""
+        version = read_json(self._folder, self._manifest).get(_VERSION)
+        if isinstance(version, str) and version != self._identity[_VERSION]:
+            raise UsageError(
+                f"--checkpoint: {self._folder} was made with another version of onnx-qmoe, {first_line(version, 40)}, "
+                "and cannot be continued; finish it with that version, or name another folder to start again"
+            )
+
+    def _open(self, name: str) -> None:
+        owner = checksum({**self._identity, _STORES: name})
+        self._stores[name] = Store(self._folder / name, lasting=True, owner=owner)
+
+    def _save(self) -> None:
+        with writing(self._folder):
+            save_sealed(self._manifest, {**self._identity, _STORES: self._models})
+            sync_parents(self._folder)
+
+    def store(self, model: int, name: str) -> Store:
+        """The store of one attempt at a model. The first attempt must be one that the earlier runs made."""
+        is_first_attempt = model not in self._begun
+        self._begun.add(model)
+        if name in self._stores:
+            return self._stores[name]
+        if is_first_attempt and model in self._models.values():
+            raise UsageError(
+                f"--checkpoint: {self._folder} was begun in other formats or on another provider than this run would "
+                "use, and cannot be continued; run it as and where it began, or name another folder to start again"
+            )
+        self._open(name)
+        self._models[name] = model
+        self._save()
+        return self._stores[name]
+
+
 @contextlib.contextmanager
-def claimed(folder: Path, identity: Mapping[str, Any]) -> Iterator[None]:
+def claimed(folder: Path, identity: Mapping[str, Any]) -> Iterator[Checkpoint]:
     """Each key of `identity` names, for a message, something that the folder's work depends on."""
-    manifest, lock = folder / _MANIFEST, FileLock(folder / _LOCK, blocking=False)
+    lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not manifest.exists() and {path.name for path in folder.iterdir()} - {_DRAFT, _LOCK}:
-            raise UsageError(f"--checkpoint: {folder} holds other files; name an empty or a new folder")
+        _require_a_checkpoint_or_nothing(folder)
         lock.acquire()
     except Timeout:
         raise UsageError(f"--checkpoint: another run is using {folder}") from None
     except OSError as error:
         raise OutputError(f"--checkpoint: cannot use {folder}: {error.strerror}") from None
     try:
-        if manifest.exists():
-            _require_same(manifest, identity)
-        else:
-            (folder / _DRAFT).write_text(json.dumps(identity, indent=1), encoding="utf-8")
-            (folder / _DRAFT).replace(manifest)
-        yield
+        yield Checkpoint(folder, identity)
     finally:
         lock.release()
 
 
-def _require_same(manifest: Path, identity: Mapping[str, Any]) -> None:
-    try:
-        recorded = dict(json.loads(manifest.read_bytes()))
-    except (ValueError, TypeError):
-        recorded = {}
-    differing = [name for name, value in identity.items() if recorded.get(name) != value]
-    if differing:
-        remedy = "run the same command again, or name another folder"
-        raise UsageError(f"--checkpoint: {manifest.parent} was made with another {differing[0]}; {remedy}")
+def _require_a_checkpoint_or_nothing(folder: Path) -> None:
+    manifest = folder / _MANIFEST
+    if manifest.exists():
+        return
+    if any(folder.glob(f"*/{RECORDS}")):
+        raise damaged(folder, manifest, "is missing")
+    if set(folder.iterdir()) - {manifest.with_suffix(DRAFT_SUFFIX), folder / _LOCK}:
+        raise UsageError(f"--checkpoint: {folder} holds other files; name an empty or a new folder")

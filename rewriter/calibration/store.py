@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import math
-import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.calibration.experts import Tokens
+from onnx_qmoe.calibration.ledger import Ledger, reading, writing
 from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.files.tensors import bytes_of
 from onnx_qmoe.ops.site import Replacement, Site
@@ -37,22 +36,42 @@ class Snapshot(NamedTuple):
     values: Sequence[Mapping[ir.Value, Held]]  # of each run
 
 
+class _Saved(NamedTuple):
+    """An array in a file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class Store:
-    """Data counts only once a record names it. In a `lasting` store it is on the disk by then."""
+    """Data counts only once a record names it. In a `lasting` store it is on the disk by then, with its digest."""
 
-    def __init__(self, folder: Path, lasting: bool) -> None:
-        folder.mkdir(exist_ok=True)
-        self._folder, self._lasting = folder, lasting
-        self._unsynced: set[Path] = set()
+    def __init__(self, folder: Path, lasting: bool, owner: str = "") -> None:
+        self._folder = folder
+        self._records: dict[str, Any] = {}  # where there is no ledger
+        self._ledger: Ledger | None = None
+        if lasting:
+            self._ledger = Ledger(folder, owner)
+        else:
+            folder.mkdir(exist_ok=True)
 
-    def record(self, name: str, contents: Any) -> None:
-        draft = self._folder / f"{name}.draft"
-        draft.write_text(json.dumps(contents), encoding="utf-8")
-        self._unsynced.add(draft)
-        while self._lasting and self._unsynced:
-            with self._unsynced.pop().open("r+b") as file:
-                os.fsync(file.fileno())
-        draft.replace(draft.with_suffix(".json"))
+    def record(self, name: str, contents: Any, files: Collection[Path] = ()) -> None:
+        if self._ledger is None:
+            self._records[name] = contents
+        else:
+            self._ledger.add(name, contents, files)
+
+    def recorded(self, name: str) -> Any:
+        if self._ledger is None:
+            return self._records.get(name)
+        return self._ledger.get(name)
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        """A failed write names the checkpoint, if there is one. Otherwise the store is on the output's disk."""
+        if self._ledger is None:
+            return contextlib.nullcontext()
+        return writing(self._ledger.checkpoint)
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[Callable[..., None]]:
@@ -71,24 +90,29 @@ class Store:
         for future in calls:
             future.result()
 
-    def recorded(self, name: str) -> Any:
-        file = self._folder / f"{name}.json"
-        return json.loads(file.read_bytes()) if file.exists() else None
-
     def _write(self, path: Path, array: np.ndarray, offset: int = 0) -> None:
+        if self._ledger is not None:
+            self._ledger.release(path)
         path.touch()
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(bytes_of(array).data)
-        self._unsynced.add(path)
 
-    def _save(self, name: str, array: np.ndarray) -> list[Any]:
-        """Returns what `_load` needs."""
-        self._write(self._folder / name, array)
-        return [name, array.dtype.name, array.shape]
+    def _read(self, path: Path, nbytes: int, offset: int = 0) -> np.ndarray:
+        if self._ledger is None:
+            return np.fromfile(path, np.uint8, nbytes, offset=offset)
+        self._ledger.require_unchanged(path)
+        with reading(self._ledger.checkpoint, path):
+            return np.fromfile(path, np.uint8, nbytes, offset=offset)
+
+    def _save(self, name: str, array: np.ndarray) -> _Saved:
+        with self._writing():
+            self._write(self._folder / name, array)
+        return _Saved(name, array.dtype.name, array.shape)
 
     def _load(self, name: str, dtype: str, shape: Sequence[int]) -> np.ndarray:
-        return np.fromfile(self._folder / name, np.dtype(dtype), math.prod(shape)).reshape(shape)
+        data = self._read(self._folder / name, math.prod(shape) * np.dtype(dtype).itemsize)
+        return data.view(dtype).reshape(shape)
 
     def write_codes(self, replacement: Replacement, which: int, expert: int, first_row: int, packed: Packed) -> None:
         """Consecutive experts' matrices, or the same rows of each."""
@@ -97,14 +121,15 @@ class Store:
             nbytes = math.prod(dims) * dtype.itemsize
             start = 0 if name == "global_scales" else first_row * nbytes // shape[0]
             for number, array in enumerate(packed.arrays()[name], expert):
-                self._write(self._codes(replacement, which, name), array.reshape(-1), number * nbytes + start)
+                with self._writing():
+                    self._write(self._codes(replacement, which, name), array.reshape(-1), number * nbytes + start)
 
     def packed(self, replacement: Replacement, which: int, expert: int) -> Packed:
         _, _, shape, scheme = replacement.projections[which]
         arrays = {}
         for name, (dims, dtype) in scheme.arrays(1, shape).items():
             nbytes = math.prod(dims) * dtype.itemsize
-            data = np.fromfile(self._codes(replacement, which, name), np.uint8, nbytes, offset=expert * nbytes)
+            data = self._read(self._codes(replacement, which, name), nbytes, expert * nbytes)
             arrays[name] = data.view(dtype).reshape(dims)
         return Packed(**arrays)
 
@@ -112,7 +137,12 @@ class Store:
         return self._folder / f"{_name(replacement)}-{which}.{name}"
 
     def finish(self, replacement: Replacement, found: LayerCalibration) -> None:
-        self.record(_name(replacement), dataclasses.asdict(found))
+        files = [
+            self._codes(replacement, which, name)
+            for which, projection in enumerate(replacement.projections)
+            for name in projection.scheme.arrays(1, projection.shape)
+        ]
+        self.record(_name(replacement), dataclasses.asdict(found), files)
 
     def finished(self, replacement: Replacement) -> LayerCalibration | None:
         fields = self.recorded(_name(replacement))
@@ -124,7 +154,8 @@ class Store:
         x = tokens.x[:count].astype(np.float32 if site.scales_input else dtype, copy=False)
         arrays = [x, tokens.mixing[:count], tokens.fitted[:count], tokens.held_out[:count]]
         name = f"{site.name}-tokens"
-        self.record(name, [self._save(f"{name}.{number}", array) for number, array in enumerate(arrays)])
+        saved = [self._save(f"{name}.{number}", array) for number, array in enumerate(arrays)]
+        self.record(name, saved, [self._folder / each.name for each in saved])
 
     def tokens(self, site: Site) -> Tokens:
         x, mixing, fitted, held_out = (self._load(*each) for each in self.recorded(f"{site.name}-tokens"))
@@ -135,20 +166,27 @@ class Store:
         self, after: Site, forks: list[str], runs: Sequence[Run], values: Callable[[], Sequence[ir.Value]]
     ) -> None:
         """`values` are all of the model's, in a fixed order."""
-        if not self._lasting:
+        if self._ledger is None:
             return
         folder = self._folder / f"{_SNAPSHOT}-{after.name}"
-        folder.mkdir(exist_ok=True)
+        with self._writing():
+            folder.mkdir(exist_ok=True)
         numbers, saved = {value: number for number, value in enumerate(values())}, []
         for index, run in enumerate(runs):
             arrays = {numbers[value]: array for value, array in run.values.items()}
             saved.append({n: self._save(f"{folder.name}/{index}-{n}", np.asarray(each)) for n, each in arrays.items()})
-        self.record(_SNAPSHOT, [after.name, forks, saved])
-        self.drop_snapshots(but=folder)
+        files = [self._folder / each.name for run in saved for each in run.values()]
+        self.record(_SNAPSHOT, [after.name, forks, saved], files)
+        self._remove_snapshots(but=folder)
 
-    def drop_snapshots(self, but: Path | None = None) -> None:
+    def drop_snapshots(self) -> None:
+        if self._ledger is not None:
+            self._ledger.remove(_SNAPSHOT)
+            self._remove_snapshots()
+
+    def _remove_snapshots(self, but: Path | None = None) -> None:
         for folder in set(self._folder.glob(f"{_SNAPSHOT}-*")) - {but}:
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def load_snapshot(self, values: Sequence[ir.Value], scratch: Path) -> Snapshot | None:
         recorded = self.recorded(_SNAPSHOT)

@@ -33,7 +33,7 @@ def _name_digest(path: Path, folder: Path) -> str:
     return hashlib.sha256(os.fsencode(path.relative_to(folder).as_posix())).hexdigest()[:_DIGITS]
 
 
-def _content_digest(path: Path) -> str:
+def content_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
 
@@ -41,7 +41,7 @@ def _content_digest(path: Path) -> str:
 def folder_record(folder: Path, rewritten: Iterable[Path], copied: Iterable[Path]) -> dict[str, str | None]:
     """For the metadata of a folder's models: a digest of each file's name, with one of its content if it is a copy."""
     record: dict[str, str | None] = {_name_digest(path, folder): None for path in rewritten}
-    return record | {_name_digest(path, folder): _content_digest(path) for path in copied}
+    return record | {_name_digest(path, folder): content_digest(path) for path in copied}
 
 
 class _Model(NamedTuple):
@@ -72,7 +72,7 @@ def stale_files(output: Path, present: Collection[Path], written: Collection[Pat
             stale.add(path)
             for other in present:
                 digest = listed.get(_name_digest(other, output))
-                if digest and other not in written and other.is_file() and digest == _content_digest(other):
+                if digest and other not in written and other.is_file() and digest == content_digest(other):
                     stale.add(other)
         if model.record and (path in stale or path in written):
             own_name = data_path(path).stem  # a model that was renamed shares the data of another

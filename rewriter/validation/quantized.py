@@ -8,6 +8,8 @@ up to rounding.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +18,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
+from onnx_qmoe.errors import InputError
 from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.files.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.stand_ins import adapt
@@ -24,6 +27,7 @@ from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, remembering
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.runtime.client import Placement, RuntimeFailure
+from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.room import TooLarge
 from onnx_qmoe.runtime.segments import Caches, Executor, Run
 from onnx_qmoe.runtime.spilled import Held
@@ -36,10 +40,6 @@ from onnx_qmoe.validation.original import Step
 from onnx_qmoe.validation.outputs import Comparison
 from onnx_qmoe.validation.pairing import Opaque, Pair
 from onnx_qmoe.validation.samples import Samples
-import contextlib
-import dataclasses
-from onnx_qmoe.errors import InputError
-from onnx_qmoe.runtime.feeds import FeedMaker
 
 _UNGUIDED_LIMIT = 0.75
 _OPAQUE_LIMIT = 0.6
