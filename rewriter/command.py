@@ -32,6 +32,18 @@ logger = logging.getLogger(__name__)
 _READ_BESIDE_A_MODEL = ("config.json", "genai_config.json", "tokenizer.json")
 
 
+def _paths(values: Iterable[Any]) -> list[Path]:
+    return [Path(value) for value in values if isinstance(value, (str, os.PathLike))]
+
+
+def private_files(settings: Settings) -> list[Path]:
+    """The files and folders that belong to a run, and not to its model."""
+    paths = _paths([settings.inputs, settings.report, settings.checkpoint])
+    if isinstance(settings.calibration, str) and settings.calibration == "auto":
+        return paths
+    return paths + _paths([settings.calibration])
+
+
 class Command:
     """With `raises` off, a refusal or a failed validation ends the block and is left in the report."""
 
@@ -110,7 +122,7 @@ class Command:
 
     def protect(self, *files: Any) -> None:
         """Mark files as inputs, which nothing may overwrite."""
-        self._inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
+        self._inputs.update(path.resolve() for path in _paths(files))
 
     def conclude(self, validation: Validation, report: Report | None = None) -> None:
         """Record a validation, and raise if it failed."""

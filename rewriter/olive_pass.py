@@ -105,7 +105,8 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             raise onnx_qmoe.UsageError("OnnxQMoERewrite takes a model's main branch; download any other to a folder")
         folder = Path(output_model_path).with_suffix("")
         _log(onnx_qmoe.convert(model.model_name_or_path, folder, **self._options(config)))
-        files = [str(file) for file in sorted(folder.iterdir()) if file.is_file() and not file.match("*.onnx*")]
+        entries = [path for path in sorted(folder.iterdir()) if not path.match("*.onnx*")]
+        files = [str(path) for path in entries if not any(path.glob("*.onnx"))]
         parts = {
             path.parent.name: ONNXModelHandler(str(path.parent), onnx_file_name=path.name) for path in models_in(folder)
         }
@@ -148,8 +149,9 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             options["calibration"] = _batches(config.data_config, model)
         if config.validation_data_config:
             options["inputs"] = next(_batches(config.validation_data_config, model), {})
-        side_files = [*_listed_files(model), *companions(source)]
-        has_config = any(file.name == GENAI_CONFIG for file in side_files)
+        private = [Path(getattr(config, name)) for name in _PATHS if getattr(config, name)]
+        side_files = companions(source, private) | _listed_files(model)
+        has_config = Path(GENAI_CONFIG) in side_files
         output = Path(resolve_onnx_path(output_model_path, _FINAL_NAME if has_config else source.name))
         report = onnx_qmoe.rewrite(source, output, **options)
         for name in (model.external_initializers_file_name, model.constant_inputs_file_name):
@@ -160,18 +162,25 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             rename_decoder(output.parent, output.name)
             _finish(output.parent, source.parent, report, config)
         _log(report)
+        attributes = dict(model.model_attributes or {})
+        if copies:  # Olive carries a subfolder whole
+            attributes[_FILES] = sorted(
+                {str(output.with_name(each.relative_to(output.parent).parts[0])) for each in copies}
+            )
         return ONNXModelHandler(
             str(output.parent),
             onnx_file_name=output.name,
             inference_settings=model.inference_settings,
-            model_attributes=(model.model_attributes or {}) | ({_FILES: list(map(str, copies))} if copies else {}),
+            model_attributes=attributes,
             external_initializers_file_name=model.external_initializers_file_name,
             constant_inputs_file_name=model.constant_inputs_file_name,
         )
 
 
-def _listed_files(model: Any) -> list[Path]:
-    return [Path(file) for file in (model.model_attributes or {}).get(_FILES) or ()]
+def _listed_files(model: Any) -> dict[Path, Path]:
+    """By their names, under which Olive lays them side by side. The first of a name counts."""
+    files = [Path(file) for file in (model.model_attributes or {}).get(_FILES) or ()]
+    return {Path(file.name): file for file in reversed(files) if file.is_file()}
 
 
 def _finish(folder: Path, source: Path | None, report: onnx_qmoe.Report, config: BasePassConfig) -> None:

@@ -57,12 +57,20 @@ def answer():
 
 
 def test_the_shipped_recipe_gives_a_folder_that_answers(recipe):
-    Path("export/notes.txt").write_text("mine")
+    for name in ("notes.txt", "tokenizer.notes.txt", "USE_POLICY.md", "additional_chat_templates/tools.jinja"):
+        Path("export", name).parent.mkdir(exist_ok=True)
+        Path("export", name).write_text("mine")
     before = Path("export/genai_config.json").read_bytes()
     model = run(recipe)
     assert len(find_nodes(model, "QMoE")) == 2 and find_nodes(model, "MatMulNBits")
     assert answer().strip()
-    assert Path("export/genai_config.json").read_bytes() == before and not Path("olive-output/notes.txt").exists()
+    assert Path("export/genai_config.json").read_bytes() == before and not list(Path("olive-output").glob("*notes.txt"))
+    assert (
+        Path("olive-output/USE_POLICY.md").exists()
+        and Path("olive-output/additional_chat_templates/tools.jinja").exists()
+    )
+    files = [file for file in Path("olive-output").rglob("*") if file.is_file()]
+    assert [file.name for file in files if bytes(Path.cwd()) in file.read_bytes()] == ["model_config.json"]
 
 
 def test_the_config_follows_a_model_that_olive_renames(recipe):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Unpack
 
-from onnx_qmoe.command import Command
+from onnx_qmoe.command import Command, private_files
 from onnx_qmoe.errors import InputError, OutputError, RefusedError
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, local_checkpoint
 from onnx_qmoe.exporting.exporter import Exporter
@@ -20,10 +20,11 @@ from onnx_qmoe.exporting.generation_settings import add_stop_tokens, limit_conte
 from onnx_qmoe.exporting.needs import Outline, require_disks, require_memory
 from onnx_qmoe.exporting.overflow import overflows
 from onnx_qmoe.exporting.rehearsal import Choice, Rehearsal
-from onnx_qmoe.files.claims import Destination, without_detours
-from onnx_qmoe.files.folders import Source
+from onnx_qmoe.files.claims import Destination, listing, without_detours
+from onnx_qmoe.files.earlier import record_export
+from onnx_qmoe.files.folders import Source, files_in
 from onnx_qmoe.files.load import Loaded
-from onnx_qmoe.files.staging import Stage, staged
+from onnx_qmoe.files.staging import Stage, rehearse, staged
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.card import REPOSITORY, Origin, hub_name
 from onnx_qmoe.genai.config import GenaiConfig
@@ -40,6 +41,7 @@ from onnx_qmoe.text import size
 
 _HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
 _CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
+_LISTED_FILES = 20
 
 
 def convert(
@@ -95,16 +97,34 @@ class _Conversion:
                 device.result()  # a missing GPU is reported before anything is fetched
                 Phase(command.progress, "checking the model")
                 checkpoint = local or exporter.find(_HUB_ADDRESS.sub("", os.fspath(model)))
+                checkpoint.private = private_files(settings)
                 origin = self._export(exporter, checkpoint, stage)
             folder = stage.result
             if self.kept is not None:
-                stage.sync()
-                claim = command.check(self.kept, stage.files())
-                stage.publish(claim.stale(stage.files()))
-                stage.commit()  # it stays even if a later step fails
-                folder = self.kept.path
-                command.report.notes.append(f"the float export is kept in {folder}")
+                folder = self._keep(stage, self.kept)
             Pipeline(command, settings, device, origin).run(Source(folder), self.destination)
+
+    def _keep(self, stage: Stage, kept: Destination) -> Path:
+        """Publishes the export, which then stays even if a later step fails. Returns a folder that holds it alone."""
+        record_export(stage.result)
+        stage.sync()
+        files = stage.files()
+        claim = self.command.check(kept, files)
+        stage.publish(claim.stale(files))
+        stage.commit()
+        notes = self.command.report.notes
+        notes.append(f"the float export is kept in {kept.path}")
+        others = set(files_in(kept.path)) - set(files)
+        if not others:
+            return kept.path
+        notes.append(
+            f"{kept.path} also holds files that are not from this export, and are not in the output; move any of "
+            f"another model away before you use that folder: {listing(others, kept.path, _LISTED_FILES)}"
+        )
+        alone = stage.scratch / "export"
+        for file in files:
+            _link(file, alone / file.relative_to(kept.path))
+        return alone
 
     @staticmethod
     def _local(model: PathLike) -> Checkpoint | None:
@@ -138,8 +158,15 @@ class _Conversion:
     def _stage(self) -> Iterator[Stage]:
         """The export waits on the output's disk, where the next run clears what a killed one left."""
         output = self.destination.path
-        passing = output / ".export" if output.is_dir() else output.with_name(f"{output.name}.export")
-        with staged(passing if self.kept is None else self.kept.path) as stage:
+        places = [output.with_name(f"{output.name}.export")]
+        if output.is_dir():
+            places.append(output / ".export")
+        if self.kept is not None:
+            places.append(self.kept.path)
+        for unused in places[:-1]:  # a run that was killed may have had its export there
+            with contextlib.suppress(OutputError):
+                rehearse(unused)
+        with staged(places[-1]) as stage:
             if self.kept is not None:
                 stage.writeback.start()
             yield stage
@@ -205,6 +232,14 @@ class _Conversion:
         if not plan.survey.layers:
             raise RefusedError(f"{self.command.report.input} has no MoE layer")
         return plan.refusal()
+
+
+def _link(file: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link.hardlink_to(file)
+    except OSError:  # the file system has no links
+        shutil.copyfile(file, link)
 
 
 def _base_model(checkpoint: Checkpoint) -> str | None:

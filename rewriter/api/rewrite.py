@@ -29,13 +29,14 @@ def rewrite(
     """
     with Runtime() as runtime, ThreadPoolExecutor(1) as background:
         background.submit(start_gpu, str(options.get("device") or "auto"))
-        from onnx_qmoe.command import Command
+        from onnx_qmoe.command import Command, private_files
         from onnx_qmoe.files.folders import Source
         from onnx_qmoe.pipeline import Pipeline
 
         settings = resolve_options(options)
         with Command("rewrite", model, settings.report, progress, runtime=runtime, force=settings.force) as command:
-            source, device = Source(model), background.submit(choose_device, settings.device)
+            source = Source(model, private_files(settings))
+            device = background.submit(choose_device, settings.device)
             command.protect(settings.inputs, settings.calibration, source.folder)
             destination = source.destination(output, settings.force, settings.max_shard_size is not None)
             Pipeline(command, settings, device).run(source, destination)

@@ -9,7 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnx_qmoe.errors import InputError, RefusedError
+from onnx_qmoe.files.licences import FOLDERS, is_licence
 from onnx_qmoe.files.load import is_inside, other_format
+from onnx_qmoe.files.needed import is_private
 from onnx_qmoe.text import first_line
 
 CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
@@ -18,8 +20,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
-LICENCE_FILES = tuple(f"{name}{suffix}" for name in ("LICENSE", "NOTICE") for suffix in ("", ".txt", ".md"))
-SMALL_FILES = (INDEX, CARD, "generation_config.json", PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES, *LICENCE_FILES)
+SMALL_FILES = (INDEX, CARD, "generation_config.json", PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES)
 _DEQUANTIZED_BY_MOBIUS = "mxfp4"
 
 
@@ -30,6 +31,7 @@ class Checkpoint:
     repository: str | None = None  # if it is fetched from the Hub
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the weights' files
     absent: list[str] = dataclasses.field(default_factory=list)  # those still to be downloaded
+    private: list[Path] = dataclasses.field(default_factory=list)  # the run's own files, which may lie in its folder
 
     def read(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -40,9 +42,16 @@ class Checkpoint:
             raise InputError(f"cannot read {name} of {self.label}: {first_line(error, 100)}") from None
 
     def has(self, name: str) -> bool:
-        """A link that leads out of the folder does not count, since what we copy gets uploaded."""
+        """A file of the run's own does not count, nor a link out of the folder, since what we copy gets uploaded."""
+        if is_private(self.folder / name, self.private, self.folder):
+            return False
         file = (self.folder / name).resolve()
         return file.is_file() and is_inside(file, self.folder.resolve())
+
+    def licences(self) -> list[str]:
+        files = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+        names = sorted(file.relative_to(self.folder).as_posix() for file in files)
+        return [name for name in names if is_own_licence(name) and self.has(name)]
 
     @property
     def is_quantized(self) -> bool:
@@ -92,6 +101,12 @@ class Checkpoint:
                 raise self.no_weights(name)
             self.sizes[name] = file.stat().st_size
             _require_whole(file)
+
+
+def is_own_licence(name: str) -> bool:
+    """Whether a checkpoint's file is a licence at its top, or in its folder of licences."""
+    path = PurePosixPath(name)
+    return is_licence(path) and str(path.parent).lower() in (".", *FOLDERS)
 
 
 def _entries(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from onnx_qmoe.errors import InputError, QMoEError
-from onnx_qmoe.exporting.checkpoint import CARD, CONFIG, SMALL_FILES, Checkpoint
+from onnx_qmoe.exporting.checkpoint import CARD, CONFIG, SMALL_FILES, Checkpoint, is_own_licence
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.text import first_line
 
@@ -75,7 +75,7 @@ def find(name: str) -> Checkpoint:
         checkpoint = Checkpoint(name, folder, name)
         checkpoint.require_float_experts()
         fetch = functools.partial(huggingface_hub.hf_hub_download, name, revision=folder.name)
-        list(pool.map(fetch, [file for file in SMALL_FILES if file in (listing or ())]))
+        list(pool.map(fetch, [file for file in listing or () if file in SMALL_FILES or is_own_licence(file)]))
         checkpoint.absent = [file for file in checkpoint.weight_files() if not (folder / file).is_file()]
         for file in checkpoint.absent:
             if listing is None:

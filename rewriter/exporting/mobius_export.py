@@ -20,7 +20,7 @@ from mobius.integrations.ort_genai import write_ort_genai_config
 
 from onnx_qmoe.errors import InputError, RefusedError
 from onnx_qmoe.exporting import repairs
-from onnx_qmoe.exporting.checkpoint import CONFIG, LICENCE_FILES, PREPROCESSOR, PROCESSOR, TOKENIZER_FILES, Checkpoint
+from onnx_qmoe.exporting.checkpoint import CONFIG, PREPROCESSOR, PROCESSOR, TOKENIZER_FILES, Checkpoint
 from onnx_qmoe.exporting.exporter import Reference
 from onnx_qmoe.exporting.miniature import VOCABULARY, miniature, untrained
 from onnx_qmoe.exporting.needs import Outline
@@ -126,7 +126,8 @@ def export(checkpoint: Checkpoint, how: Export, folder: Path, progress: Progress
     if (folder / PROCESSOR).exists():
         original = checkpoint.read(PREPROCESSOR) or checkpoint.read(PROCESSOR).get("image_processor", {})
         repairs.set_image_statistics(folder / PROCESSOR, original)
-    for name in filter(checkpoint.has, LICENCE_FILES):
+    for name in checkpoint.licences():
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint.folder / name, folder / name)
     shutil.rmtree(clean)
 

@@ -21,6 +21,14 @@ class Destination(NamedTuple):
     is_sharded: bool = False
 
 
+def listing(paths: Iterable[Path], folder: Path, most: int = _LISTED_FILES) -> str:
+    """Their names within the folder, for a note."""
+    names = sorted(path.relative_to(folder).as_posix() for path in paths)
+    if len(names) > most:
+        names[most:] = [f"{len(names) - most} more"]
+    return ", ".join(names)
+
+
 def without_detours(path: Path) -> Path:
     """A path that ends in a name and has no `..`, so that it means the same before and after its folders are made."""
     if ".." not in path.parts and path.name:
@@ -101,10 +109,10 @@ class OutputClaim:
         """Names what stays in an output folder without being part of the output."""
         if not self._is_folder:
             return []
-        left = sorted(path.relative_to(self._output).as_posix() for path in self._seen.keys() - gone)
-        if len(left) > _LISTED_FILES:
-            left[_LISTED_FILES:] = [f"{len(left) - _LISTED_FILES} more"]
-        return [f"{self._output} also holds files that are not from this run: {', '.join(left)}"] if left else []
+        left = self._seen.keys() - gone
+        if not left:
+            return []
+        return [f"{self._output} also holds files that are not from this run: {listing(left, self._output)}"]
 
 
 class ReportClaim:

@@ -12,24 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.errors import InputError, OutputError, UsageError
-from onnx_qmoe.files.claims import Destination, without_detours
-from onnx_qmoe.files.earlier import folder_record
+from onnx_qmoe.files.claims import Destination, listing, without_detours
+from onnx_qmoe.files.earlier import EXPORT_RECORD, folder_record
 from onnx_qmoe.files.load import CONVERT, Loaded, ModelLike, is_inside, other_format
+from onnx_qmoe.files.local_paths import without_local_paths
+from onnx_qmoe.files.needed import needed_files
 from onnx_qmoe.files.staging import data_paths
 from onnx_qmoe.options import PathLike
 
-# The float checkpoint that an export often lies beside, and data files that no model refers to.
-_WEIGHT_SUFFIXES = (
-    ".onnx_data",
-    ".onnx.data",
-    ".safetensors",
-    ".safetensors.index.json",
-    ".gguf",
-    ".pt",
-    ".pth",
-    ".ckpt",
-)
-_WEIGHT_PATTERNS = ("pytorch_model*.bin*", "*.onnx_data_*", "*.onnx.data.*")
+_FEW_FILES, _LISTED_FILES = 3, 20
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -68,10 +59,12 @@ class SideFiles:
     files: list[Path] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     record: dict[str, str | None] = dataclasses.field(default_factory=dict)  # for the rewritten models' metadata
+    edited: dict[Path, bytes] = dataclasses.field(default_factory=dict)  # the content of those not copied as they are
 
     @property
     def nbytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
+        copied = sum(file.stat().st_size for file in self.files if file not in self.edited)
+        return copied + sum(map(len, self.edited.values()))
 
     def places(self, destination: Path) -> list[Path]:
         return [destination / file.relative_to(self.folder) for file in self.files]
@@ -82,7 +75,37 @@ class SideFiles:
             if target.exists():
                 raise _name_clash(file)
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+            if file in self.edited:
+                target.write_bytes(self.edited[file])
+            else:
+                shutil.copyfile(file, target)
+
+    def leave_out_local_paths(self) -> None:
+        for file in self.files:
+            content = without_local_paths(file)
+            if content is not None:
+                self.edited[file] = content
+        if self.edited:
+            self.notes.append(f"local paths were left out of {listing(self.edited, self.folder)}")
+
+
+def _compiled_parts(loaded: Loaded) -> Iterator[Path]:
+    """The files in which a model that was compiled for one provider keeps its weights."""
+    for node in loaded.model.graph:
+        if node.op_type == "EPContext" and loaded.folder and node.attributes.get_int("embed_mode", 1) == 0:
+            name = node.attributes.get_string("ep_cache_context")
+            if isinstance(name, str) and name:
+                yield (loaded.folder / name).resolve()
+
+
+def _notes_on_the_rest(left: Collection[Path], taken: Collection[Path], folder: Path) -> list[str]:
+    """A line for each of a few files, or else one line. Of many, a folder that gave nothing stands for its files."""
+    if len(left) <= _FEW_FILES:
+        return [f"{listing([file], folder)} was not copied: the model does not need it" for file in left]
+    if len(left) > _LISTED_FILES:
+        used = {parent for file in taken for parent in file.parents}
+        left = {next(path for path in [*reversed(file.parents), file] if path not in used) for file in left}
+    return [f"what the model does not need was not copied: {listing(left, folder, _LISTED_FILES)}"]
 
 
 def _name_clash(file: Path) -> InputError:
@@ -101,9 +124,10 @@ def file_destination(model: ModelLike, output: PathLike, force: bool, is_sharded
 
 
 class Source:
-    """One model, or a folder of them."""
+    """One model, or a folder of them. `private` are the run's own files, which are no part of it wherever they lie."""
 
-    def __init__(self, given: ModelLike) -> None:
+    def __init__(self, given: ModelLike, private: Collection[Path] = ()) -> None:
+        self._private = private
         self._path = Path(given) if isinstance(given, (str, os.PathLike)) else None
         self.folder = self._path if self._path and self._path.is_dir() else None
         self.models: list[ModelLike] = [*models_in(self.folder)] if self.folder else [given]
@@ -138,30 +162,45 @@ class Source:
     def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded], is_sharded: bool) -> SideFiles:
         if self.folder is None:
             return SideFiles(Path())
-        found, graphs = SideFiles(self.folder), [loaded.path for loaded in rewritten if loaded.path]
-        replaced = {file for loaded in rewritten for file in loaded.files}
-        needed = {file for loaded in models if loaded not in rewritten for file in loaded.files}
-        for file in files_in(self.folder):
-            real, name = file.resolve(), file.relative_to(found.folder).as_posix()
-            if real in needed:
-                found.files.append(file)
-            elif real in replaced:
-                continue
-            elif not real.is_file() or not is_inside(real, found.folder.resolve()):
-                found.notes.append(self._link_note(file.relative_to(self.folder), self.folder))
-            elif (name.endswith(_WEIGHT_SUFFIXES) and "adapter" not in name) or any(map(file.match, _WEIGHT_PATTERNS)):
-                found.notes.append(f"{name} was not copied: it holds weights that no ONNX model here uses")
-            else:
-                found.files.append(file)
+        graphs = [loaded.path for loaded in rewritten if loaded.path]
+        found = self._choose_side_files(self.folder, rewritten, models)
+        found.leave_out_local_paths()
         for graph in graphs:
             for data in data_paths(graph, is_sharded):
                 if data in found.files:
                     raise _name_clash(data)
         found.notes = list(dict.fromkeys(found.notes))
         try:
-            found.record = folder_record(self.folder, graphs, found.files)
+            found.record = folder_record(self.folder, graphs, found.files, found.edited)
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        return found
+
+    def _choose_side_files(self, folder: Path, rewritten: Collection[Loaded], models: Collection[Loaded]) -> SideFiles:
+        """The other models and whatever the folder needs. The rest is named in notes."""
+        others = [loaded for loaded in models if loaded not in rewritten]
+        carried = {file for loaded in others for file in loaded.files}
+        replaced = {file for loaded in rewritten for file in loaded.files}
+        files = list(files_in(folder))
+        graphs = [loaded.path for loaded in models if loaded.path]
+        needed = needed_files(folder, files, graphs, self._private)
+        compiled = {file for loaded in others for file in _compiled_parts(loaded)}
+        found, left = SideFiles(folder), []
+        for file in dict.fromkeys([*files, *sorted(needed)]):
+            real = Path(os.path.realpath(file))
+            if real in carried:
+                found.files.append(file)
+            elif real in replaced or file.name == EXPORT_RECORD:
+                continue
+            elif not file.parent.resolve().is_relative_to(folder.resolve()):
+                found.notes.append(self._link_note(file.relative_to(folder), folder))
+            elif file not in needed and real not in compiled:
+                left.append(file)
+            elif real.is_file() and is_inside(real, folder.resolve()):
+                found.files.append(file)
+            else:
+                found.notes.append(self._link_note(file.relative_to(folder), folder))
+        found.notes += _notes_on_the_rest(left, [*found.files, *graphs], folder)
         return found
 
     @staticmethod

@@ -4,37 +4,63 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from onnx_qmoe.files.load import is_inside
+from onnx_qmoe.files.local_paths import without_local_paths
+from onnx_qmoe.files.needed import is_of_a_repository, needed_files
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 
-_PATTERNS = (
-    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("chat_template.*", "config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
-)
+_SEARCHED = ("*", "*chat_templates/*", "licen[cs]es/*", "LICEN[CS]ES/*")
 
 
-def companions(model: Path) -> list[Path]:
-    """By their names, since the folder may hold anything. A genai_config.json must name this model and no other."""
-    folder = model.absolute().parent
-    files = [file for pattern in _PATTERNS for file in sorted(folder.glob(pattern))]
-    with contextlib.suppress(OSError, ValueError):
-        config = GenaiConfig(folder)
-        if list(config.parts) == ["decoder"] and (named := config.file(config.decoder)) and named.samefile(model):
-            files.append(folder / NAME)
-    if not any(file.name.startswith(("tokenizer", NAME)) for file in files):
-        return []  # then a config.json or a licence may as well be another project's
-    return [file for file in files if file.is_file() and is_inside(file.resolve(), folder.resolve())]
+def companions(model: Path, private: Collection[Path]) -> dict[Path, Path]:
+    """What a rewrite of its folder would copy for this model, by each file's name within that folder.
+
+    The folder may be any project's, so its README stays and most of its subfolders are not searched.
+    """
+    path = model.absolute()
+    folder = path.parent
+    files = [file for pattern in _SEARCHED for file in folder.glob(pattern)]
+    if not _is_the_only_model_of_the_config(path):
+        files = [file for file in files if file.name != NAME]
+    needed = needed_files(folder, files, [path], private)
+    if not any(file.name.startswith(("tokenizer", NAME)) for file in needed):
+        return {}  # then a config.json or a licence may as well be another project's
+    found = {}
+    for file in sorted(needed):
+        real = file.resolve()
+        if real == path.resolve() or is_of_a_repository(file):
+            continue
+        if real.is_file() and is_inside(real, folder.resolve()):
+            found[file.relative_to(folder)] = file
+    return found
 
 
-def copy_new(files: Iterable[Path], folder: Path) -> list[Path]:
-    """The first of each name, and never over a file that is there. Returns the copies."""
+def _is_the_only_model_of_the_config(model: Path) -> bool:
+    try:
+        config = GenaiConfig(model.parent)
+    except (OSError, ValueError):
+        return False
+    named = config.file(config.decoder)
+    return list(config.parts) == ["decoder"] and named is not None and named.samefile(model)
+
+
+def copy_new(files: Mapping[Path, Path], folder: Path) -> list[Path]:
+    """Copies each file to its name in the folder, but never over one that is there. Returns the copies."""
     copies = []
-    for file in files:
-        if file.is_file() and not (folder / file.name).exists():
-            copies.append(Path(shutil.copyfile(file, folder / file.name)))
+    for name, file in files.items():
+        target = folder / name
+        if not file.is_file() or target.exists():
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        content = without_local_paths(file)
+        if content is None:
+            shutil.copyfile(file, target)
+        else:
+            target.write_bytes(content)
+        copies.append(target)
     return copies
 
 

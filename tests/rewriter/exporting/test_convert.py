@@ -19,6 +19,7 @@ from helpers import COMMAND, cli, snapshot
 
 import onnx_qmoe
 from onnx_qmoe.exporting import needs
+from onnx_qmoe.files.earlier import EXPORT_RECORD
 
 pytestmark = pytest.mark.heavy
 NAME, COMMIT = "owner/tiny-moe", "1" * 40
@@ -58,6 +59,35 @@ def test_cuda_gets_a_float16_export_and_its_options(tmp_path):
     assert options["provider_options"][0]["cuda"]["enable_cuda_graph"] == options["ep.cuda.fpa_intb_gemm"] == "1"
     assert config["search"]["past_present_share_buffer"] and config["model"]["eos_token_id"] == [2, 9]
     assert report.layers[0].source_dtype == "float16" and onnx_qmoe.validate(tmp_path / "export", tmp_path / "out").ok
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["our export", "an export of 0.1.0"])
+def test_an_export_kept_over_another_gives_only_its_own_files(is_recorded, tmp_path):
+    first, second = (write(family, tmp_path / family) for family in ("mixtral", "olmoe"))
+    for name in ("LICENSE", "USE_POLICY.md"):
+        (first / name).write_text("The first model's terms")
+    (second / "chat_template.jinja").unlink()
+    (second / "LICENSE-MODEL").write_text("The second model's terms")
+    (second / "NOTICE.txt").write_text("what the users have asked for and what they were told " * 50)
+    settings = json.loads((second / "tokenizer_config.json").read_text())
+    (second / "tokenizer_config.json").write_text(json.dumps(settings | {"name_or_path": str(second)}))
+    output, kept = tmp_path / "out", tmp_path / "kept"
+    options = {"keep_export": kept, "force": True, "target": "cpu", "dense": None, "no_validate": True}
+    onnx_qmoe.convert(first, output, **options)
+    if not is_recorded:
+        (kept / EXPORT_RECORD).unlink()
+    (kept / "USE_POLICY.md").write_text("Changed by the user")
+    (kept / "backup.onnx").write_text("The user's too")
+
+    report = onnx_qmoe.convert(second, output, calibration=second / "NOTICE.txt", **options)
+    model = {"model.onnx", "model.onnx.data", "genai_config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in output.iterdir()} == model | {"LICENSE-MODEL", "README.md"}
+    assert not any(bytes(tmp_path) in content for content in snapshot(output).values())
+    others = {"USE_POLICY.md", "backup.onnx"}
+    if not is_recorded:
+        others |= {"LICENSE", "chat_template.jinja"}
+    assert {path.name for path in kept.iterdir()} == model | others | {"LICENSE-MODEL", EXPORT_RECORD}
+    assert any("not from this export" in note and note.endswith(", ".join(sorted(others))) for note in report.notes)
 
 
 def test_gpt_oss_as_it_is_published_falls_back_to_float32(tmp_path):
@@ -140,6 +170,7 @@ def test_a_stopped_run_leaves_no_export_and_no_process(stop, tmp_path):
     _, alive = psutil.wait_procs(children, timeout=10)
     assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
     if stop == signal.SIGKILL:
+        (tmp_path / "out").mkdir()  # as if it had been killed after publishing
         subprocess.run(command, check=True)
         shutil.rmtree(tmp_path / "out")
     assert list(tmp_path.iterdir()) == [checkpoint]
@@ -190,6 +221,7 @@ def test_a_name_becomes_a_folder_for_upload_and_later_needs_no_network(hub, tmp_
 
     (hub.folder / "README.md").write_text("---\nlicense: apache-2.0\n---\nTheir card")
     (hub.folder / "LICENSE").write_text("Their terms")
+    (hub.folder / "USE_POLICY.md").write_text("What it may be used for")
     (hub.folder / "pytorch_model.bin").write_text("The same weights again")
     states = []
     onnx_qmoe.convert(NAME, output := tmp_path / "out", progress=states.append)
@@ -198,6 +230,7 @@ def test_a_name_becomes_a_folder_for_upload_and_later_needs_no_network(hub, tmp_
     card = (output / "README.md").read_text()
     expected = {"base_model": NAME, "base_model_relation": "quantized", "license": "apache-2.0"}
     assert yaml.safe_load(card.split("---\n")[1]).items() >= expected.items() and (output / "LICENSE").exists()
+    assert (output / "USE_POLICY.md").exists()
     example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
     assert subprocess.check_output([sys.executable, "-c", example], cwd=output).strip()
 

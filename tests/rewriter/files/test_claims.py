@@ -81,12 +81,12 @@ def test_force_keeps_everything_else_in_a_folder(source, tmp_path):
 
 
 def test_force_removes_what_the_earlier_run_wrote_and_nothing_of_the_users(source, tmp_path):
-    first = export_with(tmp_path / "first", "onnx/a.onnx", "b.onnx", "config.json", "template.jinja", "edited.json")
+    first = export_with(tmp_path / "first", "onnx/a.onnx", "b.onnx", "config.json", "template.jinja", "vocab.json")
     rewrite(first, output := tmp_path / "out")
-    write(output / "edited.json")
+    write(output / "vocab.json")
     write(output / "README.md")
     shutil.copyfile(output / "b.onnx", output / "backup.onnx")
-    kept = {name: files_of(output)[name] for name in ("edited.json", "README.md", "backup.onnx", "b.onnx.data")}
+    kept = {name: files_of(output)[name] for name in ("vocab.json", "README.md", "backup.onnx", "b.onnx.data")}
     rewrite(source, output, force=True)
     rewrite(source, tmp_path / "fresh")
     assert files_of(output) == files_of(tmp_path / "fresh") | kept
@@ -144,7 +144,7 @@ def test_a_file_saved_into_the_output_folder_during_the_run_is_kept(source, tmp_
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_publishing_that_stops_at_any_step_is_undone(killed, source, tmp_path, monkeypatch):
-    rewrite(export_with(tmp_path / "first", "model.onnx", "old.onnx", "config.json", "old.txt"), tmp_path / "out")
+    rewrite(export_with(tmp_path / "first", "model.onnx", "old.onnx", "config.json", "vocab.txt"), tmp_path / "out")
     output, real = tmp_path / "out", staging._move
     write(output / "notes.txt")
     before = files_of(output)
