@@ -73,6 +73,7 @@ class Calibration:
         self._settings, self._limits, self._device, self._runtime = settings, limits, device, runtime
         calibrated = [plan for plan in plans if plan.may_round or (plan.layers and settings.measures)]
         self._models = {plan.loaded.model: _Model(plan, number) for number, plan in enumerate(calibrated)}
+        self._checkpoint: checkpoint.Checkpoint | None = None
 
     @functools.cached_property
     def _targets(self) -> list[Target]:
@@ -123,7 +124,7 @@ class Calibration:
             "--device": self._device.gpu is not None,
             **{flag(name): value for name, value in self._settings.recorded().items()},
         }
-        with checkpoint.claimed(folder, identity):
+        with checkpoint.claimed(folder, identity) as self._checkpoint:
             yield
 
     def run(self, plan: Plan, memory: Memory, scratch: Path, progress: ProgressCallback | None) -> Calibrated:
@@ -227,5 +228,6 @@ class Calibration:
         number, digest = self._models[plan.loaded.model].number, checkpoint.data_digest([batches])
         name = f"model{number}-{plan.settings.target.name}{len(plan.wide)}-on-{runs_on.name}-{digest[:12]}"
         name += f"-{checkpoint.formats_digest(plan.replacements)[:12]}"
-        folder = self._settings.checkpoint
-        return Store((folder or scratch) / name, lasting=folder is not None)
+        if self._checkpoint is None:
+            return Store(scratch / name, lasting=False)
+        return self._checkpoint.store(number, name)
