@@ -14,6 +14,7 @@ from typing import Any, Self
 from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
 from onnx_qmoe.files.claims import Destination, OutputClaim, ReportClaim, without_detours
 from onnx_qmoe.files.load import Loaded, ModelLike, load
+from onnx_qmoe.files.scratch import clear_abandoned_scratch
 from onnx_qmoe.files.staging import Stage, staged
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
@@ -29,6 +30,18 @@ from onnx_qmoe.runtime.client import Runtime
 logger = logging.getLogger(__name__)
 
 _READ_BESIDE_A_MODEL = ("config.json", "genai_config.json", "tokenizer.json")
+
+
+def _paths(values: Iterable[Any]) -> list[Path]:
+    return [Path(value) for value in values if isinstance(value, (str, os.PathLike))]
+
+
+def private_files(settings: Settings) -> list[Path]:
+    """The files and folders that belong to a run, and not to its model."""
+    paths = _paths([settings.inputs, settings.report, settings.checkpoint])
+    if isinstance(settings.calibration, str) and settings.calibration == "auto":
+        return paths
+    return paths + _paths([settings.calibration])
 
 
 class Command:
@@ -57,6 +70,7 @@ class Command:
         self._background = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
+        clear_abandoned_scratch()
         return self
 
     def load(self, source: ModelLike) -> Loaded:
@@ -95,7 +109,9 @@ class Command:
         """The output appears, with the report, only if the block ends well."""
         claim = self.check(destination)
         with staged(destination.path) as stage:
+            stage.writeback.start()
             yield stage
+            stage.sync()
             files = stage.files()
             stale = claim.stale(files)
             self.report.output = str(destination.path)
@@ -106,7 +122,7 @@ class Command:
 
     def protect(self, *files: Any) -> None:
         """Mark files as inputs, which nothing may overwrite."""
-        self._inputs.update(Path(file).resolve() for file in files if isinstance(file, (str, os.PathLike)))
+        self._inputs.update(path.resolve() for path in _paths(files))
 
     def conclude(self, validation: Validation, report: Report | None = None) -> None:
         """Record a validation, and raise if it failed."""
@@ -128,9 +144,10 @@ class Command:
             return
         with staged(claim.path) as stage:
             stage.result.write_text(self.report_text(claim.path.suffix.lower() == ".html"), encoding="utf-8")
+            stage.sync()
             claim.require_free()
             yield
-            stage.result.replace(claim.path)
+            stage.publish()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         self._background.shutdown()
