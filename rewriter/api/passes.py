@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import tempfile
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
@@ -16,6 +14,7 @@ from onnx_qmoe.editing.copying import take_over
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.files.arrays import read_weight
 from onnx_qmoe.files.metadata import record
+from onnx_qmoe.files.scratch import scratch_folder
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.options import Options
 from onnx_qmoe.planning.memory import Memory
@@ -45,9 +44,9 @@ def _needs_float32_scales(layer: Replacement) -> bool:
 def _screen(plan: Plan, device: Device, command: Command) -> None:
     """Finds the sites that bear int8 activations. It takes the float model, so no weight is quantized yet."""
     memory = Memory(None, [plan.loaded], device.gpu is not None)
-    with tempfile.TemporaryDirectory(prefix="onnx-qmoe-") as scratch:
+    with scratch_folder() as scratch:
         calibration = Calibration(plan.settings, [plan], {}, device, command.runtime)
-        command.report.notes += calibration.screen(plan, memory, Path(scratch), None)
+        command.report.notes += calibration.screen(plan, memory, scratch, None)
 
 
 class QMoEPass(ir.passes.InPlacePass):
@@ -61,7 +60,7 @@ class QMoEPass(ir.passes.InPlacePass):
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
         if running := [name for name in _NEED_A_RUN if options.get(name) is not None]:
-            raise UsageError(f"QMoEPass does not run the model, so it has no '{running[0]}'; use onnx_qmoe.rewrite")
+            raise UsageError(f"QMoEPass neither calibrates nor validates, so it has no '{running[0]}'; use onnx_qmoe.rewrite")
         if options.get("max_memory") is not None:
             raise UsageError("QMoEPass leaves saving to its caller, so it has no 'max_memory'; use onnx_qmoe.rewrite")
         self._settings = resolve_options(options, ("plan", "run"))
