@@ -77,7 +77,7 @@ class Options(TypedDict, total=False):
     ]
     allow_partial: Annotated[bool, Option("Rewrite the other layers when some are refused.", False)]
     inputs: Annotated[
-        PathLike | FeedMap | None, Option("Your own inputs for the validator.", metavar="FEEDS.npz", scope="run")
+        PathLike | FeedMap | None, Option("Your own inputs to check the model on.", metavar="FEEDS.npz", scope="run")
     ]
     max_memory: Annotated[
         int | str | None,

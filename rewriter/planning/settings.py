@@ -144,8 +144,6 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     for each in precisions:
         require(target, each)
     gpu_asked_for(str(value_of["device"]))
-    if value_of["no_validate"] and value_of["inputs"] is not None:
-        raise UsageError("--inputs is for the validator, which --no-validate turns off; leave one of them out")
     calibration, dense = value_of["calibration"], value_of["dense"]
     if value_of["text_column"] is not None and calibration is None:
         raise UsageError("--text-column names a column of the calibration file; add --calibration FILE")

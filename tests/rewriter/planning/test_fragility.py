@@ -141,3 +141,11 @@ def test_the_budget_counts_the_rounding_of_activations(out, tmp_path):
         [site] = onnx_qmoe.rewrite(model, out, dense="auto", target="cpu", no_validate=True, force=True).dense
         blocks.append((site.format, site.block_size))
     assert blocks == [("int8", 128), ("int8", 32)]
+
+
+@pytest.mark.gpu
+def test_a_gpu_measures_as_the_cpu_does(out):
+    onnx_qmoe.rewrite(with_a_large_channel(0), out, dense="int8", target="cpu", device="cuda")
+    assert (levels(out, "QMoE"), levels(out)) == ([4], [None, 4])
+    onnx_qmoe.rewrite(experts_ignoring_a_channel(), out, target="cpu", device="cuda", force=True)
+    assert levels(out, "QMoE") == [None]

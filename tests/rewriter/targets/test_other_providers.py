@@ -112,3 +112,12 @@ def test_repacking_takes_the_guard_out_and_puts_it_back(run, out, tmp_path):
     onnx_qmoe.repack(out, again, target="cuda")
     assert [len(guards_in(each)) for each in (cuda, out, again)] == [1, 0, 1]
     assert onnx_qmoe.validate(cuda, out).validation.verdict == "passed"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_the_guard_allows_cuda_graphs_and_offload(dtype, runtime, out):
+    write(out, Spec("gathered-weights", hidden=128, inner=128, dtype=dtype), target="cuda")
+    capturing = dataclasses.replace(PROVIDERS["cuda"], options={"enable_cuda_graph": "1"})
+    placement = runtime.open(out, capturing, entries={"session.moe.offload.mode": "required"})
+    assert {"BitmaskDropout", "QMoE"} <= set(placement.taken)
