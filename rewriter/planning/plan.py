@@ -20,7 +20,13 @@ from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
 from onnx_qmoe.planning.candidates import Candidate, Survey
 from onnx_qmoe.planning.fragility import UNMEASURED, SiteErrors, fastest_borne, worst_of
 from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
-from onnx_qmoe.planning.quantized_sources import grid_to_keep, notes_on_sources, precision_for, target_for
+from onnx_qmoe.planning.quantized_sources import (
+    asked_precision,
+    grid_to_keep,
+    notes_on_sources,
+    precision_for,
+    target_for,
+)
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.planning.sizes import bytes_by_part, loaded_bytes
 from onnx_qmoe.quantization.device import Device, choose_device
@@ -75,9 +81,9 @@ class Plan:
         grid, settings = grid_to_keep(site, self.settings), self.settings
         if not isinstance(site, MoeSite):
             return self._usual_dense_precision(site)
-        if grid is None:
-            return settings.precision
-        return precision_for(grid, settings.target, settings.precision)
+        if grid is not None:
+            return precision_for(grid, settings.target, settings.precision)
+        return asked_precision(site, settings)
 
     def fixed_precision(self, site: Site) -> Precision | None:
         """What --dense or the last --layer-format that names the site asks for."""

@@ -24,6 +24,17 @@ def grid_to_keep(site: Site, settings: Settings) -> StoredGrid | None:
     return grid
 
 
+def asked_precision(site: Site, settings: Settings) -> Precision:
+    """Where only the format is asked for, the source's block is kept if that keeps its numbers."""
+    grid = site.stored_grid
+    if grid is None or "block_size" in settings.asked:
+        return settings.precision
+    in_own_blocks = dataclasses.replace(settings.precision, block=grid.precision.block)
+    if not grid.fits(settings.precision) and grid.fits(in_own_blocks) and settings.target.runs(in_own_blocks):
+        return in_own_blocks
+    return settings.precision
+
+
 def lossless_precision(grid: StoredGrid, target: Target) -> Precision | None:
     """Of the same width, with the largest block that holds the same numbers."""
     own = grid.precision

@@ -47,6 +47,7 @@ PROVIDER = Provider(
     silent_faults=_silent_faults,
     rejections=_rejections,
     input_block=_input_block,
+    takes_unknown_reductions=True,
     packs_when_loading=True,
     takes_float16_scales=True,
     matmul_precisions=(

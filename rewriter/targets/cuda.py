@@ -28,6 +28,8 @@ def _silent_faults(node: NodeFacts) -> Iterator[str]:
     if node.dtype == "float32":
         yield "CUDA has no float32 QMoE, so the node moves to the CPU"
     precision = node.precision
+    if precision.format.name == "mxfp4" and node.layout == "raw":
+        yield "CUDA misreads mxfp4 that is packed for the CPU; `onnx-qmoe repack --target cuda` converts it"
     if precision.zero_points and precision.block:
         for blocks in (columns // precision.block for columns in node.columns):
             if (blocks == 1 and node.layout == "raw") or (blocks % 2 and precision.format.bits == 4):

@@ -129,7 +129,8 @@ class Provider:
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
     input_block: Callable[[Kernel], int | None] = lambda _: None  # the activations that it rounds to int8 together
     own_identity: str | None = None  # an operator that passes its input on, and that no other provider has
-    refuses_unknown_reductions: bool = False  # of a ScatterND, as it loads one
+    takes_unknown_reductions: bool = False  # of a ScatterND, for none; the others refuse to load it
+    refuses_column_major_pooling: bool = False
     packs_when_loading: bool = False  # into a layout of its own, with float32 scales
     takes_float16_scales: bool = False  # behind a Cast, for a float32 QMoE node
     # What a budget may choose for MatMulNBits and GatherBlockQuantized. The first int8 is for a site never measured.
@@ -148,7 +149,9 @@ class Provider:
 
     def misreads(self, node: NodeFacts) -> bool:
         """Whether it takes the node, and then gives garbage."""
-        takes_it = node.dtype in self.types and node.precision.format.name in self.formats
+        # Some of the CPU's kernels for packed weights take types that its others refuse.
+        takes_type = node.dtype in self.types or node.layout != "raw"
+        takes_it = takes_type and node.precision.format.name in self.formats
         return takes_it and any(self.silent_faults(node))
 
     def detour(self, precision: Precision, size: LayerSize) -> Detour | None:

@@ -74,7 +74,7 @@ PROVIDER = Provider(
     breaks_ties_as_top_k=True,
     has_constant_of_shape=False,
     input_block=_input_block,
-    refuses_unknown_reductions=True,
+    refuses_column_major_pooling=True,
     limits=Limits(experts=256, tensor_bytes=256 << 20, file_bytes=2 << 30),
     # The plugin's router clears its counts in one workgroup while the others add to them. On Mesa's software driver
     # a second thread sometimes gets there first, and its tokens come out as zeros.

@@ -59,7 +59,7 @@ class TrustedNamesakes(Namesakes):
         for graph, others in self._values.items():
             for name, value in _named(graph).items():
                 series = _series(name)
-                if series is not None and name in others:
+                if series is not None and name in others and not value.index():  # a node counts once
                     shared[series] += 1
                     differing[series] += _are_unlike(value, others[name])
         # One that differs alone is a fault, or a node that a tool has replaced.

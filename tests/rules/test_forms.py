@@ -90,7 +90,7 @@ OWN_TOP_K = {"TopK", "Log", "ConstantOfShape", "ScatterElements"}
 def test_routing_is_as_short_as_it_can_be(spec, target, glue, out):
     rewrite_exactly(make_model(spec), out, target=target)
     ops = {node.op_type for node in onnx.load(out).graph.node if not any("_scales" in name for name in node.input[:1])}
-    assert ops - {"MatMul", "QMoE", "Add", "Constant", "Reshape", "Shape"} == glue
+    assert ops - {"MatMul", "QMoE", "Add", "Constant", "Reshape", "Shape", "BitmaskDropout"} == glue
 
 
 @pytest.mark.parametrize("target", ["cpu", "portable"])

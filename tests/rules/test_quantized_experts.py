@@ -126,3 +126,11 @@ def test_reordered_columns_are_refused():
 def test_int8_stays_int8_on_a_target_that_lacks_its_block(zeros, block):
     [layer] = onnx_qmoe.inspect(quantized(8, 32, zeros)[0], target="webgpu").layers
     assert (layer.format, layer.block_size) == ("int8", block)
+
+
+def test_after_a_budget_a_layer_has_one_note_on_its_codes(out):
+    model, _ = quantized(bits=8)
+    usual = onnx_qmoe.rewrite(model, out, target="cpu", no_validate=True)
+    squeezed = onnx_qmoe.rewrite(model, out, target="cpu", max_size=int(0.9 * usual.bytes_after), force=True)
+    for report, said in ((usual, [True, False]), (squeezed, [False, True])):
+        assert [words in " ".join(report.notes) for words in ("keep their codes", "requantized")] == said

@@ -32,11 +32,14 @@ def add_guard(model: ir.Model, target: Target, misreaders: Collection[Provider])
     if home.own_identity and not others:
         message = f"this model runs only on {home.label}; {_REMEDY}"
         guarded = build.op(home.own_identity, logits, domain=MICROSOFT)
+    elif home.takes_unknown_reductions and not others and model.opset_imports[""] >= _REDUCTIONS_FROM:
+        message = f"this model runs only on {home.label}; {_REMEDY}"
+        guarded = _scatter_no_rows(build, logits, reduction=message)
     else:
         [misreader] = misreaders
-        assert misreader.refuses_unknown_reductions
+        assert misreader.refuses_column_major_pooling
         message = f"this model does not run on {misreader.label}; {_REMEDY}"
-        guarded = _refused_identity(build, logits, message)
+        guarded = _pool_single_values(build, logits)
     assert node.graph is not None
     added = build.take_nodes()
     for number, each in enumerate(added):
@@ -45,15 +48,17 @@ def add_guard(model: ir.Model, target: Target, misreaders: Collection[Provider])
     node.replace_input_with(1, guarded)
 
 
-def _refused_identity(build: Builder, logits: ir.Value, message: str) -> ir.Value:
-    """Scatters no rows, with a reduction that the other providers take for none."""
-    if build.model.opset_imports[""] < _REDUCTIONS_FROM:  # this one is refused only by the first run
-        axis = build.constant([0])
-        pooled = build.op("MaxPool", build.op("Unsqueeze", logits, axis), kernel_shape=[1], storage_order=1)
-        return build.op("Squeeze", pooled, axis)
+def _scatter_no_rows(build: Builder, logits: ir.Value, reduction: str) -> ir.Value:
     zero = build.constant([0])
     no_rows = build.op("Slice", logits, zero, zero)
-    return build.op("ScatterND", logits, build.constant(np.zeros((0, 1))), no_rows, reduction=message)
+    return build.op("ScatterND", logits, build.constant(np.zeros((0, 1))), no_rows, reduction=reduction)
+
+
+def _pool_single_values(build: Builder, logits: ir.Value) -> ir.Value:
+    """The last resort: a session loads it, and then fails on every run."""
+    axis = build.constant([0])
+    pooled = build.op("MaxPool", build.op("Unsqueeze", logits, axis), kernel_shape=[1], storage_order=1)
+    return build.op("Squeeze", pooled, axis)
 
 
 def behind_guards(value: ir.Value) -> ir.Value:

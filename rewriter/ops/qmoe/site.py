@@ -113,7 +113,7 @@ class MoeSite(Site):
         if (
             not wide
             and target is HOST
-            and any(not each.refuses_unknown_reductions for each in replacement.misreaders())
+            and any(not each.refuses_column_major_pooling for each in replacement.misreaders())
         ):
             # Such a provider has no float32 QMoE, and so leaves the node to the host.
             return self.plan(target, precision, search, wide=True)
@@ -190,7 +190,7 @@ class QmoeReplacement(Replacement):
         facts = NodeFacts(self._attributes(), self.precision, layout, self.dtype.numpy().name, columns, {}, self._size)
         others = [each for each in PROVIDERS.values() if each not in self.target.providers]
         found = [each for each in others if each.misreads(facts)]
-        stoppable = [each for each in others if each.refuses_unknown_reductions]
+        stoppable = [each for each in others if each.refuses_column_major_pooling]
         return found + [each for each in stoppable if each.input_block(self.kernel) in self.ruinous_blocks]
 
     def activate(self, product: Array) -> Array:

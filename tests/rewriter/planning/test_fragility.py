@@ -134,7 +134,7 @@ def test_the_budget_counts_the_rounding_of_activations(out, tmp_path):
     """Blocks of 128 are smallest, and let a fairly large channel coarsen four times as many others."""
     blocks = []
     for gain in (1.0, 25.0):
-        weights = drawn(256, 64, seed=2)
+        weights = drawn(256, 512, seed=2)
         weights[0] = 0
         model = then(make_model(Spec(residual=False)), "Tile", [1, 1, 4])
         then(then(model, "Mul", np.r_[gain, np.ones(255)]), "MatMul", weights)

@@ -57,12 +57,13 @@ def test_no_provider_gives_garbage(provider, target, name, block, zeros, run, ru
             assert np.median(errors_by_token(got, expected)) < COSTS.get(name, 0.35)
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "bf16"])
 @pytest.mark.parametrize("name", ["int4", "int8", "mxfp4"])
 def test_the_cpu_names_the_cause_as_it_refuses_to_load_a_cuda_file(name, dtype, runtime, out):
     write(out, dataclasses.replace(ODD, dtype=dtype, layers=2), target="cuda", format=name)
     assert len(guards_in(out)) == 1
-    with pytest.raises(RuntimeFailure, match="this model runs only on CUDA"):
+    # With bfloat16, the first node that it lacks may be one of the model's own.
+    with pytest.raises(RuntimeFailure, match=None if dtype == "bf16" else "this model runs only on CUDA"):
         runtime.open(out, PROVIDERS["cpu"])
 
 
@@ -91,15 +92,16 @@ def test_a_guard_against_webgpu_changes_nothing_elsewhere(provider, target, opse
 
 
 @pytest.mark.webgpu
-@pytest.mark.parametrize(("target", "cause"), [("portable", "does not run on WebGPU"), ("cuda", "only on CUDA")])
+@pytest.mark.parametrize(("target", "cause"), [("cpu", "only on the CPU"), ("cuda", "only on CUDA")])
 def test_webgpu_names_the_cause_as_it_refuses_to_load(target, cause, runtime, out):
     with pytest.raises(RuntimeFailure, match=cause):
         runtime.open(write(out, target=target, format="int8", block_size=32), PROVIDERS["webgpu"])
 
 
 @pytest.mark.webgpu
-def test_with_an_old_opset_webgpu_refuses_the_first_run(run, out):
-    write(out, dataclasses.replace(ODD, opset=13), target="cpu", format="int8", block_size=32)
+@pytest.mark.parametrize(("target", "opset"), [("cpu", 13), ("portable", 18)])
+def test_where_nothing_stops_webgpu_from_loading_it_refuses_to_run(target, opset, run, out):
+    write(out, dataclasses.replace(ODD, opset=opset), target=target, format="int8", block_size=32)
     with pytest.raises(RuntimeFailure, match="does not run on WebGPU"):
         run(out, inputs_for(ODD), "webgpu")
 

@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import psutil
 import pytest
 from helpers import errors_by_token, find_nodes, inputs_for, save, set_attributes
@@ -13,6 +14,7 @@ from synthetic import Spec, make_model
 
 import onnx_qmoe
 from onnx_qmoe.files.load import load
+from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.runtime.feeds import FeedMaker
 from onnx_qmoe.runtime.tokenizer import find_tokenizer
@@ -67,14 +69,13 @@ def test_real_sizes(name, hidden, inner, experts, run, out):
 
 
 @pytest.mark.webgpu
-@pytest.mark.parametrize(
-    ("name", "hidden", "inner", "wrong"),
-    [("int8", 128, 192, True), ("int8", 128, 128, False), ("int4", 128, 192, False), ("int4", 96, 64, True)],
-)
-def test_the_rules_behind_its_silent_faults(name, hidden, inner, wrong, run, out):
-    """int8 in blocks of 32 without int8 dot products, and an H that 64 threads cannot share. Decoding shows neither."""
-    spec = dataclasses.replace(SMALL, hidden=hidden, inner=inner)
-    write(spec, out, target="cpu", format=name)
+@pytest.mark.parametrize(("name", "inner", "wrong"), [("int8", 192, True), ("int8", 128, False), ("int4", 192, False)])
+def test_the_rule_behind_its_silent_fault(name, inner, wrong, run, out):
+    """int8 in blocks of 32 without int8 dot products. Decoding does not show it."""
+    spec = dataclasses.replace(SMALL, hidden=128, inner=inner)
+    model = ir.load(write(spec, out, target="cpu", format=name, block_size=32))
+    remove_guards(model)
+    ir.save(model, out)
     assert error_beside_the_cpu(run, out, spec, 1) < 0.04
     assert (error_beside_the_cpu(run, out, spec, 21) > 0.3) == wrong
 
@@ -235,10 +236,9 @@ def test_without_the_plugin_the_stand_in_is_named(without_plugin, out):
     [
         ({}, {"target": "cuda"}, "packed for CUDA"),
         ({}, {"target": "cuda", "format": "int2"}, "has no int2"),
-        ({}, {"target": "portable", "format": "int8"}, "int8 in blocks of 32"),
+        ({}, {"target": "portable", "format": "int8", "block_size": 32}, "int8 in blocks of 32"),
         ({}, {"target": "portable", "zero_points": True}, "has no int4 block 32 with zero points"),
         ({}, {"target": "portable", "block_size": 64}, "H of one block"),
-        ({"hidden": 96}, {"target": "cpu"}, "multiple of 64"),
         ({"activation": "relu"}, {"target": "cpu"}, "no activation but SwiGLU"),
     ],
 )

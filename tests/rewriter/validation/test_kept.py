@@ -116,8 +116,8 @@ def test_one_changed_row_of_a_table(table, is_ours, gain, fails, models):
     assert any(name in line and f"in row {row}" in line for line in said)
 
 
-@pytest.mark.parametrize(("gain", "verdict"), [(1.02, "passed"), (1.5, "failed")])
-def test_another_tools_difference_is_judged_by_the_formats_cost(gain, verdict, models):
+@pytest.mark.parametrize(("gain", "verdict"), [(1.001, "passed"), (1.02, "failed")])
+def test_another_tools_difference_may_be_rounding(gain, verdict, models):
     before, after = models("mixtral-mobius-fp32")
     insert_after(after, "logits", "Mul", np.float32(gain))
     validation = onnx_qmoe.validate(before, from_another_tool(after)).validation
@@ -125,7 +125,7 @@ def test_another_tools_difference_is_judged_by_the_formats_cost(gain, verdict, m
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1.02, "passed"), (-1, "failed")])
-def test_so_is_its_router(gain, verdict, models):
+def test_its_router_may_differ_by_the_formats_cost(gain, verdict, models):
     before, after = models()
     change_tensor(after, last(after, "MatMul").input[1], lambda array: array * np.float32(gain))
     validation = onnx_qmoe.validate(before, from_another_tool(after)).validation

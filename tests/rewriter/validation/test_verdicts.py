@@ -1,6 +1,5 @@
 """Faults that masks, other faults or other names could hide, and sound files that could be taken for faulty."""
 
-
 import numpy as np
 import onnx
 import pytest
