@@ -60,9 +60,7 @@ class QMoEPass(ir.passes.InPlacePass):
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
         if running := [name for name in _NEED_A_RUN if options.get(name) is not None]:
-            raise UsageError(
-                f"QMoEPass has no '{running[0]}'; use onnx_qmoe.rewrite"
-            )
+            raise UsageError(f"QMoEPass has no '{running[0]}'; use onnx_qmoe.rewrite")
         if options.get("max_memory") is not None:
             raise UsageError("QMoEPass leaves saving to its caller, so it has no 'max_memory'; use onnx_qmoe.rewrite")
         self._settings = resolve_options(options, ("plan", "run"))

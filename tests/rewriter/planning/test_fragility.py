@@ -133,7 +133,7 @@ def test_a_model_that_cannot_be_run_rounds_nothing(out):
 def test_the_budget_counts_the_rounding_of_activations(out, tmp_path):
     """Blocks of 128 are smallest, and let a fairly large channel coarsen four times as many others."""
     blocks = []
-    for gain in (1.0, 25.0):
+    for gain in (1.0, 40.0):
         weights = drawn(256, 512, seed=2)
         weights[0] = 0
         model = then(make_model(Spec(residual=False)), "Tile", [1, 1, 4])
