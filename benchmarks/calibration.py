@@ -25,7 +25,7 @@ from benchmarks.common import COMMAND, gib, measure, show
 from benchmarks.quality import LENGTH, evaluation_ids, texts
 from benchmarks.throughput import gpu_bytes_reader
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.runtime.tokenizer import find_tokenizer
+from onnx_qmoe.execution.tokenizer import find_tokenizer
 
 ROWS = {
     "none": [],

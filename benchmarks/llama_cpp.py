@@ -25,13 +25,13 @@ import onnxruntime
 import onnx_qmoe
 from benchmarks.common import COMMAND, show
 from benchmarks.quality import texts
-from onnx_qmoe.evaluation.speed import DECODED, PROMPT
-from onnx_qmoe.files.load import load
+from onnx_qmoe.checks.evaluation.speed import DECODED, PROMPT
+from onnx_qmoe.checks.validation.samples import built_in_text
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.metrics import kl_divergence, log_softmax
+from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.io.load import load
 from onnx_qmoe.machine import thread_count
-from onnx_qmoe.numerics.measures import kl_divergence, log_softmax
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.tokenizer import find_tokenizer
-from onnx_qmoe.validation.samples import built_in_text
 
 LENGTH, SPEED_ROUNDS = 384, 3
 CALIBRATION_CHARACTERS = 16000  # of each kind: about 12,000 tokens in all

@@ -30,16 +30,16 @@ from onnx_qmoe.cupy_kernels.layout import pack
 from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
-from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.files.load import load
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.activations import attributes
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.writer import write_model
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.tokenizer import find_tokenizer
 
 FLOAT = ir.DataType.FLOAT
 SEQUENCES, LENGTH = 9, 512

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
-from onnx_qmoe.files.claims import Destination, OutputClaim, ReportClaim, without_detours
-from onnx_qmoe.files.load import Loaded, ModelLike, load
-from onnx_qmoe.files.scratch import clear_abandoned_scratch
-from onnx_qmoe.files.staging import Stage, staged
+from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.io.load import Loaded, ModelLike, load
+from onnx_qmoe.io.output_guards import Destination, OutputGuard, ReportGuard, without_detours
+from onnx_qmoe.io.scratch import clear_abandoned_scratch
+from onnx_qmoe.io.staging import Stage, staged
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Forecast, Phase, ProgressCallback
+from onnx_qmoe.proof.analysis import analyse
 from onnx_qmoe.proof.prover import Prover
-from onnx_qmoe.proof.survey import survey
 from onnx_qmoe.report.page import render_page
 from onnx_qmoe.report.records import Report, Validation
 from onnx_qmoe.report.summary import where
-from onnx_qmoe.runtime.client import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ class Command:
         self._inputs: set[Path] = set()
         self._report_file = report_file and without_detours(report_file)
         self._raises, self._force = raises, force
-        self._report_claim: ReportClaim | None = None
-        self._claims: dict[Destination, OutputClaim] = {}
+        self._report_guard: ReportGuard | None = None
+        self._claims: dict[Destination, OutputGuard] = {}
         self._started = time.perf_counter()
         self.runtime = runtime or Runtime()
         self.prover = Prover(self.runtime)
@@ -77,12 +77,12 @@ class Command:
         Phase(self.progress, "reading the graph")
         loaded = load(source)
         self.protect(*loaded.files, *(loaded.folder / name for name in _READ_BESIDE_A_MODEL if loaded.folder))
-        self.claim_report()
+        self.guard_report()
         return loaded
 
-    def claim_report(self) -> None:
+    def guard_report(self) -> None:
         if self._report_file is not None:
-            self._report_claim = ReportClaim(self._report_file, self._force, self._inputs)
+            self._report_guard = ReportGuard(self._report_file, self._force, self._inputs)
 
     def load_for(self, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
         """The models, and the settings with their final target."""
@@ -92,13 +92,13 @@ class Command:
 
     def plan(self, loaded: Loaded, settings: Settings) -> Plan:
         Phase(self.progress, "finding and proving MoE layers")
-        found = survey(loaded.model, self.prover, settings.exclude, settings.dense)
+        found = analyse(loaded.model, self.prover, settings.exclude, settings.dense)
         return Plan(loaded, found, settings)
 
-    def check(self, destination: Destination, files: Collection[Path] = ()) -> OutputClaim:
+    def check(self, destination: Destination, files: Collection[Path] = ()) -> OutputGuard:
         """Raises unless the output may be written, and in it these files."""
         if destination not in self._claims:
-            self._claims[destination] = OutputClaim(destination, self._inputs)
+            self._claims[destination] = OutputGuard(destination, self._inputs)
         if self._report_file and self._report_file.resolve().is_relative_to(destination.path.resolve()):
             raise OutputError(f"the report {self._report_file} would be replaced by the output; choose another name")
         self._claims[destination].require_free(files)
@@ -138,7 +138,7 @@ class Command:
     def _reporting(self) -> Iterator[None]:
         """The report is written before the block, and appears after it."""
         self.report.seconds = time.perf_counter() - self._started
-        claim, self._report_claim = self._report_claim, None
+        claim, self._report_guard = self._report_guard, None
         if claim is None:
             yield
             return

@@ -6,14 +6,14 @@ import functools
 from pathlib import Path
 
 from onnx_qmoe.command import Command
-from onnx_qmoe.files.claims import Destination
-from onnx_qmoe.files.load import load
-from onnx_qmoe.files.staging import Stage
+from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.genai.card import Origin, is_our_card
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.genai.tuning import advice
+from onnx_qmoe.io.load import load
+from onnx_qmoe.io.output_guards import Destination
+from onnx_qmoe.io.staging import Stage
 from onnx_qmoe.options import OPTIONS
-from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.targets import TARGETS
 

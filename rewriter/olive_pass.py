@@ -18,18 +18,18 @@ from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
 import onnx_qmoe
-from onnx_qmoe.files.claims import ReportClaim
-from onnx_qmoe.files.folders import SideFiles, models_in
-from onnx_qmoe.files.load import load
-from onnx_qmoe.files.scratch import scratch_folder
+from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.genai.companions import companions, copy_new, rename_decoder
 from onnx_qmoe.genai.config import NAME as GENAI_CONFIG
 from onnx_qmoe.genai.folder import GenaiFolder
+from onnx_qmoe.io.folders import SideFiles, models_in
+from onnx_qmoe.io.load import load
+from onnx_qmoe.io.output_guards import ReportGuard
+from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import OPTIONS, TYPES
-from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.planning.settings import size_option
 from onnx_qmoe.report import summary
-from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.text import printable
 
@@ -92,7 +92,7 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
 
     def _options(self, config: BasePassConfig) -> Any:
         if config.report:  # unlike the output, it is the user's
-            ReportClaim(Path(config.report), force=False)
+            ReportGuard(Path(config.report), force=False)
         return {name: getattr(config, name) for name in _NAMES} | {"target": self._target(config.target), "force": True}
 
     def _convert(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:

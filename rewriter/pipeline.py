@@ -13,29 +13,29 @@ from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
 from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.calibration.probing import PROBE_PHASE
 from onnx_qmoe.calibration.screening import SCREENING_PHASE
+from onnx_qmoe.checks.validation.needs import uncut_bytes, validation_needs
+from onnx_qmoe.checks.validation.providers import usable_providers
+from onnx_qmoe.checks.validation.samples import Samples
+from onnx_qmoe.checks.validation.validator import PHASES, Validator
 from onnx_qmoe.command import Command
-from onnx_qmoe.files.claims import Destination
-from onnx_qmoe.files.folders import SideFiles, Source
-from onnx_qmoe.files.load import Loaded, load
-from onnx_qmoe.files.metadata import record
-from onnx_qmoe.files.staging import require_room
+from onnx_qmoe.execution.feeds import given_feeds
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
 from onnx_qmoe.finishing import finish
 from onnx_qmoe.genai.card import Origin
+from onnx_qmoe.io.folders import SideFiles, Source
+from onnx_qmoe.io.load import Loaded, load
+from onnx_qmoe.io.metadata import record
+from onnx_qmoe.io.output_guards import Destination
+from onnx_qmoe.io.staging import require_disk_space
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.planning.budget import size_limits
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.limits import shard_note
-from onnx_qmoe.planning.memory import Memory, Needs
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.runtime.feeds import given_feeds
-from onnx_qmoe.validation.needs import uncut_bytes, validation_needs
-from onnx_qmoe.validation.providers import usable_providers
-from onnx_qmoe.validation.samples import Samples
-from onnx_qmoe.validation.validator import PHASES, Validator
 
 _CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 40, 3, 0.5  # times that of writing the codes
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
@@ -69,7 +69,7 @@ class Pipeline:
         self._share_memory(chosen, models)
         checkpoint = self.calibration.checkpointed([source.folder, destination.path], command.progress)
         with checkpoint, command.publishing(destination) as stage:
-            require_room(stage.scratch, side_files.nbytes + sum(map(self._disk_bytes, chosen)))
+            require_disk_space(stage.scratch, side_files.nbytes + sum(map(self._disk_bytes, chosen)))
             try:
                 for plan, part in chosen.items():
                     part.output = str(source.place(plan.loaded, destination.path))
@@ -88,13 +88,13 @@ class Pipeline:
     def _samples(self, plan: Plan) -> Samples:
         """The user's inputs are for the models with experts."""
         return Samples(
-            plan.loaded, plan.survey, given_feeds(self.settings.inputs, plan.loaded) if plan.layers else None
+            plan.loaded, plan.analysis, given_feeds(self.settings.inputs, plan.loaded) if plan.layers else None
         )
 
     def _share_memory(self, plans: Collection[Plan], models: Collection[Loaded]) -> None:
         """Refuses a limit that is too small for any step, before the first begins."""
         self.memory = Memory(self.settings.max_memory, models, self.device.result().gpu is not None)
-        needs = [Needs(uncut_bytes(plan.replacements)) for plan in plans]
+        needs = [MemoryEstimate(uncut_bytes(plan.replacements)) for plan in plans]
         for plan in plans:
             phases = [("quantizing", 1), *(PHASES if self.settings.validate else ())]
             if self.settings.calibration is not None and plan.layers:
@@ -165,6 +165,6 @@ class Pipeline:
         else:
             report.notes.append(f"{values}, and need a wider type")
         report.validation = None
-        plan = Plan(old.loaded, old.survey, settings, wide)
+        plan = Plan(old.loaded, old.analysis, settings, wide)
         plan.require_go_ahead(report)
         return plan

@@ -14,8 +14,8 @@ from helpers import change_tensor, errors_by_token
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.files.load import load
-from onnx_qmoe.runtime.feeds import FeedMaker
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.io.load import load
 from onnx_qmoe.targets import webgpu
 from onnx_qmoe.targets.formats import FORMATS, block_name
 

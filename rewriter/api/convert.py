@@ -14,27 +14,27 @@ from typing import Any, Unpack
 
 from onnx_qmoe.command import Command, private_files
 from onnx_qmoe.errors import InputError, OutputError, RefusedError
+from onnx_qmoe.execution.child import ChildFailure
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, local_checkpoint
 from onnx_qmoe.exporting.exporter import Exporter
 from onnx_qmoe.exporting.generation_settings import add_stop_tokens, limit_context, limit_length
 from onnx_qmoe.exporting.needs import Outline, require_disks, require_memory
 from onnx_qmoe.exporting.overflow import overflows
 from onnx_qmoe.exporting.rehearsal import Choice, Rehearsal
-from onnx_qmoe.files.claims import Destination, listing, without_detours
-from onnx_qmoe.files.earlier import record_export
-from onnx_qmoe.files.folders import Source, files_in
-from onnx_qmoe.files.load import Loaded
-from onnx_qmoe.files.staging import Stage, rehearse, staged
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.card import REPOSITORY, Origin, hub_name
 from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.io.earlier import record_export
+from onnx_qmoe.io.folders import Source, files_in
+from onnx_qmoe.io.load import Loaded
+from onnx_qmoe.io.output_guards import Destination, listing, without_detours
+from onnx_qmoe.io.staging import Stage, check_writable, staged
 from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
 from onnx_qmoe.pipeline import Pipeline
 from onnx_qmoe.planning.settings import Settings, resolve_options
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.runtime.child import ChildFailure
 from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING
 from onnx_qmoe.targets.target import PLAIN_EXPORT, Export
 from onnx_qmoe.text import size
@@ -146,7 +146,7 @@ class _Conversion:
             if isinstance(file, (str, os.PathLike)) and file != "auto" and not Path(file).exists():
                 raise InputError(f"{file} does not exist; check the path")
         command.protect(settings.inputs, settings.calibration, local and local.folder)
-        command.claim_report()
+        command.guard_report()
         command.check(self.destination)
         if self.kept is not None:
             export = self.kept.path.resolve()
@@ -165,7 +165,7 @@ class _Conversion:
             places.append(self.kept.path)
         for unused in places[:-1]:  # a run that was killed may have had its export there
             with contextlib.suppress(OutputError):
-                rehearse(unused)
+                check_writable(unused)
         with staged(places[-1]) as stage:
             if self.kept is not None:
                 stage.writeback.start()
@@ -229,7 +229,7 @@ class _Conversion:
             self.settings, exclude=(), layer_formats=(), max_size=None, allow_partial=lenient
         )
         plan = self.command.plan(miniature, settings)
-        if not plan.survey.layers:
+        if not plan.analysis.layers:
             raise RefusedError(f"{self.command.report.input} has no MoE layer")
         return plan.refusal()
 

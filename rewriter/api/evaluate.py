@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from onnx_qmoe.checks.evaluation.evaluator import Evaluator
+from onnx_qmoe.checks.evaluation.placing import Placer
+from onnx_qmoe.checks.evaluation.samples import Data
+from onnx_qmoe.checks.evaluation.subject import Subject
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import UsageError
-from onnx_qmoe.evaluation.evaluator import Evaluator
-from onnx_qmoe.evaluation.placing import Placer
-from onnx_qmoe.evaluation.samples import Data
-from onnx_qmoe.evaluation.subject import Subject
-from onnx_qmoe.files.folders import Source
-from onnx_qmoe.files.load import ModelLike
-from onnx_qmoe.files.scratch import scratch_folder
+from onnx_qmoe.io.folders import Source
+from onnx_qmoe.io.load import ModelLike
+from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.proof.analysis import analyse
 from onnx_qmoe.report.evaluation import Evaluation
 from onnx_qmoe.report.page import render_evaluation
 from onnx_qmoe.targets import PROVIDERS, ProviderName
@@ -71,7 +71,7 @@ def evaluate(
             subject.require_comparable(original)
         result = command.evaluation = Evaluation(original.figures, [subject.figures for subject in others])
 
-        found = survey(original.loaded.model, command.prover)
+        found = analyse(original.loaded.model, command.prover)
         data = Data(subjects, found, text, text_column, inputs)
         placer = Placer(original, found, PROVIDERS[provider] if provider else None, command.runtime)
         placer.place(others)

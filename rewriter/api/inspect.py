@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Unpack
 
 from onnx_qmoe.command import Command
-from onnx_qmoe.files.folders import Source
-from onnx_qmoe.files.load import ModelLike
+from onnx_qmoe.io.folders import Source
+from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.options import Options
 from onnx_qmoe.planning.folder import choose_models, sum_up
 from onnx_qmoe.planning.settings import resolve_options

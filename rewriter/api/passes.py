@@ -12,12 +12,12 @@ from onnx_qmoe.calibration.command import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.editing.copying import take_over
 from onnx_qmoe.errors import UsageError
-from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.files.metadata import record
-from onnx_qmoe.files.scratch import scratch_folder
+from onnx_qmoe.execution.memory import Memory
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.io.metadata import record
+from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.options import Options
-from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import Device, choose_device
@@ -71,12 +71,12 @@ class QMoEPass(ir.passes.InPlacePass):
             self.report = report = command.report
             [loaded], settings = command.load_for(self._settings, [model])
             plan = command.plan(loaded, settings)
-            if all(layer.excluded for layer in plan.survey.layers):
+            if all(layer.excluded for layer in plan.analysis.layers):
                 plan.describe_in(report)
                 logger.warning("%s", plan.refusal())
                 return ir.passes.PassResult(model, modified=False)
             if wide := {each.site.index for each in plan.layers if _needs_float32_scales(each)}:
-                plan = Plan(loaded, plan.survey, settings, wide)
+                plan = Plan(loaded, plan.analysis, settings, wide)
             plan.require_go_ahead(report)
             device = choose_device(self._settings.device)
             if plan.may_round:

@@ -9,13 +9,19 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.checks.validation.needs import validation_needs, whole_matrix_bytes
+from onnx_qmoe.checks.validation.providers import usable_providers
+from onnx_qmoe.checks.validation.samples import Samples
+from onnx_qmoe.checks.validation.validator import PHASES, Validator
 from onnx_qmoe.command import Command
 from onnx_qmoe.cupy_kernels.layout import rearranged
 from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.errors import RefusedError, UsageError
-from onnx_qmoe.files.folders import Source, file_destination
-from onnx_qmoe.files.load import ModelLike, load
-from onnx_qmoe.files.metadata import record, recorded_options
+from onnx_qmoe.execution.feeds import given_feeds
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.io.folders import Source, file_destination
+from onnx_qmoe.io.load import ModelLike, load
+from onnx_qmoe.io.metadata import record, recorded_options
 from onnx_qmoe.ops.qmoe.activations import substitute_error
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
@@ -25,24 +31,18 @@ from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Candidate
 from onnx_qmoe.planning.limits import limit_warnings, shard_note, why_unloadable
-from onnx_qmoe.planning.memory import Memory, Needs
 from onnx_qmoe.planning.plan import describe_layers
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.proof.analysis import analyse
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
 from onnx_qmoe.rules.moe.layer import Expert
-from onnx_qmoe.runtime.feeds import given_feeds
 from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target
-from onnx_qmoe.validation.needs import validation_needs, whole_matrix_bytes
-from onnx_qmoe.validation.providers import usable_providers
-from onnx_qmoe.validation.samples import Samples
-from onnx_qmoe.validation.validator import PHASES, Validator
 
 _FROM_FLOAT = "rewrite the float model for this target instead"
 
@@ -82,9 +82,9 @@ def repack(
         ):
             result.notes.append("the codes are the same, but whatever QMoE took in float32 is rounded to float16")
         result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
-        memory, needs = Memory(limit, [loaded], uses_cupy=False), [Needs(whole_matrix_bytes(planned))]
+        memory, needs = Memory(limit, [loaded], uses_cupy=False), [MemoryEstimate(whole_matrix_bytes(planned))]
         if not no_validate:
-            samples = Samples(loaded, survey(loaded.model, command.prover), feeds)
+            samples = Samples(loaded, analyse(loaded.model, command.prover), feeds)
             providers, _ = usable_providers(command.runtime, TARGETS[target].providers)
             needs += validation_needs(samples, list(planned), providers)
         device = dataclasses.replace(choose_device("cpu"), room=memory.room(*needs).host)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Unpack
 
+from onnx_qmoe.execution.client import Runtime
 from onnx_qmoe.options import Options, PathLike
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import choose_device, start_gpu
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.runtime.client import Runtime
 
 if TYPE_CHECKING:
-    from onnx_qmoe.files.load import ModelLike
+    from onnx_qmoe.io.load import ModelLike
 
 
 def rewrite(
@@ -30,7 +30,7 @@ def rewrite(
     with Runtime() as runtime, ThreadPoolExecutor(1) as background:
         background.submit(start_gpu, str(options.get("device") or "auto"))
         from onnx_qmoe.command import Command, private_files
-        from onnx_qmoe.files.folders import Source
+        from onnx_qmoe.io.folders import Source
         from onnx_qmoe.pipeline import Pipeline
 
         settings = resolve_options(options)

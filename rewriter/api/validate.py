@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+from onnx_qmoe.checks.validation.samples import Samples
+from onnx_qmoe.checks.validation.validator import PHASES, Validator
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
-from onnx_qmoe.files.folders import Source
-from onnx_qmoe.files.load import ModelLike
-from onnx_qmoe.files.metadata import recorded_options
-from onnx_qmoe.files.scratch import scratch_folder
+from onnx_qmoe.execution.feeds import given_feeds
+from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.genai.folder import GenaiFolder
+from onnx_qmoe.io.folders import Source
+from onnx_qmoe.io.load import ModelLike
+from onnx_qmoe.io.metadata import recorded_options
+from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
-from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.proof.survey import survey
+from onnx_qmoe.proof.analysis import analyse
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.runtime.feeds import given_feeds
 from onnx_qmoe.targets import PROVIDERS, TARGETS, ProviderName
-from onnx_qmoe.validation.samples import Samples
-from onnx_qmoe.validation.validator import PHASES, Validator
 
 
 def validate(
@@ -51,7 +51,7 @@ def validate(
         if not qmoe_nodes(quantized.model):
             raise RefusedError("AFTER has no QMoE node; give the float model first and the quantized one second")
         remove_guards(original.model)
-        samples = Samples(original, survey(original.model, command.prover), given_feeds(inputs, original))
+        samples = Samples(original, analyse(original.model, command.prover), given_feeds(inputs, original))
         device = choose_device("auto")
         memory = Memory(limit, [original, quantized], device.gpu is not None)
         command.progress.expect(PHASES)

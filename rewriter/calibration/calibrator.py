@@ -12,10 +12,12 @@ import numpy as np
 from onnx_qmoe.calibration.data import Batches
 from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
 from onnx_qmoe.calibration.lookups import look_up
+from onnx_qmoe.calibration.partitioning import PartitionedGraph
 from onnx_qmoe.calibration.sequential import SequentialPass
-from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import Ready, sharing_weights
@@ -23,8 +25,6 @@ from onnx_qmoe.planning.budget import Budget, spend_budget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.report.records import LayerCalibration, Report
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.text import plural
 
 PHASE = "calibrating: quantizing"
@@ -60,9 +60,9 @@ class Calibrator:
         self._first = {each.site: group[0] for group in sharing_weights(self.plan.replacements) for each in group}
         self._usual = list(dict.fromkeys(self._first.values()))
 
-    def run(self, skeleton: Skeleton, batches: Batches, executor: Executor, maker: FeedMaker) -> Calibrated:
+    def run(self, partitioned: PartitionedGraph, batches: Batches, executor: Executor, maker: FeedMaker) -> Calibrated:
         resumed = [each for each in self._usual if self.store.finished(each)]
-        damage = self._fit_and_measure(skeleton, batches, executor, maker.in_place, resumed)
+        damage = self._fit_and_measure(partitioned, batches, executor, maker.in_place, resumed)
         spend_budget(self.plan, self.budget, damage)
         final = {each.site: each for each in self.plan.replacements}
         reached = [final[each.site] for each in self._usual if each.site in final and self.store.finished(each)]
@@ -86,7 +86,7 @@ class Calibrator:
 
     def _fit_and_measure(
         self,
-        skeleton: Skeleton,
+        partitioned: PartitionedGraph,
         batches: Batches,
         executor: Executor,
         in_place: Mapping[str, str],
@@ -109,9 +109,9 @@ class Calibrator:
                 exact = fitter.run(None, lambda _: None).exact
                 return Outcome(exact, exact[tokens.exact[tokens.quantized]], 0)
             self.store.record(fitted_at, site.name)
-            return self._fit(first, tokens, phase, skeleton.result_type(site) if site in measured else None)
+            return self._fit(first, tokens, phase, partitioned.result_type(site) if site in measured else None)
 
-        damage = SequentialPass(skeleton, batches, measured, fit, self.store, self.scratch).run(executor, in_place)
+        damage = SequentialPass(partitioned, batches, measured, fit, self.store, self.scratch).run(executor, in_place)
         self.store.record(_DAMAGE, {site.name: value for site, value in damage.items()})
         self.store.drop_snapshots()
         return damage

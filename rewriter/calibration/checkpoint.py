@@ -26,9 +26,9 @@ from onnx_qmoe.calibration.ledger import (
 )
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.errors import OutputError, UsageError
-from onnx_qmoe.files.load import serialize
-from onnx_qmoe.files.syncing import sync_parents
-from onnx_qmoe.files.tensors import FileTensor, bytes_of, read_bytes, tensors_of
+from onnx_qmoe.io.load import serialize
+from onnx_qmoe.io.syncing import sync_parents
+from onnx_qmoe.io.tensors import FileTensor, bytes_of, read_bytes, tensors_of
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.text import first_line

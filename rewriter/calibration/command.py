@@ -15,25 +15,25 @@ import onnx_ir as ir
 from onnx_qmoe.calibration import checkpoint, sampling
 from onnx_qmoe.calibration.calibrator import Calibrated, Calibrator
 from onnx_qmoe.calibration.data import Batches, load_batches, measured_sites
+from onnx_qmoe.calibration.partitioning import PartitionedGraph
 from onnx_qmoe.calibration.probing import probe
 from onnx_qmoe.calibration.screening import SCREENED_COPIES, screen
-from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import expert_bytes, open_workspace, site_bytes
 from onnx_qmoe.errors import InputError, QMoEError, UsageError
+from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.cutting import Cutter
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.execution.models import why_unusable
+from onnx_qmoe.execution.room import TooLarge, footprint
+from onnx_qmoe.execution.segments import Executor, LoadFailure
 from onnx_qmoe.options import flag
 from onnx_qmoe.planning.budget import Budget
-from onnx_qmoe.planning.memory import Memory, Needs
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
-from onnx_qmoe.runtime.cutting import Cutter
-from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.runtime.models import why_unusable
-from onnx_qmoe.runtime.room import TooLarge, footprint
-from onnx_qmoe.runtime.segments import Executor, LoadFailure
 from onnx_qmoe.targets import HOST, PREPACKING
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.version import __version__
@@ -82,7 +82,7 @@ class Calibration:
             return [PREPACKING, HOST]
         return [HOST]
 
-    def needs(self, plan: Plan) -> list[Needs]:
+    def needs(self, plan: Plan) -> list[MemoryEstimate]:
         if plan.loaded.model not in self._models:
             return []
         model, provider = self._models[plan.loaded.model], self._targets[0].providers[0]
@@ -101,10 +101,10 @@ class Calibration:
             matrix = max(projection.scheme.nbytes(1, projection.shape) for projection in each.projections)
             on_host = expert_bytes(each, tokens) if self._device.gpu is None else site_bytes(each, tokens)
             fitting = max(fitting, site_bytes(each, tokens) + on_host, 2 * matrix)
-        skeleton = Skeleton(plan, provider)
-        heaviest = Cutter(skeleton.model, (), functools.partial(footprint, provider)).heaviest()
+        partitioned = PartitionedGraph(plan, provider)
+        heaviest = Cutter(partitioned.model, (), functools.partial(footprint, provider)).heaviest()
         activations = run * _BYTES_A_TOKEN + probed * _BYTES_A_LOGIT * (model.maker.vocabulary or 0)
-        return [Needs(math.ceil(fitting), provider, heaviest, activations)]
+        return [MemoryEstimate(math.ceil(fitting), provider, heaviest, activations)]
 
     @contextlib.contextmanager
     def checkpointed(self, models: Collection[Path | None], progress: ProgressCallback | None) -> Iterator[None]:
@@ -187,13 +187,13 @@ class Calibration:
             sampling.make_batches(plan, model.maker, self._targets[0], self._device, executor, progress)
         ]
         for target in self._targets:
-            skeleton = Skeleton(plan, target.providers[0])
+            partitioned = PartitionedGraph(plan, target.providers[0])
             for batches in attempts:
                 plan.choose(budget.trial)
                 try:
-                    result = self._attempt(plan, budget, target, skeleton, batches, executor, progress)
+                    result = self._attempt(plan, budget, target, partitioned, batches, executor, progress)
                     if failures and batches.feeds:
-                        where = f"calibration ran the model on {skeleton.provider.label}"
+                        where = f"calibration ran the model on {partitioned.provider.label}"
                         result.notes.append(f"{where}, in {len(batches.feeds)} runs, after a failure: {failures[0]}")
                     return result
                 except (LoadFailure, TooLarge) as failure:
@@ -208,7 +208,7 @@ class Calibration:
         plan: Plan,
         budget: Budget,
         runs_on: Target,
-        skeleton: Skeleton,
+        partitioned: PartitionedGraph,
         batches: Batches,
         executor: Executor,
         progress: ProgressCallback | None,
@@ -218,8 +218,8 @@ class Calibration:
             if batches.feeds:
                 store = self._store(plan, runs_on, batches, executor.scratch)
                 calibrator = Calibrator(plan, budget, store, workspace, executor.scratch, progress)
-                return calibrator.run(skeleton, batches, executor, maker)
-            probe(plan, budget, skeleton, batches, executor, maker.in_place, workspace, progress)
+                return calibrator.run(partitioned, batches, executor, maker)
+            probe(plan, budget, partitioned, batches, executor, maker.in_place, workspace, progress)
         tokens = f"{maker.token_count(batches.probe)} tokens of {batches.origin}"
         return Calibrated(notes=[f"the formats follow each site's damage on {tokens}; --calibration does better still"])
 

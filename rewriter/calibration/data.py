@@ -14,9 +14,9 @@ import numpy as np
 from onnx_qmoe.datasets.documents import read_documents
 from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.execution.client import Feeds
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker, read_npz
 from onnx_qmoe.planning.plan import Plan
-from onnx_qmoe.runtime.client import Feeds
-from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker, read_npz
 
 MOST_TOKENS = 1 << 14
 _USUAL_LEAST_TOKENS = 1 << 13

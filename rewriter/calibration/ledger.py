@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.errors import InputError, OutputError
-from onnx_qmoe.files.earlier import content_digest
-from onnx_qmoe.files.staging import identity
-from onnx_qmoe.files.syncing import sync_file, sync_folder
+from onnx_qmoe.io.earlier import content_digest
+from onnx_qmoe.io.staging import identity
+from onnx_qmoe.io.syncing import sync_file, sync_folder
 from onnx_qmoe.machine import thread_count
 
 DRAFT_SUFFIX = ".draft"

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from onnx_qmoe.calibration.data import Batches
 from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
 from onnx_qmoe.calibration.lookups import look_up
+from onnx_qmoe.calibration.partitioning import PartitionedGraph
 from onnx_qmoe.calibration.sequential import SequentialPass
-from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
+from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.planning.budget import Budget, spend_budget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
-from onnx_qmoe.runtime.segments import Executor
 
 PROBE_PHASE = "measuring each site's damage"
 
@@ -24,7 +24,7 @@ PROBE_PHASE = "measuring each site's damage"
 def probe(
     plan: Plan,
     budget: Budget,
-    skeleton: Skeleton,
+    partitioned: PartitionedGraph,
     batches: Batches,
     executor: Executor,
     in_place: Mapping[str, str],
@@ -46,7 +46,7 @@ def probe(
         return outcome
 
     store = Store(executor.scratch, lasting=False)
-    sweep = SequentialPass(skeleton, batches, set(budget.measured), fit, store, executor.scratch)
+    sweep = SequentialPass(partitioned, batches, set(budget.measured), fit, store, executor.scratch)
     spend_budget(plan, budget, sweep.run(executor, in_place))
 
 

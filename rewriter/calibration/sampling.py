@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, PROBE_LENGTH, Batches, of_feeds
-from onnx_qmoe.files.tensors import tensors_of
-from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.execution.client import Feeds, RuntimeFailure
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.execution.models import open_model
+from onnx_qmoe.execution.room import TooLarge
+from onnx_qmoe.execution.segments import Executor
+from onnx_qmoe.io.tensors import tensors_of
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.runtime.client import Feeds, RuntimeFailure
-from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.runtime.models import open_model
-from onnx_qmoe.runtime.room import TooLarge
-from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import Target
 
@@ -72,7 +72,7 @@ def _open_quick_rewrite(
     for quick, layer in zip(layers, plan.layers, strict=True):
         quick.may_round = layer.may_round
     splice = Splice(plan.loaded.model, layers, device)
-    splice.apply(plan.survey.memos)
+    splice.apply(plan.analysis.memos)
     if sum(map(room.footprint(provider), tensors_of(splice.model))) > room.for_weights(provider):
         raise TooLarge("the model does not fit whole")
     write_model(splice.model, splice.jobs, folder / "quick.onnx", device, None)

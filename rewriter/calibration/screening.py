@@ -9,18 +9,18 @@ import numpy as np
 from onnx_qmoe.calibration.data import Batches
 from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
 from onnx_qmoe.calibration.lookups import look_up
+from onnx_qmoe.calibration.partitioning import PartitionedGraph
 from onnx_qmoe.calibration.probing import without_search
 from onnx_qmoe.calibration.sequential import SequentialPass
-from onnx_qmoe.calibration.skeleton import Skeleton
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
-from onnx_qmoe.numerics.measures import channel_error
+from onnx_qmoe.execution.client import RuntimeFailure
+from onnx_qmoe.execution.metrics import channel_error
+from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.planning.fragility import INPUT_BLOCKS, SiteErrors
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import Phase, ProgressCallback
-from onnx_qmoe.runtime.client import RuntimeFailure
-from onnx_qmoe.runtime.segments import Executor
 from onnx_qmoe.targets.target import Target
 
 SCREENING_PHASE = "measuring what rounding costs"
@@ -40,10 +40,10 @@ def screen(
     """The errors of each site that the probe reaches, from the first target and attempt that run."""
     failures = []
     for target in targets:
-        skeleton = Skeleton(plan, target.providers[0])
+        partitioned = PartitionedGraph(plan, target.providers[0])
         for batches in attempts:
             try:
-                return _screen(plan, skeleton, batches, executor, in_place, workspace, progress)
+                return _screen(plan, partitioned, batches, executor, in_place, workspace, progress)
             except RuntimeFailure as failure:
                 failures.append(failure)
     raise failures[-1]
@@ -51,7 +51,7 @@ def screen(
 
 def _screen(
     plan: Plan,
-    skeleton: Skeleton,
+    partitioned: PartitionedGraph,
     batches: Batches,
     executor: Executor,
     in_place: Mapping[str, str],
@@ -74,7 +74,7 @@ def _screen(
 
     only_the_probe = batches._replace(feeds=[batches.probe])
     store = Store(executor.scratch, lasting=False)
-    SequentialPass(skeleton, only_the_probe, (), fit, store, executor.scratch).run(executor, in_place)
+    SequentialPass(partitioned, only_the_probe, (), fit, store, executor.scratch).run(executor, in_place)
     return errors
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.calibration.damage import Probes
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, is_held_out
 from onnx_qmoe.calibration.experts import Outcome, Tokens
-from onnx_qmoe.calibration.skeleton import Skeleton
+from onnx_qmoe.calibration.partitioning import PartitionedGraph
+from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.calibration.store import Store
+from onnx_qmoe.execution.segments import Caches, Executor, Run, Visit
+from onnx_qmoe.execution.spilled import Held, spill
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Site
-from onnx_qmoe.runtime.segments import Caches, Executor, Run, Visit
-from onnx_qmoe.runtime.spilled import Held, spill
 
 _BYTES_AT_ONCE = 16 << 20
 
@@ -29,7 +29,7 @@ _BYTES_AT_ONCE = 16 << 20
 class SequentialPass:
     """The executor's delegate for a skeleton's holes."""
 
-    skeleton: Skeleton
+    partitioned: PartitionedGraph
     batches: Batches
     measured: Collection[Site]  # those whose damage is wanted
     fit: Callable[[Site, Tokens], Outcome]
@@ -39,17 +39,17 @@ class SequentialPass:
 
     def __post_init__(self) -> None:
         self._numbers = {Run(feeds, ()): number for number, feeds in enumerate(self.batches.feeds)}
-        self._probes = Probes(self.batches.probe, self.skeleton.output)
+        self._probes = Probes(self.batches.probe, self.partitioned.output)
 
     @property
     def nodes(self) -> Collection[ir.Node]:
-        return self.skeleton.holes
+        return self.partitioned.holes
 
     def run(self, executor: Executor, in_place: Mapping[str, str]) -> dict[Site, float]:
         """Returns the damage of each measured site that the probe reached."""
         self._resume()
         runs = self._runs()
-        executor.run(self.skeleton.model, self.skeleton.provider, runs, Caches(in_place=in_place), delegate=self)
+        executor.run(self.partitioned.model, self.partitioned.provider, runs, Caches(in_place=in_place), hook=self)
         for run in self._runs():
             self.finish(run)
         return self._probes.damage
@@ -58,18 +58,18 @@ class SequentialPass:
         return [*self._numbers, *(self._probes.runs if self.measured else ())]
 
     def _resume(self) -> None:
-        snapshot = self.store.load_snapshot(self.skeleton.values(), self.scratch)
+        snapshot = self.store.load_snapshot(self.partitioned.values(), self.scratch)
         if snapshot is None:
             return
-        holes = {site.name: node for node, site in self.skeleton.holes.items()}
+        holes = {site.name: node for node, site in self.partitioned.holes.items()}
         self.resumes_after = holes[snapshot.after]
         for name in snapshot.forks:
-            self._probes.fork(self.skeleton.holes[holes[name]])
+            self._probes.fork(self.partitioned.holes[holes[name]])
         for run, values in zip(self._runs(), snapshot.values, strict=True):
             run.values = dict(values)
 
     def compute(self, node: ir.Node, visits: Sequence[Visit]) -> list[Run]:
-        site = self.skeleton.holes[node]
+        site = self.partitioned.holes[node]
         arrays = [dict(zip(site.inputs, visit.inputs, strict=True)) for visit in visits]
         tokens, counts = self._tokens(site, visits, arrays)
         outcome = self.fit(site, tokens)
@@ -85,17 +85,17 @@ class SequentialPass:
 
         @np.errstate(all="ignore")
         def give_result(run: Run, inputs: Mapping[ir.Value, Held], rows: np.ndarray) -> None:
-            result = site.result(inputs, rows).astype(self.skeleton.result_type(site), copy=False)
-            run.values[self.skeleton.results[site]] = spill(result, self.scratch)
+            result = site.result(inputs, rows).astype(self.partitioned.result_type(site), copy=False)
+            run.values[self.partitioned.results[site]] = spill(result, self.scratch)
 
         _side_by_side(give_result, endings, max((rows.nbytes for _, _, rows in endings), default=0))
         return forks
 
     def passed(self, node: ir.Node) -> None:
-        if not isinstance(self.skeleton.holes[node], MoeSite):  # the others take less time than saving every run
+        if not isinstance(self.partitioned.holes[node], MoeSite):  # the others take less time than saving every run
             return
         forks = [site.name for site in self._probes.forks.values()]
-        self.store.save_snapshot(self.skeleton.holes[node], forks, self._runs(), self.skeleton.values)
+        self.store.save_snapshot(self.partitioned.holes[node], forks, self._runs(), self.partitioned.values)
 
     def finish(self, run: Run) -> None:
         self._probes.finish(run)

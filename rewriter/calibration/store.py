@@ -18,11 +18,11 @@ import onnx_ir as ir
 from onnx_qmoe.calibration.experts import Tokens
 from onnx_qmoe.calibration.ledger import Ledger, reading, writing
 from onnx_qmoe.cupy_kernels.scheme import Packed
-from onnx_qmoe.files.tensors import bytes_of
+from onnx_qmoe.execution.segments import Run
+from onnx_qmoe.execution.spilled import Held, spill
+from onnx_qmoe.io.tensors import bytes_of
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.report.records import LayerCalibration
-from onnx_qmoe.runtime.segments import Run
-from onnx_qmoe.runtime.spilled import Held, spill
 
 _SNAPSHOT = "snapshot"
 _WAITING_WRITES = 3

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.tokenizer import encode, find_tokenizer
 
 _MOST_CHARACTERS = 1 << 20  # a larger text is sampled before it is tokenized
 _PIECES = 64

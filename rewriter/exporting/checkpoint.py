@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnx_qmoe.errors import InputError, RefusedError
-from onnx_qmoe.files.licences import FOLDERS, is_licence
-from onnx_qmoe.files.load import is_inside, other_format
-from onnx_qmoe.files.needed import is_private
+from onnx_qmoe.io.licences import FOLDERS, is_licence
+from onnx_qmoe.io.load import is_inside, other_format
+from onnx_qmoe.io.needed import is_private
 from onnx_qmoe.text import first_line
 
 CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"

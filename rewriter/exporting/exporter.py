@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.execution.child import Child
 from onnx_qmoe.exporting.checkpoint import Checkpoint
 from onnx_qmoe.exporting.needs import Outline
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.runtime.child import Child
 from onnx_qmoe.targets.target import Export
 
 _HUB, _MOBIUS = f"{__package__}.hub", f"{__package__}.mobius_export"

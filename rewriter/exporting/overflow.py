@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.files.load import Loaded
-from onnx_qmoe.planning.memory import Memory, Needs
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
-from onnx_qmoe.runtime.cutting import Cutter
-from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.runtime.room import footprint
-from onnx_qmoe.runtime.segments import Executor, Run
-from onnx_qmoe.runtime.tokenizer import encode, find_tokenizer
+from onnx_qmoe.checks.validation.providers import usable_providers
+from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.cutting import Cutter
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.execution.room import footprint
+from onnx_qmoe.execution.segments import Executor, Run
+from onnx_qmoe.execution.tokenizer import encode, find_tokenizer
+from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.targets.target import Target
-from onnx_qmoe.validation.providers import usable_providers
 
 # The largest values come with the first token and the first marks of punctuation.
 _TEXT = "The river rose in the night.\n\nBy morning, 3 of the 12 bridges were closed; nobody knew for how long."
@@ -28,7 +28,7 @@ def overflows(export: Loaded, target: Target, runtime: Runtime, limit: int | Non
     model, maker = export.model, FeedMaker(export.model, export.folder)
     provider = usable_providers(runtime, target.providers)[0][0]
     heaviest = Cutter(model, (), functools.partial(footprint, provider)).heaviest()
-    room = Memory(limit, [export], uses_cupy=False).room(Needs(0, provider, heaviest))
+    room = Memory(limit, [export], uses_cupy=False).room(MemoryEstimate(0, provider, heaviest))
     tokenizer = find_tokenizer(export.folder)
     tokens = tokenizer and encode(tokenizer, _TEXT, maker.vocabulary)
     ids = np.array([tokens]) if tokens else maker.draw_ids(1, _DRAWN_TOKENS, np.random.default_rng(0))

@@ -12,18 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.execution.child import ChildFailure
+from onnx_qmoe.execution.client import Runtime, RuntimeFailure
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint
 from onnx_qmoe.exporting.exporter import Exporter, Reference
-from onnx_qmoe.files.load import Loaded
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.genai.plain import plain_logits, step_errors
 from onnx_qmoe.genai.smoke import SmokeTest
 from onnx_qmoe.genai.tokenizer import Prompt
+from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.report import summary
-from onnx_qmoe.runtime.child import ChildFailure
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Export
 from onnx_qmoe.text import first_line

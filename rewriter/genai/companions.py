@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from onnx_qmoe.files.load import is_inside
-from onnx_qmoe.files.local_paths import without_local_paths
-from onnx_qmoe.files.needed import is_of_a_repository, needed_files
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.io.load import is_inside
+from onnx_qmoe.io.local_paths import without_local_paths
+from onnx_qmoe.io.needed import is_of_a_repository, needed_files
 
 _SEARCHED = ("*", "*chat_templates/*", "licen[cs]es/*", "LICEN[CS]ES/*")
 

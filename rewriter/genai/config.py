@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onnx_qmoe.files.load import Loaded, load
+from onnx_qmoe.io.load import Loaded, load
 
 NAME = "genai_config.json"
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.errors import InputError, ValidationError
+from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.genai import card
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
@@ -16,11 +18,9 @@ from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.genai.smoke import SmokeTest
 from onnx_qmoe.genai.tokenizer import fix_tokenizer, make_prompt, missing_tokenizer
 from onnx_qmoe.genai.tuning import Tuner, provider_warnings, selected_provider
-from onnx_qmoe.planning.memory import Memory
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Failure, Generation, Report
-from onnx_qmoe.runtime.client import Runtime
 from onnx_qmoe.targets import PROVIDERS
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import first_line

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from onnx_qmoe.runtime.child import Child, ChildFailure
+from onnx_qmoe.execution.child import Child, ChildFailure
 from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 

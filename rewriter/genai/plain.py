@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.files.load import Loaded
+from onnx_qmoe.execution.client import Feeds, Runtime, RuntimeFailure
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.execution.metrics import capped_norms, relative_errors
 from onnx_qmoe.genai.config import GenaiConfig
-from onnx_qmoe.numerics.measures import capped_norms, relative_errors
-from onnx_qmoe.runtime.client import Feeds, Runtime, RuntimeFailure
-from onnx_qmoe.runtime.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.targets.target import Provider
 
 

@@ -6,17 +6,17 @@ import dataclasses
 
 import numpy as np
 
-from onnx_qmoe.files.tensors import tensors_of
+from onnx_qmoe.execution.child import ChildFailure
+from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.execution.models import has_bfloat16
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.package import Genai, has_provider
 from onnx_qmoe.genai.plain import plain_logits, step_errors
 from onnx_qmoe.genai.tokenizer import Prompt
 from onnx_qmoe.genai.tuning import selected_provider
-from onnx_qmoe.planning.memory import Memory, Needs
+from onnx_qmoe.io.tensors import tensors_of
 from onnx_qmoe.report.records import Generation
-from onnx_qmoe.runtime.child import ChildFailure
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
-from onnx_qmoe.runtime.models import has_bfloat16
 from onnx_qmoe.targets import HOST, PREPACKING
 from onnx_qmoe.targets.target import Provider, Target
 from onnx_qmoe.text import size
@@ -82,7 +82,7 @@ class SmokeTest:
             return f"{provider.label} has no kernels for bfloat16"
         if self.memory is None:
             return None
-        room = self.memory.room(Needs(provider=provider))
+        room = self.memory.room(MemoryEstimate(provider=provider))
         tensors = [tensor for each in config.models.values() for tensor in tensors_of(each.model)]
         needed = sum(map(room.footprint(provider), tensors))
         if needed > room.for_weights(provider):

@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnx_qmoe.execution.child import ChildFailure
+from onnx_qmoe.execution.tokenizer import find_tokenizer
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.package import Genai
-from onnx_qmoe.runtime.child import ChildFailure
-from onnx_qmoe.runtime.tokenizer import find_tokenizer
 
 SETTINGS = "tokenizer_config.json"
 QUESTION, OPENING = "What is the capital of France?", "The capital of France is"

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.files.tensors import all_nodes
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.io.tensors import all_nodes
 from onnx_qmoe.rules.graph.nodes import subgraphs_of
 from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target

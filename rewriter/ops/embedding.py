@@ -18,7 +18,7 @@ from onnx_qmoe.ops.site import ROUNDING, Projection, QuantizedNode, Replacement,
 from onnx_qmoe.rules.embeddings import Embedding
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, maker, operand, optional_operand
+from onnx_qmoe.rules.graph.nodes import attribute, operand, optional_operand, producer_of
 from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import Target
@@ -115,7 +115,7 @@ class GatherNode(QuantizedNode):
 def read_gather(node: ir.Node) -> GatherNode:
     """Raises Mismatch for any form but the plain one: bytes in blocks along the last axis, with no zero points."""
     unread = Mismatch("it is not in GatherBlockQuantized's plain form", "its output alone is judged", node)
-    reshape = maker(operand(node, 2), "Unsqueeze")
+    reshape = producer_of(operand(node, 2), "Unsqueeze")
     codes, scales = stored(operand(node, 0)), stored(operand(reshape, 0) if reshape else operand(node, 2))
     chosen, block = FORMATS.get(f"int{attribute(node, 'bits', 4)}"), attribute(node, "block_size")
     if codes is None or scales is None or not chosen or not block or optional_operand(node, 3) is not None:

@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.editing.builder import Builder
-from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.rules.graph.constants import constant, integers, scalar, stored
-from onnx_qmoe.rules.graph.nodes import maker, operand, operands
+from onnx_qmoe.rules.graph.nodes import operand, operands, producer_of
 from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.rules.rotary import RotaryTables
 
@@ -124,15 +124,15 @@ def _frequencies(cosines: ir.TensorProtocol, sines: ir.TensorProtocol) -> np.nda
 
 def read_table(value: ir.Value) -> Table | None:
     """What a value holds, if it is computed as `emit` writes it."""
-    if cast := maker(value, "Cast"):
+    if cast := producer_of(value, "Cast"):
         value = operand(cast, 0)
         if (tensor := stored(value)) is not None:
             return Halved(tensor) if tensor.dtype == FLOAT16 and len(tensor.shape) == 2 else None
-    scaled = maker(value, "Mul")
-    function = scaled and maker(operand(scaled, 0), *_FUNCTIONS)
-    angles = function and maker(operand(function, 0), "Mul")
-    column = angles and maker(operand(angles, 0), "Unsqueeze")
-    counter = column and maker(operand(column, 0), "Range")
+    scaled = producer_of(value, "Mul")
+    function = scaled and producer_of(operand(scaled, 0), *_FUNCTIONS)
+    angles = function and producer_of(operand(function, 0), "Mul")
+    column = angles and producer_of(operand(angles, 0), "Unsqueeze")
+    counter = column and producer_of(operand(column, 0), "Range")
     if not (scaled and function and angles and column and counter) or integers(operand(column, 1)) != [1]:
         return None
     start, stop, step = map(scalar, operands(counter))

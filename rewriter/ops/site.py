@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -16,10 +16,10 @@ from numpy.typing import ArrayLike
 from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack_bits
 from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
 from onnx_qmoe.editing.builder import Builder
-from onnx_qmoe.files.tensors import leading_part, read_bytes
+from onnx_qmoe.io.tensors import leading_part, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic
 from onnx_qmoe.ops.stored_codes import StoredGrid, packed_as_stored
-from onnx_qmoe.report.records import Cost
+from onnx_qmoe.report.records import Cost, Layer
 from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.rules.moe.layer import Finding, Linear
 from onnx_qmoe.targets.formats import Precision
@@ -52,6 +52,21 @@ class Site(abc.ABC):
     def stored_grid(self) -> StoredGrid | None:
         """If its weights are integers in blocks already."""
         return None
+
+    @property
+    def structure_error(self) -> float | None:
+        """The largest error that its proof showed, if that took a run."""
+        return None
+
+    @property
+    def routes_by_logits(self) -> bool:
+        """Whether the original gives logits to a fused operator, which chooses the experts itself."""
+        return False
+
+    @property
+    def replaced_nodes(self) -> Collection[ir.Node]:
+        """The nodes of a whole region that its replacement stands for."""
+        return ()
 
     @property
     def freed_bytes(self) -> int:
@@ -176,6 +191,20 @@ class Replacement(Chain, abc.ABC):
         _, linears, shape, scheme = self.projections[which]
         return packed_as_stored([linear.matrix for linear in linears[expert]], shape, scheme)
 
+    def can_take_the_place_of(self, usual: Replacement) -> bool:
+        """Whether it computes the same function in the same type, and is not known to be slower."""
+        return True
+
+    def warnings(self) -> list[str]:
+        """What makes it slow on its target."""
+        return []
+
+    def describe_in(self, row: Layer) -> None:
+        """Fills in a layer's row of the report."""
+        row.cost, row.dtype = self.cost(), self.dtype.numpy().name
+        row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
+        row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
+
     def cost(self) -> Cost:
         """Its share of the report's figures for the experts."""
         return Cost()
@@ -255,6 +284,15 @@ class QuantizedNode(Chain, abc.ABC):
     def k(self) -> int:
         return 1
 
+    @property
+    def has_experts(self) -> bool:
+        return self.logits is not None
+
+    @property
+    def layout_is_unmarked(self) -> bool:
+        """Whether providers would read its weights in different layouts."""
+        return False
+
     @abc.abstractmethod
     def originals(self, site: Site) -> Sequence[Sequence[Sequence[Linear]]]:
         """For each projection and expert, the site's linears that its matrix should hold."""
@@ -274,7 +312,7 @@ class QuantizedNode(Chain, abc.ABC):
     def input_block(self, provider: Provider) -> int | None:
         """The activations that the provider's kernel may round to int8 together."""
         level = attribute(self.node, "accuracy_level")
-        return provider.input_block(Kernel(self.precision, level, self.logits is not None))
+        return provider.input_block(Kernel(self.precision, level, self.has_experts))
 
     def rounds_input(self, provider: Provider) -> bool:
         """Whether the provider's kernel may take its input as int8 or bfloat16."""

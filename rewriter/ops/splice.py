@@ -13,7 +13,7 @@ from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import ModelCopy, live_nodes, remove_made_dead
 from onnx_qmoe.errors import RefusedError
-from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.merging import merged_siblings
 from onnx_qmoe.ops.qmoe.guards import add_guard
 from onnx_qmoe.ops.qmoe.site import MoeSite

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.layout import pack, pack_bits
 from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme, Shape
-from onnx_qmoe.files.arrays import read_view
+from onnx_qmoe.io.arrays import read_view
 from onnx_qmoe.rules.graph.views import View, Weight, listed
 from onnx_qmoe.targets.formats import FORMATS, Precision
 

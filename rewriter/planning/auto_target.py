@@ -5,10 +5,10 @@ from __future__ import annotations
 from concurrent.futures import Executor
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
+from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.models import why_unusable
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.runtime.client import Runtime
-from onnx_qmoe.runtime.models import why_unusable
 from onnx_qmoe.targets import PREPACKING
 
 

@@ -43,7 +43,7 @@ class Candidate:
 
 
 @dataclasses.dataclass
-class Survey:
+class Analysis:
     layers: list[Candidate]
     others: list[Site]  # those outside the experts, if they were asked for
     tables: dict[ir.Value, Table]  # a smaller form for rotary tables, likewise

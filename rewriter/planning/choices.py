@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
-from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.files.datafile import aligned
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.io.datafile import aligned
 from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.planning.fragility import UNMEASURED

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_qmoe.errors import RefusedError
-from onnx_qmoe.files.folders import Source
+from onnx_qmoe.io.folders import Source
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.sizes import bytes_by_part
@@ -19,7 +19,7 @@ def choose_models(source: Source, plans: list[Plan], report: Report) -> dict[Pla
     if source.folder is None:
         plans[0].require_go_ahead(report)
         return {plans[0]: report}
-    with_experts = [plan for plan in plans if any(not layer.excluded for layer in plan.survey.layers)]
+    with_experts = [plan for plan in plans if any(not layer.excluded for layer in plan.analysis.layers)]
     partial = plans[0].settings.allow_partial and any(plan.layers for plan in with_experts)
     chosen = {
         plan: Report(report.command, str(plan.loaded.path)) for plan in with_experts if plan.layers or not partial
@@ -42,7 +42,7 @@ def choose_models(source: Source, plans: list[Plan], report: Report) -> dict[Pla
 
 def _is_a_dense_part(plan: Plan) -> bool:
     """Such as a vision encoder."""
-    return bool(plan.replacements) and not plan.survey.layers and not qmoe_nodes(plan.loaded.model)
+    return bool(plan.replacements) and not plan.analysis.layers and not qmoe_nodes(plan.loaded.model)
 
 
 def sum_up(report: Report, carried_bytes: int, carried: Sequence[Plan] = ()) -> None:

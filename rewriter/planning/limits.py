@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_qmoe.files.datafile import INLINE_BELOW
-from onnx_qmoe.files.staging import data_paths
+from onnx_qmoe.io.datafile import INLINE_BELOW
+from onnx_qmoe.io.staging import data_paths
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.rules.graph.nodes import attribute, describe, graphs_of, nodes_of, op_of

@@ -11,13 +11,13 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_qmoe.errors import RefusedError
-from onnx_qmoe.files.datafile import INLINE_BELOW, DataFile, aligned
-from onnx_qmoe.files.load import Loaded, serialize
-from onnx_qmoe.files.tensors import tensors_of
+from onnx_qmoe.io.datafile import INLINE_BELOW, DataFile, aligned
+from onnx_qmoe.io.load import Loaded, serialize
+from onnx_qmoe.io.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.site import MoeSite, QmoeReplacement
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
-from onnx_qmoe.planning.candidates import Candidate, Survey
+from onnx_qmoe.planning.candidates import Analysis, Candidate
 from onnx_qmoe.planning.fragility import UNMEASURED, SiteErrors, fastest_borne, worst_of
 from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.quantized_sources import (
@@ -46,13 +46,13 @@ _MOST_GLUE_BYTES = 2048  # that another format may add to a site: padding, zero 
 class Plan:
     """`wide` are the layers that need more range than float16 has."""
 
-    def __init__(self, loaded: Loaded, survey: Survey, settings: Settings, wide: Collection[int] = ()) -> None:
-        self.loaded, self.survey, self.settings, self.wide = loaded, survey, settings, wide
+    def __init__(self, loaded: Loaded, analysis: Analysis, settings: Settings, wide: Collection[int] = ()) -> None:
+        self.loaded, self.analysis, self.settings, self.wide = loaded, analysis, settings, wide
         self.replacements: list[Replacement] = []
         self.errors: dict[Site, SiteErrors] = {}  # no kernel is asked to round the input of a site that has none
         self._in_float: dict[Site, str] = {}  # with the reason
         self._notes: list[str] = []
-        grids = list(filter(None, (grid_to_keep(layer.site, settings) for layer in survey.layers if layer.site)))
+        grids = list(filter(None, (grid_to_keep(layer.site, settings) for layer in analysis.layers if layer.site)))
         if grids and settings.target_is_auto and settings.target.wider:
             settings = self.settings = dataclasses.replace(settings, target=target_for(grids, settings.target))
         if settings.target_is_auto and settings.target.wider and (obstacle := self._obstacle()):
@@ -65,7 +65,7 @@ class Plan:
 
     def _obstacle(self) -> str | None:
         """Why the target cannot run one of the layers."""
-        for site in (layer.site for layer in self.survey.layers if layer.site):
+        for site in (layer.site for layer in self.analysis.layers if layer.site):
             try:
                 self.replacement(site, self.fixed_precision(site) or self.usual_precision(site))
             except Mismatch as mismatch:
@@ -89,7 +89,7 @@ class Plan:
         """What --dense or the last --layer-format that names the site asks for."""
         if not isinstance(site, MoeSite):
             return self.settings.matmul_precision
-        layer = self.survey.layers[site.index]
+        layer = self.analysis.layers[site.index]
         return next((p for pattern, p in reversed(self.settings.layer_formats) if layer.matches(pattern)), None)
 
     def replacement(self, site: Site, precision: Precision) -> Replacement:
@@ -113,13 +113,13 @@ class Plan:
     def choose(self, chosen: Mapping[Site, Precision]) -> None:
         """Give each site its fixed precision, else the chosen one, else the usual one."""
         self.replacements = []
-        others = [site for site in self.survey.others if site not in self._in_float]
-        for site in [*(layer.site for layer in self.survey.layers if layer.site), *others]:
+        others = [site for site in self.analysis.others if site not in self._in_float]
+        for site in [*(layer.site for layer in self.analysis.layers if layer.site), *others]:
             precision = self.fixed_precision(site) or chosen.get(site) or self.usual_precision(site)
             try:
                 self.replacements.append(self.replacement(site, precision))
             except Mismatch as mismatch:
-                self.survey.layers[site.index].refuse(mismatch)
+                self.analysis.layers[site.index].refuse(mismatch)
 
     @property
     def may_round(self) -> bool:
@@ -147,8 +147,8 @@ class Plan:
         vars(self).pop("bytes_beside_the_codes", None)
 
     def spliced(self, device: Device, ready: Mapping[Site, Ready] | None = None) -> Splice:
-        splice = Splice(self.loaded.model, self.replacements, device, self.survey.tables)
-        splice.apply(self.survey.memos, ready)
+        splice = Splice(self.loaded.model, self.replacements, device, self.analysis.tables)
+        splice.apply(self.analysis.memos, ready)
         return splice
 
     def output_bytes(self) -> int:
@@ -186,20 +186,20 @@ class Plan:
     @property
     def float_experts(self) -> set[str]:
         """The names of the weights of the layers that stay as they are."""
-        return {name for layer in self.survey.layers if not layer.site for name in layer.finding.aliases}
+        return {name for layer in self.analysis.layers if not layer.site for name in layer.finding.aliases}
 
     def describe_in(self, report: Report) -> None:
         report.options, report.bytes_before = self.settings.recorded(), self.loaded.nbytes
-        describe_layers(report, self.survey.layers, self.layers)
+        describe_layers(report, self.analysis.layers, self.layers)
         report.dense = _dense_rows(self.replacements)
-        report.dense_matrices = sum(not site.looks_up for site in self.survey.others if site not in self._in_float)
+        report.dense_matrices = sum(not site.looks_up for site in self.analysis.others if site not in self._in_float)
         notes = [
             f"--layer-format '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names"
             for pattern, _ in self.settings.layer_formats
-            if not any(layer.matches(pattern) for layer in self.survey.layers)
+            if not any(layer.matches(pattern) for layer in self.analysis.layers)
         ]
         notes += self.loaded.notes
-        report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.survey.notes]))
+        report.notes = list(dict.fromkeys([*report.notes, *self._notes, *notes, *self.analysis.notes]))
 
     def _notes_on_formats(self) -> Iterator[str]:
         settings = self.settings
@@ -218,14 +218,14 @@ class Plan:
 
     def refusal(self) -> str | None:
         """Why nothing may be written, if that is so."""
-        refused = [(layer.index, layer.refusal.reason) for layer in self.survey.layers if layer.refusal]
-        if not self.survey.layers:
-            return self.survey.why_empty
+        refused = [(layer.index, layer.refusal.reason) for layer in self.analysis.layers if layer.refusal]
+        if not self.analysis.layers:
+            return self.analysis.why_empty
         if not self.layers and not refused:
             return "--exclude leaves no layer to rewrite"
         if refused and (not self.layers or not self.settings.allow_partial):
             rest = "; --allow-partial rewrites the others" if self.layers else ""
-            counted = f"{len(refused)} of {plural(len(self.survey.layers), 'MoE layer')} refused{rest}"
+            counted = f"{len(refused)} of {plural(len(self.analysis.layers), 'MoE layer')} refused{rest}"
             return f"{counted}. Layer {refused[0][0]}: {refused[0][1]}"
         return why_unloadable(self.settings.target, self.loaded.model)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_qmoe.files.arrays import read_weight
+from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.rules.graph.views import Weight
 
 _WINDOWS, _ROWS, _COLUMNS = 3, 32, 256  # of the sample

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.files.arrays import are_equal
+from onnx_qmoe.io.arrays import are_equal
 from onnx_qmoe.ops.embedding import EmbeddingSite
 from onnx_qmoe.ops.matmul_nbits import MatMulSite
 from onnx_qmoe.ops.rotary import Table, smaller_tables

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.proof.frames import Frame, Shape
-from onnx_qmoe.proof.miniature import widened
+from onnx_qmoe.proof.reduced import widened
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Input, Region
 

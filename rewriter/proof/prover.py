@@ -9,20 +9,20 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.numerics.measures import token_errors
+from onnx_qmoe.execution.client import Runtime, RuntimeCrash, RuntimeFailure
+from onnx_qmoe.execution.metrics import token_errors
 from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix, routes_sequences
 from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof
 from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, tokens_past, usual_tokens
-from onnx_qmoe.proof.miniature import Miniature, literal_of
 from onnx_qmoe.proof.probes import Probe, Probes
+from onnx_qmoe.proof.reduced import Miniature, literal_of
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import Memos, describe, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Horizon, Region
 from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
-from onnx_qmoe.runtime.client import Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.targets import HOST
 
 TOLERANCE = 1e-3  # for each token; bfloat16 rounds GELU's constants by nearly this much

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
-from onnx_qmoe.files.datafile import Pending
+from onnx_qmoe.io.datafile import Pending
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Linear
 

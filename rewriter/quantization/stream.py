@@ -12,9 +12,9 @@ import numpy as np
 from onnx_qmoe.cupy_kernels.layout import largest_scales
 from onnx_qmoe.cupy_kernels.scheme import Encoder, Packed
 from onnx_qmoe.errors import InputError, UsageError
-from onnx_qmoe.files.arrays import read_weight
-from onnx_qmoe.files.datafile import Copy
-from onnx_qmoe.files.handles import keeping_open
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.io.datafile import Copy
+from onnx_qmoe.io.handles import keeping_open
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.chunks import HELD_FOR_A_CHUNK, Chunk, chunks_of, source_type, stage
 from onnx_qmoe.quantization.device import Device

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_qmoe.files.datafile import DataFile, Shards
-from onnx_qmoe.files.load import serialize
-from onnx_qmoe.files.staging import data_path, data_paths, require_room
+from onnx_qmoe.io.datafile import DataFile, Shards
+from onnx_qmoe.io.load import serialize
+from onnx_qmoe.io.staging import data_path, data_paths, require_disk_space
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.jobs import Job
@@ -33,7 +33,7 @@ def write_model(
             earlier.unlink(missing_ok=True)
     data.lay_out(model)
     graph = serialize(model).SerializeToString(deterministic=True)
-    require_room(path.parent, data.nbytes + len(graph))
+    require_disk_space(path.parent, data.nbytes + len(graph))
     data.create()
     stream(jobs, data.copies, device, progress)
     path.write_bytes(graph)

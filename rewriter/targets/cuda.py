@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, free_gpu_memory
+from onnx_qmoe.targets import cpu
 from onnx_qmoe.targets.target import PLAIN_EXPORT, DirectKernel, Export, NodeFacts, Provider, Serving, Support, Target
 
 _CUDA_MAJOR = 13
@@ -100,6 +101,7 @@ PROVIDER = Provider(
     multiple=64,
     silent_faults=_silent_faults,
     rejections=_rejections,
+    fallback=cpu.PROVIDER,
     experts=range(2, 513),
     largest_k=32,
     extra_activations=frozenset({"geglu", "relu2"}),

@@ -116,6 +116,7 @@ class Provider:
     multiple: int  # of H and I
     silent_faults: Callable[[NodeFacts], Iterator[str]]
     rejections: Callable[[NodeFacts], Iterator[str]] = lambda _: iter(())  # of formats that we may be unable to run
+    fallback: Provider | None = None  # runs a model where this one cannot; None for one that every machine has
     experts: range = range(1, 1 << 31)
     largest_k: int = 1 << 31
     extra_activations: frozenset[str] = frozenset()  # beyond SwiGLU and the plain relu, gelu, silu and identity
@@ -146,6 +147,15 @@ class Provider:
     why_absent: Callable[[], str | None] = lambda: None  # what shows without starting the runtime
     installation: str = ""  # the remedy if it does not start
     serving: Serving = Serving()
+
+    @property
+    def needs_device(self) -> bool:
+        return self.fallback is not None
+
+    @property
+    def prepacks(self) -> bool:
+        """Whether it has a layout of its own, and reads weights that carry no mark as packed in it."""
+        return any(support.layouts[0] != "raw" for support in self.formats.values())
 
     def misreads(self, node: NodeFacts) -> bool:
         """Whether it takes the node, and then gives garbage."""
@@ -179,6 +189,11 @@ class Target:
     accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products
     wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
     exports: tuple[Export, ...] = (PLAIN_EXPORT,)  # the fastest first; `convert` takes the first that is right
+
+    @property
+    def needs_device(self) -> bool:
+        """Whether a file for it runs on no plain machine."""
+        return all(provider.needs_device for provider in self.providers)
 
     def _supports(self, chosen: Format) -> list[Support]:
         return [provider.formats.get(chosen.name, Support((), layouts=())) for provider in self.providers]

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 
+from onnx_qmoe.targets import cpu
 from onnx_qmoe.targets.formats import FORMATS, Precision
 from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Kernel, Limits, NodeFacts, Provider, Serving, Support, Target
 
@@ -65,6 +66,7 @@ PROVIDER = Provider(
     multiple=_WORKGROUP,
     silent_faults=_silent_faults,
     rejections=_rejections,
+    fallback=cpu.PROVIDER,
     experts=range(1, 1025),  # the router is one workgroup, with a thread for each expert
     largest_k=1024,
     plain_activations=False,

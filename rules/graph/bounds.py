@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, filling, fixed_tensor
+from onnx_qmoe.rules.graph.constants import constant, fixed_tensor, splat_value
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     GATHERS,
@@ -113,7 +113,7 @@ def _stored_bounds(value: ir.Value) -> Interval | None:
     contents = constant(value) if tensor is None else tensor.numpy()
     if contents is not None and contents.size:
         return float(np.min(contents)), float(np.max(contents))
-    fill = filling(value)
+    fill = splat_value(value)
     if fill is None:
         return None
     return fill, fill

@@ -14,12 +14,12 @@ from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     RESHAPES,
     attribute,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
 )
 
 LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
@@ -36,7 +36,7 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
 
 def stored_before_cast(value: ir.Value) -> ir.TensorProtocol | None:
     """The same, or the float16 tensor that a Cast widens to float32, which changes no number."""
-    cast = maker(value, "Cast")
+    cast = producer_of(value, "Cast")
     if cast is None or attribute(cast, "to") != ir.DataType.FLOAT:
         return stored(value)
     tensor = stored(operand(cast, 0))
@@ -191,7 +191,7 @@ def _only_number(contents: np.ndarray) -> float | None:
     return None
 
 
-def filling(value: ir.Value | None) -> float | None:
+def splat_value(value: ir.Value | None) -> float | None:
     """The one number that a tensor of any shape is filled with."""
     while value is not None:
         tensor, node = fixed_tensor(value), value.producer()
@@ -204,9 +204,9 @@ def filling(value: ir.Value | None) -> float | None:
             fill = attribute(node, "value")
             return 0.0 if fill is None else _only_number(fill.numpy())
         number = scalar(value)
-        if number is None and op == "Mul" and maker(node.inputs[0], "ConstantOfShape", "Expand"):
-            return _product(filling(node.inputs[0]), scalar(node.inputs[1]))
-        if number is not None or op not in _KEEP_FILLING:
+        if number is None and op == "Mul" and producer_of(node.inputs[0], "ConstantOfShape", "Expand"):
+            return _product(splat_value(node.inputs[0]), scalar(node.inputs[1]))
+        if number is not None or op not in _KEEP_SPLAT:
             return number
         value = operand(node, 0)
     return None
@@ -218,7 +218,7 @@ def _product(left: float | None, right: float | None) -> float | None:
     return left * right
 
 
-_KEEP_FILLING = RESHAPES | CASTS | {"Expand", "Tile", "Transpose", "Gather", "GatherND", "Slice"}
+_KEEP_SPLAT = RESHAPES | CASTS | {"Expand", "Tile", "Transpose", "Gather", "GatherND", "Slice"}
 
 
 def is_identity(value: ir.Value) -> bool:

@@ -16,12 +16,12 @@ from onnx_qmoe.rules.graph.nodes import (
     RESHAPES,
     attribute,
     axis_of,
-    maker,
     op_of,
     op_set,
     operand,
     operands,
     optional_operand,
+    producer_of,
     subscripts_of,
 )
 
@@ -80,7 +80,7 @@ def _computed_sizes(node: ir.Node, lookup: Lookup) -> Dims | None:
         return tuple(size for part in parts for size in part or ())
     if op in RESHAPES or op == "Cast":
         return sizes_in(operand(node, 0), lookup)
-    if op == "Where" and maker(node.inputs[0], "Equal"):  # how a trace turns the -1 of an expand into 1
+    if op == "Where" and producer_of(node.inputs[0], "Equal"):  # how a trace turns the -1 of an expand into 1
         return sizes_in(operand(node, 2), lookup)
     if op not in ("Gather", "Slice"):
         return None
@@ -133,13 +133,13 @@ def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
 
 def _infer_reshape(node: ir.Node, before: Dims | None, lookup: Lookup) -> Dims | None:
     """A trace flattens the last axes as Concat(Slice(Shape(x), 0, n), -1)."""
-    after, joined = sizes_in(operand(node, 1), lookup), maker(node.inputs[1], "Concat")
+    after, joined = sizes_in(operand(node, 1), lookup), producer_of(node.inputs[1], "Concat")
     if not before or not after or joined is None or [integers(part) for part in joined.inputs[1:]] != [[-1]]:
         return after
-    cut, merged = maker(joined.inputs[0], "Slice"), before[len(after) - 1 :]
+    cut, merged = producer_of(joined.inputs[0], "Slice"), before[len(after) - 1 :]
     if cut is None or integers(cut.inputs[1]) != [0] or optional_operand(cut, 4) is not None or None in merged:
         return after
-    shape = maker(cut.inputs[0], "Shape")
+    shape = producer_of(cut.inputs[0], "Shape")
     if shape is None or shape.attributes or shape.inputs[0] is not node.inputs[0]:
         return after
     return (*after[:-1], math.prod(filter(None, merged)))

@@ -74,7 +74,7 @@ def op_of(node: ir.Node | None) -> str:
     return node.op_type
 
 
-def maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
+def producer_of(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that produces the value, if it is one of these operators."""
     if value is None:
         return None

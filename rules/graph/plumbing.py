@@ -16,12 +16,12 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
     data_inputs,
-    maker,
     memoized,
     op_of,
     op_set,
     operand,
     optional_operand,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, keeps_values, size_along, width
 
@@ -74,7 +74,7 @@ def swaps_tokens_and_features(node: ir.Node) -> bool:
 
 def merged_groups(node: ir.Node) -> int | None:
     """G, if the node reshapes [.., G, n] to [.., G * n], and nothing merely repeated values along n."""
-    if op_of(node) not in ("Reshape", "Flatten") or maker(node.inputs[0], "Expand", "Tile"):
+    if op_of(node) not in ("Reshape", "Flatten") or producer_of(node.inputs[0], "Expand", "Tile"):
         return None
     groups, size = size_along(operand(node, 0), -2) or 0, width(operand(node, 0)) or 0
     if min(groups, size) > 1 and width(node.outputs[0]) == groups * size:
@@ -107,11 +107,11 @@ def through_moves(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
 
 def through_cancelled(value: ir.Value) -> ir.Value:
     """a - b + b or a + b - b -> a, as a straight-through estimator writes it. Rounding keeps a's zeros and signs."""
-    last = maker(value, "Add", "Sub")
+    last = producer_of(value, "Add", "Sub")
     if last is None:
         return value
     for first, cancelled in _orders(last):
-        inner = maker(_before_copies(first), "Sub" if last.op_type == "Add" else "Add")
+        inner = producer_of(_before_copies(first), "Sub" if last.op_type == "Add" else "Add")
         for kept, term in _orders(inner) if inner is not None else ():
             if _before_copies(term) is _before_copies(cancelled):
                 return kept
@@ -131,7 +131,7 @@ def _before_copies(value: ir.Value) -> ir.Value:
 
 def picked_index(value: ir.Value) -> int | None:
     """If the value is one fixed row or column of its producer's first input, which one."""
-    node = maker(value, "Gather", "Slice", "Split", "SequenceAt")
+    node = producer_of(value, "Gather", "Slice", "Split", "SequenceAt")
     if node is None:
         return None
     if node.op_type == "Split":
@@ -194,7 +194,7 @@ def index_origins(index: ir.Value) -> tuple[ir.Node, ...] | None:
 def picked_from(node: ir.Node) -> tuple[ir.Value, int]:
     """The tensor that a node picks one index from, and the axis."""
     if node.op_type == "SequenceAt":
-        node = maker(node.inputs[0], "SplitToSequence") or node
+        node = producer_of(node.inputs[0], "SplitToSequence") or node
     if node.op_type != "Slice":
         return operand(node, 0), axis_of(node)
     starts, stops = integers(operand(node, 1)) or [], integers(operand(node, 2)) or []
@@ -209,7 +209,7 @@ def cuts_along_rows(node: ir.Node) -> bool:
     axes = [axis]
     if node.op_type == "Slice":
         axes = integers(optional_operand(node, 3)) or [0]
-    if maker(source, "NonZero"):
+    if producer_of(source, "NonZero"):
         return axes in ([1], [-1])
     return axes == [0] or (axes == [-1] and len(dims(source) or ()) == 1)
 

@@ -12,12 +12,12 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     attribute,
     describe,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
     subscripts_of,
 )
 from onnx_qmoe.rules.graph.packed import packed_weight
@@ -61,7 +61,7 @@ def operand_of(value: ir.Value) -> Operand | None:
     if is_static(value):
         return Operand(value)
     path: list[ir.Node] = []
-    gather = maker(skip(_keeps_matrices, value, path), "Gather", "GatherND")
+    gather = producer_of(skip(_keeps_matrices, value, path), "Gather", "GatherND")
     if gather is None or attribute(gather, "axis") or attribute(gather, "batch_dims"):
         return None
     if not is_static(operand(gather, 0)):

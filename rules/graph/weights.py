@@ -15,12 +15,12 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     contents_read,
     describe,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.shapes import keeps_values
 from onnx_qmoe.rules.graph.views import View, Weight
@@ -54,7 +54,7 @@ def weight_of(value: ir.Value) -> Weight:
         return Weight(View.of(tensor))
     node = value.producer()
     assert node is not None
-    cut = maker(operand(node, 0), "SplitToSequence")
+    cut = producer_of(operand(node, 0), "SplitToSequence")
     if op_of(node) == "SequenceAt" and cut is not None:
         return _sequence_item(cut, integers(node.inputs[1]))
     for source in filter(is_overridable, operands(node)):
@@ -69,7 +69,7 @@ def weight_of(value: ir.Value) -> Weight:
 
 def slices_of(value: ir.Value) -> list[Weight]:
     """The value cut along its first axis; a stack of separately stored tensors is no single view."""
-    stack, transpose = maker(value, "Concat"), maker(value, "Transpose")
+    stack, transpose = producer_of(value, "Concat"), producer_of(value, "Transpose")
     if stack is not None and attribute(stack, "axis") == 0:
         return [piece for part in operands(stack) for piece in slices_of(part)]
     if transpose is not None and attribute(transpose, "perm", [1])[0] == 0:
@@ -80,15 +80,15 @@ def slices_of(value: ir.Value) -> list[Weight]:
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
-    transpose = maker(value, "Transpose")
-    if maker(value, "Concat") or (transpose is not None and maker(transpose.inputs[0], "Concat")):
+    transpose = producer_of(value, "Transpose")
+    if producer_of(value, "Concat") or (transpose is not None and producer_of(transpose.inputs[0], "Concat")):
         pieces = slices_of(value)
         return (len(pieces), *pieces[0].shape)
     return weight_of(value).shape
 
 
 def _known(value: ir.Value | None) -> list[int]:
-    measure = maker(value, *MEASURES)
+    measure = producer_of(value, *MEASURES)
     if measure is not None and not measure.attributes:
         return list(weight_of(operand(measure, 0)).shape)
     numbers = integers(value)

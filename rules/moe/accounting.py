@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import filling, integers
+from onnx_qmoe.rules.graph.constants import integers, splat_value
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -164,7 +164,7 @@ class Accounts:
             if held & REAL or attribute(node, "reduction", "none") != "add":
                 return (held or index) & ~_RAGGED
             return (held | index) & ~(CHOICE | _RAGGED) | COUNT
-        if not held and filling(node.inputs[0]) is not None:
+        if not held and splat_value(node.inputs[0]) is not None:
             return index & _RAGGED
         return (held or index) & ~_RAGGED | index & _RAGGED
 
@@ -200,4 +200,4 @@ _NEEDS_A_LOOK = CUTS | GATHERS | SCATTERS | MEASURES | COMPARISONS | CASTS | {"N
 def _tests_for_zero(node: ir.Node) -> bool:
     if node.op_type in CASTS:
         return dtype_of(node.outputs[0]) == ir.DataType.BOOL
-    return node.op_type in ("Greater", "Equal") and filling(node.inputs[1]) == 0
+    return node.op_type in ("Greater", "Equal") and splat_value(node.inputs[1]) == 0

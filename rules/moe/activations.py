@@ -13,7 +13,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import scalar
-from onnx_qmoe.rules.graph.nodes import attribute, maker, op_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, operands, optional_operand, producer_of
 from onnx_qmoe.rules.graph.plumbing import through_no_ops
 from onnx_qmoe.rules.moe.gates import GATES
 from onnx_qmoe.rules.moe.layer import Activation, Function
@@ -61,7 +61,7 @@ def factors_of(
     if value in stays_whole:
         return [value]
     value = through_no_ops(value, seen)
-    node = maker(value, "Mul", "Pow")
+    node = producer_of(value, "Mul", "Pow")
     if node is None or not budget:
         return [value]
     sides = operands(node)
@@ -139,7 +139,7 @@ def _clamp(node: ir.Node) -> tuple[ir.Value, float, float] | None:
 def _unclamped(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float, float]:
     """What is clamped, and the bounds."""
     low, high = -math.inf, math.inf
-    while node := maker(value, "Clip", "Min", "Max"):
+    while node := producer_of(value, "Clip", "Min", "Max"):
         clamp = _clamp(node)
         if clamp is None:
             break
@@ -154,7 +154,7 @@ def _unclamped(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float, f
 
 def _unshifted(value: ir.Value, seen: list[ir.Node]) -> tuple[ir.Value, float]:
     """What a number is added to, and the number."""
-    shift = maker(value, "Add")
+    shift = producer_of(value, "Add")
     found = None if shift is None else _with_scalar(shift)
     if shift is None or found is None:
         return value, 0.0
@@ -196,7 +196,7 @@ def _gated(factor: _Factor, up: ir.Value, seen: list[ir.Node]) -> Match | None:
 
 def match_activation(factors: Sequence[ir.Value], seen: list[ir.Node]) -> Match | None:
     """The activation that is the product of these. Every node that it accounts for is added to `seen`."""
-    operator = maker(next(iter(factors), None), "SwiGLU", "GeGLU", "com.microsoft.SwiGLU")
+    operator = producer_of(next(iter(factors), None), "SwiGLU", "GeGLU", "com.microsoft.SwiGLU")
     if operator is not None and len(factors) == 1:
         return _gated_operator(operator, seen)
     number, functions, plain = 1.0, [], []

@@ -13,12 +13,12 @@ from onnx_qmoe.rules.graph.nodes import (
     GATHERS,
     SCATTERS,
     describe,
-    maker,
     nodes_of,
     op_of,
     op_set,
     operand,
     operands,
+    producer_of,
     readers,
     subgraphs_of,
 )
@@ -152,7 +152,7 @@ def _mixed_tokens(found: Lookalike) -> Mismatch | None:
 def _scattered_rows(found: Lookalike) -> Mismatch | None:
     for core in _cores(found):
         rows = skip(lambda node: only_moves(node) or op_of(node) in CUTS | {"Gather"}, core.up.products[0].data, [])
-        node = maker(rows, *SCATTERS)
+        node = producer_of(rows, *SCATTERS)
         if node is not None and node in found.nodes:
             reason = f"{describe(node)} writes the tokens into buffers, and nothing shows that none replaces another"
             remedy = "loop over the experts instead, and apply any capacity to the router's weights, where it is kept"
@@ -162,7 +162,7 @@ def _scattered_rows(found: Lookalike) -> Mismatch | None:
 
 def _unknown_index(found: Lookalike) -> Mismatch | None:
     for core in _cores(found):
-        gather = maker(through_moves(dispatch_of(core.up.products[0].data).x, []), *GATHERS)
+        gather = producer_of(through_moves(dispatch_of(core.up.products[0].data).x, []), *GATHERS)
         node = None if gather is None else _stranger_behind(operand(gather, 1))
         if node is not None:
             reason = f"{describe(node)} computes which rows its experts take, and no rule knows that operator there"

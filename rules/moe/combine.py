@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import axes_of, filling
+from onnx_qmoe.rules.graph.constants import axes_of, splat_value
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CUTS,
@@ -16,12 +16,12 @@ from onnx_qmoe.rules.graph.nodes import (
     SCATTERS,
     attribute,
     describe,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
     positions,
+    producer_of,
     readers,
 )
 from onnx_qmoe.rules.graph.plumbing import (
@@ -164,7 +164,7 @@ class _Walk:
         if moved:
             self.moved.update(node.outputs)
         overwrites = not step.sums and not held & _ADDEND
-        for addend in (addend for addend in step.addends if filling(addend) != 0):
+        for addend in (addend for addend in step.addends if splat_value(addend) != 0):
             held |= _ADDEND
             if overwrites:
                 found.overwritten.append(addend)
@@ -179,13 +179,13 @@ class _Walk:
             held, negated = chosen & ~other, Term(operand(node, 0), "zero")
             if not held or (weighting_of(negated).masks and not weighting_of(terms[0]).masks):
                 held, terms = other & ~chosen, [negated]
-        if held & _ADDEND and all(filling(addend) == 0 for addend in step.addends):
+        if held & _ADDEND and all(splat_value(addend) == 0 for addend in step.addends):
             raise Mismatch(f"{describe(node)} weights another term along with the experts' outputs", KEEP_INSIDE, node)
         self.found.applied.extend(Applied(term, held, in_place) for term in terms)
 
     def _add(self, addend: ir.Value) -> None:
         # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
-        gather = maker(addend, *GATHERS)
+        gather = producer_of(addend, *GATHERS)
         if gather is not None and row_origins(gather):
             self.found.nodes.insert(-1, gather)
         elif addend not in self.found.addends:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, MEASURES, maker, memoized, op_of, operands
+from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, MEASURES, memoized, op_of, operands, producer_of
 from onnx_qmoe.rules.graph.plumbing import only_moves, through_expands, through_moves, through_no_ops
 from onnx_qmoe.rules.graph.products import PRODUCTS, Product, product_of
 from onnx_qmoe.rules.graph.shapes import width
@@ -160,7 +160,7 @@ def _front_of(factors: Sequence[ir.Value], seen: list[ir.Node]) -> _Front | None
 
 def _routing_weights(hidden: ir.Value, depth: int = 3) -> list[ir.Value]:
     """Those factors of the value that are masked by a router, or are spread over the hidden units."""
-    node = maker(through_no_ops(hidden, []), "Mul")
+    node = producer_of(through_no_ops(hidden, []), "Mul")
     found = []
     for side in operands(node) if node is not None and depth else ():
         columns = width(through_expands(side))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import filling
-from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, maker, memoized, op_of, operands, subscripts_of
+from onnx_qmoe.rules.graph.constants import splat_value
+from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operands, producer_of, subscripts_of
 from onnx_qmoe.rules.graph.plumbing import (
     keeps_order,
     only_moves,
@@ -76,9 +76,9 @@ def _step_back(node: ir.Node) -> _Step | None:
     if op in CUTS or only_moves(node):
         makes_columns = swaps_tokens_and_features(node) and width(inputs[0]) is not None
         return _Step(inputs[0], routes=op in ("Expand", "Tile") or makes_columns)
-    if op == "Where" and filling(inputs[2]) == 0:
+    if op == "Where" and splat_value(inputs[2]) == 0:
         return _masked(inputs[1], Term(inputs[0], "nonzero"))
-    if op == "Where" and filling(inputs[1]) == 0:
+    if op == "Where" and splat_value(inputs[1]) == 0:
         return _masked(inputs[2], Term(inputs[0], "zero"))
     if len(inputs) != 2:
         return None
@@ -117,7 +117,7 @@ def _same_rows(source: ir.Value, value: ir.Value) -> bool:
 
 def token_mixer(dispatch: Dispatch) -> ir.Node | None:
     """The product of a softmax with the tokens, if that is what the experts' rows are."""
-    node = maker(through_moves(dispatch.x, []), "MatMul", "Einsum")
-    if node is not None and any(maker(through_moves(value, []), "Softmax") for value in operands(node)):
+    node = producer_of(through_moves(dispatch.x, []), "MatMul", "Einsum")
+    if node is not None and any(producer_of(through_moves(value, []), "Softmax") for value in operands(node)):
         return None if product_of(node.outputs[0]) else node
     return None

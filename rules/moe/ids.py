@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import Interval, bounds
-from onnx_qmoe.rules.graph.constants import filling, integer, scalar
+from onnx_qmoe.rules.graph.constants import integer, scalar, splat_value
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     GATHERS,
@@ -17,11 +17,11 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
     data_inputs,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.plumbing import (
     index_origins,
@@ -83,7 +83,7 @@ def ids_among_positions(index: ir.Value, depth: int = _DEEPEST) -> ir.Value | No
     if index_origins(index) == ():
         return None
     ids = ids_behind(index)
-    node = maker(ids, "Add", "Mul", "Concat", "Where")
+    node = producer_of(ids, "Add", "Mul", "Concat", "Where")
     if node is None or not depth:
         return ids
     parts = operands(node)[node.op_type == "Where" :]
@@ -96,7 +96,7 @@ def ids_among_positions(index: ir.Value, depth: int = _DEEPEST) -> ir.Value | No
 
 def over_last_axis(value: ir.Value, *ops: str) -> ir.Node | None:
     """The node that gives the value, if it is one of these and works along the last axis."""
-    node = maker(through_no_ops(value, []), *ops)
+    node = producer_of(through_no_ops(value, []), *ops)
     if node is None or not is_last_axis(axis_of(node), operand(node, 0)):
         return None
     return node
@@ -114,7 +114,7 @@ def slots_of(ids: ir.Value) -> int | None:
     source = _mapped_from(ids)
     if source is not None and over_last_axis(source, "ArgMax"):
         return 1
-    hashed = maker(ids, "Mod")
+    hashed = producer_of(ids, "Mod")
     if hashed is not None and dims(ids) == (None, None) and operand(hashed, 0).is_graph_input():  # of the token ids
         return 1
     return width(ids)
@@ -122,7 +122,7 @@ def slots_of(ids: ir.Value) -> int | None:
 
 def classes_of(ids: ir.Value) -> int | None:
     """How many classes the router chooses from."""
-    joined = maker(ids, "Concat", "Slice")
+    joined = producer_of(ids, "Concat", "Slice")
     if joined is not None:
         ids = operand(joined, 0)
     node = over_last_axis(_before_reshapes(ids), "TopK", "ArgMax")
@@ -133,23 +133,23 @@ def classes_of(ids: ir.Value) -> int | None:
 
 def is_chosen(ids: ir.Value) -> bool:
     """Whether these are a router's picks, rather than a padding mask or a count."""
-    first = maker(ids, "Concat", "Slice")
+    first = producer_of(ids, "Concat", "Slice")
     return _mapped_from(ids if first is None else operand(first, 0)) is not None
 
 
 def _struck_out(scores: ir.Value) -> set[ir.Value]:
     """The ids whose scores were set to minus infinity."""
     struck = set()
-    scatter = maker(scores, "ScatterElements")
-    while scatter is not None and (filling(scatter.inputs[2]) or 0) <= -1e4:
+    scatter = producer_of(scores, "ScatterElements")
+    while scatter is not None and (splat_value(scatter.inputs[2]) or 0) <= -1e4:
         struck.add(_before_reshapes(operand(scatter, 1)))
-        scatter = maker(operand(scatter, 0), "ScatterElements")
+        scatter = producer_of(operand(scatter, 0), "ScatterElements")
     return struck
 
 
 def are_distinct(ids: ir.Value) -> bool:
     """Ids from one TopK, or from a sparse mixer: each further pick is made with the earlier ones struck out."""
-    joined, cut = maker(ids, "Concat"), maker(ids, "Slice")
+    joined, cut = producer_of(ids, "Concat"), producer_of(ids, "Slice")
     if cut is not None:
         return are_distinct(operand(cut, 0))
     if joined is None:
@@ -200,7 +200,7 @@ def _mapped(value: ir.Value | None, source: ir.Value, picks: np.ndarray, depth: 
         return None
     if source in (value, ids_behind(value)):
         return picks
-    number, node = filling(value), value.producer()
+    number, node = splat_value(value), value.producer()
     if number is not None:
         return np.array(number)
     if node is None or not depth:

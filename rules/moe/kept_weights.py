@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import GATHERS, maker, operand
+from onnx_qmoe.rules.graph.nodes import GATHERS, operand, producer_of
 from onnx_qmoe.rules.graph.plumbing import keeps_order, row_origins, skip, through_expands, through_moves
 from onnx_qmoe.rules.graph.shapes import dims, size_along, width
 from onnx_qmoe.rules.moe.branches import (
@@ -59,7 +59,7 @@ def _own_factors(branch: Branch, slots: int, classes: int) -> tuple[Factor, ...]
 def _before_its_rows(value: ir.Value) -> ir.Value:
     """The tensor of all tokens from which one expert's rows were gathered."""
     while True:
-        gather = maker(through_moves(value, []), *GATHERS)
+        gather = producer_of(through_moves(value, []), *GATHERS)
         if gather is None or not row_origins(gather):
             return skip(keeps_order, value, [])
         value = operand(gather, 0)

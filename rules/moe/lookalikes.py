@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, filling
+from onnx_qmoe.rules.graph.constants import constant, splat_value
 from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     attribute,
@@ -187,7 +187,7 @@ def _depths(nodes: Sequence[ir.Node], weighted: Collection[ir.Node]) -> dict[ir.
 
 
 def _is_data(value: ir.Value) -> bool:
-    return constant(value) is None and filling(value) is None and index_origins(value) != ()
+    return constant(value) is None and splat_value(value) is None and index_origins(value) != ()
 
 
 def blender_of(found: Lookalike) -> ir.Node | None:

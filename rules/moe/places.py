@@ -11,7 +11,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, filling, scalar
+from onnx_qmoe.rules.graph.constants import constant, scalar, splat_value
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -19,12 +19,12 @@ from onnx_qmoe.rules.graph.nodes import (
     GATHERS,
     data_inputs,
     describe,
-    maker,
     op_of,
     op_set,
     operand,
     operands,
     optional_operand,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.plumbing import (
     index_origins,
@@ -80,7 +80,7 @@ def _encoded(node: ir.Node) -> ir.Value | None:
     """OneHot(count), Equal(count, range(capacity)) or Scatter(zeros, count, ones) -> count"""
     if op_of(node) == "OneHot":
         return operand(node, 0)
-    if op_of(node) == "ScatterElements" and filling(node.inputs[0]) == 0:
+    if op_of(node) == "ScatterElements" and splat_value(node.inputs[0]) == 0:
         return operand(node, 1)
     if op_of(node) == "Equal":
         for count, places in (operands(node), operands(node)[::-1]):
@@ -97,7 +97,7 @@ def _counting_nodes(count: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
     while pending and len(nodes) < 8 * _DEEPEST:
         value = pending.pop()
         node = value.producer()
-        if node in nodes or filling(value) is not None:
+        if node in nodes or splat_value(value) is not None:
             continue
         if node is not None and _counts(node, value):
             nodes[node] = None
@@ -137,10 +137,10 @@ def _factors(value: ir.Value, depth: int = _DEEPEST) -> set[ir.Value]:
         return {value}
     sources = list(filter(None, data_inputs(node)))
     if node.op_type == "Where":
-        if filling(sources[2]) != 0:
+        if splat_value(sources[2]) != 0:
             return {value}
         sources = sources[:2]
-    return {factor for source in sources if filling(source) is None for factor in _factors(source, depth - 1)}
+    return {factor for source in sources if splat_value(source) is None for factor in _factors(source, depth - 1)}
 
 
 def check_places(dispatch: ir.Value, combine: ir.Value) -> None:
@@ -173,7 +173,7 @@ def _merges_counts(node: ir.Node, encoding: ir.Node) -> bool:
     if not _is_counted(value):
         return False
     if node.op_type in ("Add", "Sub", "Mul"):
-        numbers = {filling(side) for side in operands(node)}
+        numbers = {splat_value(side) for side in operands(node)}
         if not numbers <= {None, -1, 0, 1}:
             return True
     dtype = dtype_of(value)
@@ -194,10 +194,10 @@ def _are_distinct(places: ir.Value) -> bool:
     listed = constant(places)
     if listed is not None:
         return len(np.unique(listed)) == listed.size
-    shift = maker(places, "Add", "Sub")
+    shift = producer_of(places, "Add", "Sub")
     if shift is not None and scalar(shift.inputs[1]) is not None:
         return _are_distinct(through_moves(operand(shift, 0), []))
-    return maker(places, "Range") is not None
+    return producer_of(places, "Range") is not None
 
 
 def _is_routers_mask(value: ir.Value) -> bool:
@@ -218,7 +218,7 @@ def _is_beyond(clip: ir.Node, factors: set[ir.Value]) -> bool:
     if ceiling is None:
         return True
     base, offset = _with_offset(ceiling)
-    for test in filter(None, (maker(factor, "Less", "LessOrEqual") for factor in factors)):
+    for test in filter(None, (producer_of(factor, "Less", "LessOrEqual") for factor in factors)):
         limit_base, limit = _with_offset(operand(test, 1))
         if _is_counted(operand(test, 0)) and limit_base is base and limit - 1 <= offset:
             return True
@@ -228,7 +228,7 @@ def _is_beyond(clip: ir.Node, factors: set[ir.Value]) -> bool:
 def _with_offset(value: ir.Value) -> tuple[ir.Value | None, float]:
     """The value as some size, or none, plus a number."""
     value = through_moves(value, [])
-    number, node = scalar(value), maker(value, "Add", "Sub")
+    number, node = scalar(value), producer_of(value, "Add", "Sub")
     if number is not None:
         return None, number
     step = None if node is None else scalar(node.inputs[1])

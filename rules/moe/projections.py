@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integers
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import CUTS, describe, maker, op_of, operand, operands, optional_operand, readers
+from onnx_qmoe.rules.graph.nodes import CUTS, describe, op_of, operand, operands, optional_operand, producer_of, readers
 from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
 from onnx_qmoe.rules.graph.products import Operand, Product, operand_of, product_of
 from onnx_qmoe.rules.graph.views import Weight
@@ -92,7 +92,7 @@ def blocks_of(rows: range, count: int) -> list[range]:
 
 def _half(value: ir.Value) -> tuple[slice | int, list[ir.Node]] | None:
     """Which features of a fused gate and up product the value takes. The proof checks the axis and the bounds."""
-    node = maker(value, "Split", "SequenceAt", "Slice")
+    node = producer_of(value, "Split", "SequenceAt", "Slice")
     if node is None:
         return None
     if node.op_type == "Slice":
@@ -102,7 +102,7 @@ def _half(value: ir.Value) -> tuple[slice | int, list[ir.Node]] | None:
         return int(not starts or starts[-1] != 0), [node]
     if node.op_type == "Split" and len(node.outputs) == 2:
         return value.index() or 0, [node]
-    split = maker(node.inputs[0], "SplitToSequence")
+    split = producer_of(node.inputs[0], "SplitToSequence")
     if split is None:
         return None
     return (integers(node.inputs[1]) or [0])[0] % 2, [node, split]
@@ -120,7 +120,7 @@ def _bias_of(node: ir.Node | None, data: ir.Value | None = None) -> Bias | None:
 
 def _joined_products(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[Product, ...]:
     """The product that gives the value, or those that a Concat joins into it. Empty if anything else does."""
-    parts, joined = [value], maker(value, "Concat")
+    parts, joined = [value], producer_of(value, "Concat")
     if joined is not None:
         seen.append(joined)
         parts = operands(joined)
@@ -153,7 +153,7 @@ def first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
         if rows is not None or bias is None:
             return None
     else:
-        bias = _bias_of(maker(value, "Add"))
+        bias = _bias_of(producer_of(value, "Add"))
         if bias is not None:
             seen.append(bias.node)
             value = through_moves(operand(bias.node, 1 - bias.slot), seen)
@@ -166,10 +166,10 @@ def first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
 def _through_row_picks(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
     """Back to the value that one expert's rows were cut from."""
     value = through_moves(value, seen)
-    node = maker(value, "Gather", *CUTS)
+    node = producer_of(value, "Gather", *CUTS)
     if node is None or (node.op_type == "Gather" and index_origins(operand(node, 1)) != ()):
         return value
-    cuts = [node, *filter(None, [maker(node.inputs[0], "SplitToSequence")])]
+    cuts = [node, *filter(None, [producer_of(node.inputs[0], "SplitToSequence")])]
     seen += cuts
     return through_moves(operand(cuts[-1], 0), seen)
 
@@ -196,7 +196,7 @@ def last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection, 
     output = product.node.outputs[0]
     hidden = through_moves(product.data, seen)
     joined = next((node for node in readers(output) if op_of(node) == "Concat"), None)
-    if joined is not None and maker(hidden, "Gather", *CUTS):
+    if joined is not None and producer_of(hidden, "Gather", *CUTS):
         if joined.inputs[0] is not output:
             return None
         members = tuple(filter(None, map(product_of, operands(joined))))
@@ -211,5 +211,5 @@ def last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection, 
 
 
 def _before_bias(value: ir.Value) -> ir.Value:
-    bias = _bias_of(maker(value, "Add"))
+    bias = _bias_of(producer_of(value, "Add"))
     return value if bias is None else operand(bias.node, 1 - bias.slot)

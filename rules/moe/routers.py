@@ -19,11 +19,11 @@ from onnx_qmoe.rules.graph.nodes import (
     contents_read,
     data_inputs,
     describe,
-    maker,
     op_of,
     op_set,
     operand,
     operands,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.patterns import Piece
 from onnx_qmoe.rules.graph.plumbing import (
@@ -67,7 +67,7 @@ _LONGEST_ROUTER = 100  # nodes in a row
 def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
     """What each token's weights are proportional to, and their sum if that is the same for every token."""
     weights = through_no_ops(weights, [])
-    scaled = maker(weights, "Mul")
+    scaled = producer_of(weights, "Mul")
     if scaled is not None:
         gain = scalar(scaled.inputs[1]) or 0
         if 0 < gain < math.inf:

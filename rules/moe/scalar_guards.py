@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import scalar
-from onnx_qmoe.rules.graph.nodes import attribute, maker, nodes_of, op_of, operand
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, producer_of
 from onnx_qmoe.rules.graph.shapes import dims
 
 
@@ -34,18 +34,18 @@ def _rank_test(guard: ir.Node) -> list[ir.Node]:
     """Equal(Size(Shape(a)), 0), from the last node on, if `a` is known to have axes."""
     test = [guard]
     for op in ("Equal", "Size", "Shape"):
-        node = maker(test[-1].inputs[0], op)
+        node = producer_of(test[-1].inputs[0], op)
         if node is None or node.attributes:
             return []
         test.append(node)
     tested = operand(test[-1], 0)
-    while not dims(tested) and (scatter := maker(tested, "ScatterElements")):
+    while not dims(tested) and (scatter := producer_of(tested, "ScatterElements")):
         tested = operand(scatter, 0)
     return test[1:] if dims(tested) and scalar(test[1].inputs[1]) == 0 else []
 
 
 def _passed_on(branch: ir.Graph) -> list[ir.Value]:
     """The outer values that the branch gives, if it does nothing else."""
-    copies = filter(None, (maker(value, "Identity") for value in branch.outputs))
+    copies = filter(None, (producer_of(value, "Identity") for value in branch.outputs))
     outer = [operand(copy, 0) for copy in copies if operand(copy, 0).graph is not branch]
     return outer if len(outer) == len(branch.outputs) else []

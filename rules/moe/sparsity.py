@@ -8,19 +8,19 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import bounds
-from onnx_qmoe.rules.graph.constants import axes_of, constant, filling, integer, integers, is_identity, scalar
+from onnx_qmoe.rules.graph.constants import axes_of, constant, integer, integers, is_identity, scalar, splat_value
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
     COMPARISONS,
     RESHAPES,
     attribute,
     axis_of,
-    maker,
     memoized,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
     subscripts_of,
 )
 from onnx_qmoe.rules.graph.plumbing import (
@@ -106,7 +106,7 @@ def _narrowest(supports: Iterable[Support | None]) -> Support | None:
 
 
 def _is_background(value: ir.Value, background: float) -> bool:
-    fill = filling(value)
+    fill = splat_value(value)
     return fill is not None and (fill == background or fill <= background < 0)
 
 
@@ -121,7 +121,7 @@ def _of_factor(factor: ir.Value, result: ir.Value, axis: int, depth: int) -> Sup
 def _of_sum(node: ir.Node, axis: int, depth: int) -> Support | None:
     supports = []
     for term in operands(node)[::-1][: len(node.inputs) - (node.op_type == "Where")]:
-        if filling(term) == 0:
+        if splat_value(term) == 0:
             continue
         support = _of_factor(term, node.outputs[0], axis, depth)
         if support is None:
@@ -157,7 +157,7 @@ def _above_minus_infinity(value: ir.Value, depth: int) -> Support | None:
     if op_of(node) == "Where":
         return _kept(node, -1, _MINUS_INFINITY, depth - 1)
     if op_of(node) == "Mul" and _is_background(operand(node, 1), _MINUS_INFINITY):  # a mask of the losers
-        losers, complement = operand(node, 0), maker(operand(node, 0), "Sub")
+        losers, complement = operand(node, 0), producer_of(operand(node, 0), "Sub")
         if complement is not None and scalar(complement.inputs[0]) == 1:
             return support_along(operand(complement, 1), -1, depth - 1)
         return _reaching_the_kth(losers, negated=True)
@@ -259,7 +259,7 @@ def _one_hot(node: ir.Node) -> Support | None:
 
 def _reaching_the_kth(value: ir.Value, negated: bool = False) -> Support | None:
     """scores >= their k-th largest, or scores > the next -> k non-zeros"""
-    node = maker(through_no_ops(value, []), "Not", *COMPARISONS)
+    node = producer_of(through_no_ops(value, []), "Not", *COMPARISONS)
     if node is None:
         return None
     if node.op_type == "Not":

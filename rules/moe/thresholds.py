@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import Interval, bounds
-from onnx_qmoe.rules.graph.constants import constant, filling, integers
+from onnx_qmoe.rules.graph.constants import constant, integers, splat_value
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -41,7 +41,7 @@ def _extremes(value: ir.Value | None) -> Interval | None:
     contents = constant(value)
     if contents is not None and contents.size:
         return float(contents.min()), float(contents.max())
-    fill = filling(value)
+    fill = splat_value(value)
     return None if fill is None else (fill, fill)
 
 

@@ -17,9 +17,9 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
     describe,
-    maker,
     op_of,
     operand,
+    producer_of,
     readers,
 )
 from onnx_qmoe.rules.graph.plumbing import index_origins, through_moves
@@ -90,7 +90,11 @@ def unread_choice(nodes: Sequence[ir.Node]) -> ir.Node | None:
     for node in nodes:
         if op_of(node) == "TopK" and (integer(operand(node, 1)) or math.inf) < _classes_of(node):
             return node
-        if op_of(node) == "ReduceMax" and maker(node.inputs[0], "Softmax") and readers(operand(node, 0)) == [node]:
+        if (
+            op_of(node) == "ReduceMax"
+            and producer_of(node.inputs[0], "Softmax")
+            and readers(operand(node, 0)) == [node]
+        ):
             return node
     return None
 
@@ -105,7 +109,7 @@ def _tells_experts_apart(node: ir.Node) -> bool:
 
 def _classes_of(chooser: ir.Node) -> int:
     scores = operand(chooser, 0)
-    softmax = maker(scores, "Softmax")
+    softmax = producer_of(scores, "Softmax")
     if chooser.op_type == "ReduceMax" and softmax is not None:
         return _classes_of(softmax)
     return size_along(scores, axis_of(chooser)) or 0

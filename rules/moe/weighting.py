@@ -11,8 +11,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.bounds import bounds
-from onnx_qmoe.rules.graph.constants import constant, filling, is_identity, scalar
-from onnx_qmoe.rules.graph.nodes import GATHERS, maker, memoized, op_of, operand, operands
+from onnx_qmoe.rules.graph.constants import constant, is_identity, scalar, splat_value
+from onnx_qmoe.rules.graph.nodes import GATHERS, memoized, op_of, operand, operands, producer_of
 from onnx_qmoe.rules.graph.plumbing import (
     cuts_along_rows,
     index_origins,
@@ -105,7 +105,7 @@ def _weighting(value: ir.Value, depth: int) -> Weighting:
         if pick is not None:
             value = picked_from(node)[0]
             picks.append(pick)
-            nodes += [node, *filter(None, [maker(node.inputs[0], "SplitToSequence")])]
+            nodes += [node, *filter(None, [producer_of(node.inputs[0], "SplitToSequence")])]
         elif (only_moves(node) and not merged_groups(node)) or (op in GATHERS and row_origins(node)):
             value = operand(node, 0)
             nodes.append(node)
@@ -176,7 +176,7 @@ def _mask_of_ids(node: ir.Node) -> Weighting | None:
         mask = Mask(ids_behind(operand(node, 0)), "ids", classes=int(scalar(node.inputs[1]) or 0) or None)
     elif op == "Gather" and is_identity(operand(node, 0)):
         mask = Mask(ids_behind(operand(node, 1)), "ids", classes=width(operand(node, 0)))
-    elif op == "ScatterElements" and filling(node.inputs[2]) == 1 and support_of(node.outputs[0]):
+    elif op == "ScatterElements" and splat_value(node.inputs[2]) == 1 and support_of(node.outputs[0]):
         mask = Mask(ids_behind(operand(node, 1)), "ids", classes=width(node.outputs[0]))
     else:
         return None
@@ -191,7 +191,7 @@ def _compared_ids(equal: ir.Node) -> Mask | None:
         ids = ids_behind(compared)
         if not _may_be_ids(ids):
             return None
-        hits = maker(ids, "NonZero")
+        hits = producer_of(ids, "NonZero")
         if hits is not None:  # the experts' coordinate of every hit of one mask
             masks = weighting_of(Term(operand(hits, 0), "nonzero")).masks
             return masks[0]._replace(expert=int(listed.item())) if masks and listed.size == 1 else None
@@ -219,9 +219,9 @@ def _from_parts(value: ir.Value, node: ir.Node, depth: int) -> Weighting | None:
     if op == "Div":
         found = _joined([_weighting(inputs[0], depth)], [node])
         return found and found._replace(linear=False)
-    if op == "Where" and filling(inputs[2]) == 0:
+    if op == "Where" and splat_value(inputs[2]) == 0:
         return _joined([_weighting(inputs[0], depth), _weighting(inputs[1], depth)], [node])
-    if op == "Where" and filling(inputs[1]) == 0:
+    if op == "Where" and splat_value(inputs[1]) == 0:
         return _joined([weighting_of(Term(inputs[0], "zero")), _weighting(inputs[2], depth)], [node])
     return _from_test(value, node, depth)
 
@@ -248,7 +248,7 @@ def _joined(parts: list[Weighting], nodes: list[ir.Node]) -> Weighting | None:
     masks = tuple(mask for part in parts for mask in part.masks)
     if not masks:
         return None
-    sources = tuple(source for part in parts for source in part.sources if filling(source.term.value) != 1)
+    sources = tuple(source for part in parts for source in part.sources if splat_value(source.term.value) != 1)
     nodes += [node for part in parts for node in part.nodes]
     return Weighting(masks, sources, tuple(nodes), all(part.linear for part in parts))
 
@@ -258,11 +258,11 @@ def _summed(node: ir.Node, depth: int) -> Weighting | None:
     parts, nodes, pending = [], [node], operands(node)
     while pending:
         term = pending.pop()
-        inner = maker(term, *_SUMS)
+        inner = producer_of(term, *_SUMS)
         if inner is not None and len(nodes) < _MOST_SLOTS:
             nodes.append(inner)
             pending += operands(inner)
-        elif filling(term) != 0:
+        elif splat_value(term) != 0:
             parts.append(_weighting(term, depth // 2))
             if not parts[-1].masks:
                 return None

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import scalar
-from onnx_qmoe.rules.graph.nodes import attribute, maker, op_of, operand
+from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, producer_of
 from onnx_qmoe.rules.graph.patterns import Piece
 from onnx_qmoe.rules.graph.plumbing import skip
 from onnx_qmoe.rules.graph.shapes import dtype_of
@@ -50,7 +50,7 @@ _IS_POSITIVE, _IS_NON_ZERO, _IS_ZERO = _IsPositive(), _IsNonZero(), _IsZero()
 
 def tested_for_zero(value: ir.Value) -> tuple[ir.Value, list[ir.Node]] | None:
     """If the value is true where another is non-zero: that other, and the nodes between them."""
-    node = maker(value, "Cast", "Greater", "Not")
+    node = producer_of(value, "Cast", "Greater", "Not")
     if node is None:
         return None
     if node.op_type == "Cast":
@@ -63,7 +63,7 @@ def negation_of(value: ir.Value) -> tuple[ir.Value, list[ir.Node]] | None:
     """If the value is false where another is non-zero: that other, and the nodes between them."""
     nodes: list[ir.Node] = []
     value = skip(_keeps_truth, value, nodes)
-    negation, found = maker(value, "Not"), _IS_ZERO.match(value)
+    negation, found = producer_of(value, "Not"), _IS_ZERO.match(value)
     if negation is not None:
         return operand(negation, 0), [*nodes, negation]
     return found and (found["tested"], nodes + found["nodes"])  # type: ignore[return-value]

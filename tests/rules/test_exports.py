@@ -8,10 +8,10 @@ import pytest
 from helpers import CASES, EXPORTS, change_tensor, errors_by_token, find_nodes, rewrite_exactly, save
 
 import onnx_qmoe
-from onnx_qmoe.files.load import load
-from onnx_qmoe.ops.qmoe.stand_ins import adapt
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.models import open_model
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.models import open_model
+from onnx_qmoe.io.load import load
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.targets import PROVIDERS
 
 REWRITTEN = [name for name, case in CASES.items() if case["expect"] == "rewrite"]

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.files.load import load
+from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
 
 SPEC = Spec(hidden=128, inner=96, residual=False)

@@ -12,9 +12,9 @@ from onnx import helper, numpy_helper
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.files.arrays import read_view
-from onnx_qmoe.files.load import load
-from onnx_qmoe.files.tensors import FileTensor
+from onnx_qmoe.io.arrays import read_view
+from onnx_qmoe.io.load import load
+from onnx_qmoe.io.tensors import FileTensor
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
 from onnx_qmoe.rules.graph.views import View
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,20 @@ class MoeSite(Site):
     @functools.cached_property
     def stored_grid(self) -> StoredGrid | None:
         return stored_grid(linear.matrix for expert in self.match.experts for linear in expert.linears)
+
+    @property
+    def structure_error(self) -> float | None:
+        return self.proof.error
+
+    @property
+    def routes_by_logits(self) -> bool:
+        return self.match.routing.kind == "logits"
+
+    @property
+    def replaced_nodes(self) -> Collection[ir.Node]:
+        if self.match.region is None:
+            return ()
+        return self.match.region.nodes
 
     @property
     def inputs(self) -> Sequence[ir.Value]:
@@ -185,6 +199,14 @@ class QmoeReplacement(Replacement):
     def detours(self) -> list[Detour]:
         return self.target.detours(self.precision, self._size)
 
+    def warnings(self) -> list[str]:
+        return [*self.target.warnings(self.precision), *(detour.description for detour in self.detours())]
+
+    def can_take_the_place_of(self, usual: Replacement) -> bool:
+        assert isinstance(usual, QmoeReplacement)
+        is_same_function = (self.activation, self.dtype) == (usual.activation, usual.dtype)
+        return is_same_function and set(self.warnings()) <= set(usual.warnings())
+
     def misreaders(self) -> list[Provider]:
         layout, columns = self.projections[0].scheme.layout, tuple(each.shape[1] for each in self.projections)
         facts = NodeFacts(self._attributes(), self.precision, layout, self.dtype.numpy().name, columns, {}, self._size)
@@ -226,10 +248,8 @@ class QmoeReplacement(Replacement):
         )
 
     def describe_in(self, row: Layer) -> None:
-        row.cost, row.dtype = self.cost(), self.dtype.numpy().name
+        super().describe_in(row)
         row.padded_hidden, row.padded_intermediate = self.projections[1].shape
-        row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
-        row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
         row.down_format = self.precision.down.name if self.precision.down else None
         row.substitute_error = activations.substitute_error(self.site.match.activation, self.activation)
         row.skipped_probes = list(self.site.proof.skipped)

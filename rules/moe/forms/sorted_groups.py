@@ -16,11 +16,11 @@ from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     data_inputs,
     describe,
-    maker,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.plumbing import (
     INDEX_OPS,
@@ -97,7 +97,7 @@ def _fixed_sizes(cut: ir.Node) -> list[int] | None:
         starts, stops = integers(operand(cut, 1)), integers(operand(cut, 2))
         return starts and stops and starts + stops
     if cut.op_type == "SequenceAt":
-        cut = maker(cut.inputs[0], "SplitToSequence") or cut
+        cut = producer_of(cut.inputs[0], "SplitToSequence") or cut
     return integers(optional_operand(cut, 1)) if cut.op_type.startswith("Split") else None
 
 

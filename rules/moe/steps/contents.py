@@ -17,11 +17,11 @@ from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
     data_inputs,
-    maker,
     op_of,
     operand,
     operands,
     optional_operand,
+    producer_of,
 )
 from onnx_qmoe.rules.graph.plumbing import is_no_op, only_moves, skip
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, size_along
@@ -126,13 +126,13 @@ def _elementwise(ledger: Ledger, node: ir.Node) -> Growth:
 
 def _spelt_remainder(ledger: Ledger, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     """a - a / d * d in whole numbers -> a and d"""
-    product, dtype = maker(node.inputs[-1], "Mul"), dtype_of(node.outputs[0])
+    product, dtype = producer_of(node.inputs[-1], "Mul"), dtype_of(node.outputs[0])
     if node.op_type != "Sub" or product is None or dtype is None or not dtype.is_integer():
         return None
     passes = functools.partial(_changes_nothing, ledger)
     dividend = skip(passes, operand(node, 0), [])
     for quotient, factor in (operands(product), operands(product)[::-1]):
-        division = maker(skip(passes, quotient, []), "Div")
+        division = producer_of(skip(passes, quotient, []), "Div")
         if division is None or skip(passes, operand(division, 0), []) is not dividend:
             continue
         divisor = operand(division, 1)

@@ -11,12 +11,12 @@ from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
 from onnx_qmoe.calibration import data, experts, matrices, sampling, workspace
-from onnx_qmoe.calibration.damage import Probes
-from onnx_qmoe.files.load import load
-from onnx_qmoe.ops.qmoe.stand_ins import adapt
+from onnx_qmoe.calibration.sensitivity import Probes
+from onnx_qmoe.execution.feeds import FeedMaker
+from onnx_qmoe.execution.models import open_model
+from onnx_qmoe.io.load import load
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.planning.budget import Budget
-from onnx_qmoe.runtime.feeds import FeedMaker
-from onnx_qmoe.runtime.models import open_model
 from onnx_qmoe.targets import HOST
 
 SPEC = Spec("gathered-weights", hidden=128, inner=64, bias=True, residual=False)

@@ -13,7 +13,7 @@ import pytest
 from helpers import COMMAND
 
 import onnx_qmoe
-from onnx_qmoe.files.scratch import scratch_folder
+from onnx_qmoe.io.scratch import scratch_folder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and terminals")
 RELEASE = Path(__file__).parents[3] / "fixtures" / "release"

@@ -19,7 +19,7 @@ from helpers import COMMAND, cli, snapshot
 
 import onnx_qmoe
 from onnx_qmoe.exporting import needs
-from onnx_qmoe.files.earlier import EXPORT_RECORD
+from onnx_qmoe.io.earlier import EXPORT_RECORD
 
 pytestmark = pytest.mark.heavy
 NAME, COMMIT = "owner/tiny-moe", "1" * 40

@@ -11,8 +11,7 @@ from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
 from onnx_qmoe import machine
-from onnx_qmoe.planning import memory
-from onnx_qmoe.runtime import room
+from onnx_qmoe.execution import memory, room
 
 
 def least_for(function, *arguments, **options):

@@ -20,8 +20,8 @@ from onnx import numpy_helper
 from synthetic import FORMS, Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.files.tensors import FileTensor
-from onnx_qmoe.runtime.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.io.tensors import FileTensor
 
 EDITS_PER_FORM = int(os.environ.get("ONNX_QMOE_EDITS", "40"))
 

@@ -1,0 +1,1 @@
+"""What judges a written model: validation, `eval` and the smoke test."""

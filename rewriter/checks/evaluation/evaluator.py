@@ -1,0 +1,258 @@
+"""The evaluation's steps in order: the original once, then each model against what it left on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnx_qmoe.checks.evaluation import speed
+from onnx_qmoe.checks.evaluation.placing import Placer
+from onnx_qmoe.checks.evaluation.running import PERCENT, open_whole, run_in_segments, run_whole
+from onnx_qmoe.checks.evaluation.samples import Data, Sample
+from onnx_qmoe.checks.evaluation.scores import LastTokenOnly, Logits, NoDistribution, Score, counted_logits
+from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
+from onnx_qmoe.checks.validation.outputs import Comparison
+from onnx_qmoe.errors import InputError, OutputError, UsageError
+from onnx_qmoe.execution.client import Feeds, Runtime, RuntimeFailure
+from onnx_qmoe.execution.cutting import Cutter
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.execution.room import TooLarge, footprint
+from onnx_qmoe.execution.segments import Executor, LoadFailure
+from onnx_qmoe.execution.spilled import Held
+from onnx_qmoe.io.tensors import tensors_of
+from onnx_qmoe.progress import Forecast, Phase
+from onnx_qmoe.report.evaluation import Evaluation
+from onnx_qmoe.targets import HOST
+from onnx_qmoe.text import size
+
+_ORIGINAL = "evaluating: running the original"
+
+
+class _Results:
+    """What one model gave. The original keeps its logits; the others' are scored and dropped as they come."""
+
+    def __init__(
+        self, subject: Subject, samples: Sequence[Sample], data: Data, scratch: Path, reference: _Results | None = None
+    ) -> None:
+        self.subject, self.samples, self._scratch = subject, samples, scratch
+        self.feeds: list[Feeds] = [data.feeds(subject, sample) for sample in samples]
+        self.reference = reference
+        self._has_no_distribution: bool = reference is not None and reference._has_no_distribution
+        self._score = Score()
+        self._logits: dict[int, Logits] = {}
+        self._outputs: dict[int, list[Held]] = {}
+
+    def take(self, number: int, outputs: Mapping[str, Held]) -> None:
+        subject = self.subject
+        if missing := [name for name in subject.compared if name not in outputs]:
+            raise Unmeasurable(f"its output '{missing[0]}' is no tensor that follows from its inputs")
+        if not subject.only_logits or self._has_no_distribution:
+            self._outputs[number] = [outputs[name] for name in subject.compared]
+        if subject.logits is None or self._has_no_distribution:
+            return
+        try:
+            self._take_logits(number, outputs[subject.logits])
+        except NoDistribution:
+            if self.reference is not None and subject.only_logits:
+                raise Unmeasurable("its logits are no distribution, and the original's are") from None
+            self._has_no_distribution, self._logits = True, {}
+            self._outputs[number] = [outputs[name] for name in subject.compared]
+
+    def _take_logits(self, number: int, array: Held) -> None:
+        subject = self.subject
+        fed = np.shape(self.feeds[number].get(subject.maker.ids_name or "", ()))
+        logits = counted_logits(array, self.samples[number], fed)
+        if self.reference is None:
+            self._score.add(logits)
+            self._logits[number] = logits.compacted(self._scratch)
+        else:
+            self._score.add(logits, self.reference._logits[number])
+
+    @property
+    def tokens(self) -> int:
+        """Of the original."""
+        if self._logits:
+            return sum(len(logits.rows) for logits in self._logits.values())
+        return sum(math.prod(outputs[0].shape[:-1]) for outputs in self._outputs.values())
+
+    def record(self) -> None:
+        figures = self.subject.figures
+        if self.subject.logits is not None and not self._has_no_distribution:
+            self._score.record(figures)
+        if self._outputs and self.reference is not None:
+            checks = []
+            for index, name in enumerate(self.subject.compared):
+                pairs = [(got[index], self.reference._outputs[n][index]) for n, got in self._outputs.items()]
+                if any(got.shape != expected.shape for got, expected in pairs):
+                    raise Unmeasurable(f"its output '{name}' differs in shape from the original's")
+                if pairs := [pair for pair in pairs if pair[0].size and pair[0].dtype.kind not in "OU"]:
+                    checks.append(Comparison(pairs).check("run", name))
+                    if checks[-1].non_finite:
+                        raise Unmeasurable(f"its output '{name}' holds NaN or infinite values, or the original's does")
+            figures.outputs = checks
+            figures.relative_error = max((check.relative_error for check in checks), default=None)
+
+
+class Evaluator:
+    """Its findings go into `result`, and into each subject's figures."""
+
+    def __init__(
+        self,
+        original: Subject,
+        others: Sequence[Subject],
+        data: Data,
+        placer: Placer,
+        result: Evaluation,
+        progress: Forecast,
+    ) -> None:
+        self._original, self._data, self._placer = original, data, placer
+        self._result, self._progress = result, progress
+        named = {subject: f"model {number} of {len(others)}" for number, subject in enumerate(others, 1)}
+        self._others = {subject: name for subject, name in named.items() if not subject.figures.error}
+
+    def run(self, limit: int | None, runtime: Runtime, scratch: Path) -> None:
+        if not self._others:
+            return
+        subjects = [self._original, *self._others]
+        memory = Memory(limit, [subject.loaded for subject in subjects], uses_cupy=False)
+        room = memory.room(*map(self._needs, subjects))
+        self._progress.expect([(_ORIGINAL, 2.0)])
+        for name in self._others.values():
+            self._progress.expect([(f"evaluating: timing {name}", 0.4), (f"evaluating: running {name}", 1.0)])
+        with Executor(runtime, room, scratch) as executor, contextlib.ExitStack() as last:
+            last.callback(executor.restart)  # after Ctrl-C too, without waiting for a run to end
+            last_token_only = self._original.predicts_tokens and any(s.declares_last_token_only for s in subjects)
+            try:
+                self._measure_all(executor, last_token_only)
+            except LastTokenOnly:  # its graph did not say so
+                self._measure_all(executor, last_token_only=True)
+
+    def _needs(self, subject: Subject) -> MemoryEstimate:
+        heaviest = Cutter(subject.loaded.model, (), functools.partial(footprint, subject.provider)).heaviest()
+        return MemoryEstimate(0, subject.provider, heaviest, self._data.activations)
+
+    def _measure_all(self, executor: Executor, last_token_only: bool) -> None:
+        notes = {subject: list(subject.figures.notes) for subject in self._others}
+        reference = self._run_original(executor, last_token_only)
+        if last_token_only:
+            self._result.notes.append(
+                "a model gives logits for the last token only, so all were judged on the last token of each sequence; "
+                "an export with all logits gives closer figures"
+            )
+        try:
+            for subject in self._others:
+                subject.figures.error = None
+                try:
+                    self._measure(subject, reference, executor)
+                except Unmeasurable as problem:
+                    self._fail(subject, str(problem))
+                except RuntimeFailure as failure:
+                    self._fail(subject, f"it does not run on {subject.provider.label}: {failure}")
+        except LastTokenOnly:
+            for subject, earlier in notes.items():
+                subject.figures.notes = earlier
+            raise
+
+    def _fail(self, subject: Subject, why: str) -> None:
+        """The speed of a model that computes nothing usable is no figure to choose by."""
+        figures = subject.figures
+        figures.error = why
+        figures.prefill_tokens_per_second = figures.decode_tokens_per_second = None
+        figures.peak_memory = figures.gpu_memory = None
+
+    def _run_original(self, executor: Executor, last_token_only: bool) -> _Results:
+        """On the host, if its provider fails on it."""
+        original = self._original
+        try:
+            try:
+                return self._first_that_runs(executor, last_token_only)
+            except RuntimeFailure as failure:
+                if original.provider in HOST.providers:
+                    raise
+                original.figures.notes.append(f"{original.provider.label} fails on it: {failure}")
+            self._placer.settle(original, HOST.providers[0])
+            return self._first_that_runs(executor, last_token_only)
+        except TooLarge as failure:
+            raise UsageError(f"there is no room to run {original.label}: {failure}") from None
+        except LoadFailure as failure:
+            raise InputError(f"{original.label} does not load in ONNX Runtime: {failure}") from None
+        except RuntimeFailure as failure:
+            raise InputError(f"{original.label} fails on the inputs: {failure}; pass valid ones as --inputs") from None
+        except Unmeasurable as problem:
+            raise InputError(f"{original.label} cannot be the original: {problem}") from None
+
+    def _first_that_runs(self, executor: Executor, last_token_only: bool) -> _Results:
+        failures = []
+        for attempt in self._data.attempts(last_token_only):
+            reference = _Results(self._original, attempt.samples, self._data, executor.scratch)
+            for subject in self._others:  # a model whose inputs cannot be made is refused before the work
+                self._data.feeds(subject, attempt.samples[0])
+            self._require_disk(attempt.samples, executor.scratch)
+            try:
+                phase = Phase(self._progress, _ORIGINAL, PERCENT, "%")
+                run_in_segments(self._original, reference.feeds, executor, reference.take, phase)
+            except (LoadFailure, TooLarge):
+                raise
+            except RuntimeFailure as failure:
+                failures.append(failure)
+                continue
+            reference.record()
+            self._result.inputs, self._result.notes = attempt.origin, attempt.notes
+            self._result.tokens, self._result.sequences = reference.tokens, len(attempt.samples)
+            return reference
+        raise failures[-1]
+
+    def _require_disk(self, samples: Sequence[Sample], scratch: Path) -> None:
+        tokens = sum(int(sample.counted.sum()) for sample in samples if sample.counted is not None)
+        needed, free = 4 * tokens * (self._original.width or 0), shutil.disk_usage(scratch).free
+        if needed > free:
+            raise OutputError(
+                f"the original's logits need {size(needed)} in {scratch.parent}, which has {size(free)} free; "
+                "set TMPDIR to a larger disk, or give less text"
+            )
+
+    def _measure(self, subject: Subject, reference: _Results, executor: Executor) -> None:
+        results = _Results(subject, reference.samples, self._data, executor.scratch, reference)
+        why_untimed = subject.why_untimed or self._why_too_large(subject, executor)
+        why_untimed = why_untimed or self._time(subject, results.feeds[0], executor)
+        if why_untimed:
+            subject.figures.notes.append(f"speed and memory were not measured: {why_untimed}")
+        phase = Phase(self._progress, f"evaluating: running {self._others[subject]}", PERCENT, "%")
+        try:
+            (run_in_segments if why_untimed else run_whole)(subject, results.feeds, executor, results.take, phase)
+        finally:
+            if not why_untimed:
+                executor.restart()
+        results.record()
+
+    def _why_too_large(self, subject: Subject, executor: Executor) -> str | None:
+        room = executor.room
+        needed = sum(map(room.footprint(subject.provider), tensors_of(subject.loaded.model)))
+        if (lacking := needed - room.for_weights(subject.provider)) <= 0:
+            return None
+        return f"it ran in segments, since loading it whole may take {size(lacking)} more than --max-memory allows"
+
+    def _time(self, subject: Subject, feeds: Feeds, executor: Executor) -> str | None:
+        """Leaves the model open, or says why it does not load."""
+        Phase(self._progress, f"evaluating: timing {self._others[subject]}")
+        free_memory = subject.provider.free_memory
+        executor.restart()  # the peak is that of a process that has done nothing else
+        free = free_memory() if free_memory else 0
+        try:
+            runtime = open_whole(subject, executor)
+        except RuntimeFailure as failure:
+            return f"it ran in segments, since ONNX Runtime does not load it whole: {failure}"
+        if self._original.predicts_tokens:
+            speed.time_generation(subject, runtime, self._data.ids, self._data.longest)
+        else:
+            speed.time_one_run(subject, runtime, feeds)
+        subject.figures.peak_memory = runtime.peak_memory()
+        if free_memory:
+            subject.figures.gpu_memory = max(0, free - free_memory())
+        return None

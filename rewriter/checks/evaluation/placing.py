@@ -1,0 +1,131 @@
+"""Where each model runs, and whether its result there can be believed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
+from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes
+from onnx_qmoe.checks.validation.pairing import pair_layers
+from onnx_qmoe.checks.validation.providers import looks_prepacked
+from onnx_qmoe.errors import InputError, UsageError
+from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.models import why_unusable
+from onnx_qmoe.io.metadata import recorded_options
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
+from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
+from onnx_qmoe.planning.candidates import Analysis
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand, remembering
+from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING, TARGETS
+from onnx_qmoe.targets.target import Provider
+
+_HOST = HOST.providers[0]
+
+
+def _readable_nodes(subject: Subject) -> list[QmoeNode]:
+    nodes = []
+    with remembering():
+        for node in qmoe_nodes(subject.loaded.model):
+            with contextlib.suppress(Mismatch):  # the runtime will say what it makes of the node
+                nodes.append(read_qmoe(node))
+    return nodes
+
+
+def _faults(subject: Subject, nodes: Sequence[QmoeNode], provider: Provider) -> Iterator[str]:
+    prepacks = provider in PREPACKING.providers
+    for found in nodes:
+        yield from found.provider_faults([provider])
+        if attribute(found.node, "use_sparse_mixer"):
+            yield f"{provider.label} ignores use_sparse_mixer=1"
+        if provider is not _HOST and optional_operand(found.node, ROUTER_WEIGHTS) is not None:
+            yield f"{provider.label} ignores QMoE's router_weights input"
+        if prepacks and found.layout_is_unmarked and found.layout == "raw":
+            yield f"{provider.label} takes raw weights for prepacked ones unless they have weights_prepacked=0"
+    for node in () if prepacks else nodes_of(subject.loaded.model.graph):
+        if node.op_type == "MatMulNBits" and attribute(node, "weight_prepacked"):
+            yield f"its MatMulNBits weights are packed for {PREPACKING.providers[0].label}"
+
+
+class Placer:
+    """`asked` is the user's provider. Without one, the models share a provider if they can."""
+
+    def __init__(self, original: Subject, analysis: Analysis, asked: Provider | None, runtime: Runtime) -> None:
+        self._original, self._analysis, self._asked = original, analysis, asked
+        self._why_unusable = functools.cache(lambda each: None if each is _HOST else why_unusable(runtime, each))
+        self._nodes = functools.cache(self._read_nodes)
+        if asked is not None and (why := self._why_unusable(asked)):
+            raise UsageError(f"--provider {asked.name} does not run here: {why}")
+
+    def place(self, subjects: Sequence[Subject]) -> None:
+        """Gives each its provider, or its error. A model may become a stand-in, and the original comes last."""
+        meant = {subject: [self._asked] if self._asked else self._meant_for(subject) for subject in subjects}
+        shared = [each for each in meant[subjects[0]] if all(each in others for others in meant.values())]
+        for subject, providers in meant.items():
+            try:
+                self._place(subject, [*shared, *providers])
+            except Unmeasurable as problem:
+                subject.figures.error = str(problem)
+        provider = subjects[0].provider
+        try:
+            self.settle(self._original, _HOST if self._fault(self._original, provider) else provider)
+        except Unmeasurable as problem:
+            raise InputError(f"{self._original.label} cannot be the original: {problem}") from None
+
+    def _read_nodes(self, subject: Subject) -> list[QmoeNode]:
+        """A node that does not mark its layout gets the one in which its bytes resemble the original's weights."""
+        nodes = _readable_nodes(subject)
+        if not any(found.layout_is_unmarked for found in nodes) or not self._is_prepacked(subject, nodes):
+            return nodes
+        return [found.with_layout("sm80") if found.layout_is_unmarked else found for found in nodes]
+
+    def _is_prepacked(self, subject: Subject, nodes: Sequence[QmoeNode]) -> bool:
+        sites = [layer.site for layer in self._analysis.layers if layer.site]
+        with remembering():
+            pairs = pair_layers(sites, nodes, TrustedNamesakes(self._original.loaded.model, subject.loaded.model))
+            for pair in pairs:
+                if isinstance(pair.found, QmoeNode) and pair.found.layout_is_unmarked:
+                    return looks_prepacked(pair.site, pair.found)
+        reader = self._asked or _HOST
+        subject.figures.notes.append(
+            f"nothing shows the layout of its QMoE weights, so they were taken to be for {reader.label}; "
+            "--provider names another"
+        )
+        return reader in PREPACKING.providers
+
+    def _fault(self, subject: Subject, provider: Provider) -> str | None:
+        return next(_faults(subject, self._nodes(subject), provider), None)
+
+    def _meant_for(self, subject: Subject) -> list[Provider]:
+        if recorded := TARGETS.get(str(recorded_options(subject.loaded.model).get("target"))):
+            return list(recorded.providers)
+        return [each for each in PORTABLE.providers if not self._fault(subject, each)] or [_HOST]
+
+    def _place(self, subject: Subject, providers: Sequence[Provider]) -> None:
+        provider = next((each for each in providers if not self._why_unusable(each)), None)
+        if provider is not None:
+            if fault := self._fault(subject, provider):
+                raise Unmeasurable(f"it does not run rightly on {provider.label}: {fault}")
+            self.settle(subject, provider)
+            return
+        subject.why_untimed = f"it is for {providers[0].label}, and {self._why_unusable(providers[0])}"
+        if fault := self._fault(subject, _HOST):
+            subject.figures.notes.append(f"do not run the file itself on {_HOST.label}: {fault}")
+        self.settle(subject, _HOST)
+
+    def settle(self, subject: Subject, provider: Provider) -> None:
+        """Changes the model, where the provider needs another form of the same function."""
+        for found in self._nodes(subject):
+            if provider is _HOST and found.layout_is_unmarked and found.layout != "raw":
+                found.marked(prepacked=True)
+        stand_ins = adapt(subject.loaded.model, provider)
+        remaining = _readable_nodes(subject) if stand_ins else self._nodes(subject)
+        if fault := next(_faults(subject, remaining, provider), None):
+            raise Unmeasurable(f"it does not run rightly on {provider.label}: {fault}")
+        subject.provider, subject.figures.provider = provider, provider.name
+        subject.figures.stand_ins += stand_ins
+        subject.figures.notes += [f"it ran on {provider.label} as {stand_in}" for stand_in in stand_ins]
+        if stand_ins:
+            subject.why_untimed = subject.why_untimed or "a copy ran, and not the file itself"

@@ -1,0 +1,160 @@
+"""Decoded weights against the originals, judged by what their format should cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_qmoe.checks.validation.diagnosis import likely_cause
+from onnx_qmoe.cupy_kernels.cpu.decoder import row_sums
+from onnx_qmoe.cupy_kernels.cpu.encoder import plainly_rounded
+from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.ops.site import QuantizedNode, Site
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.text import plural
+
+HEADROOM = 1.75  # over plain rounding
+HEADROOM_WITH_FEEDBACK = 2.5  # GPTQ trades weight error for output error
+_ROW_HEADROOM = 2  # times that, for one row
+_ROUNDING = 5e-3  # of a bfloat16 scale or bias
+_NEGLIGIBLE_ROW = 1e-4  # of the mean row's squares
+_SAMPLED_EXPERTS, _SAMPLED_ROWS = 4, 16
+_WEIGHTS_AT_ONCE = 1 << 22
+_EXPLAINED = 3  # faulty experts a site that get a diagnosis
+
+
+class Cost(NamedTuple):
+    """What plain rounding does to some weights."""
+
+    error: float  # relative
+    rows: np.ndarray | float  # the same for each row
+    gain_spread: float = 0.0  # how far chance moves the gain: far, where one weight outweighs the rest
+
+
+class WeightCheck(NamedTuple):
+    errors: list[float]  # of each expert
+    expected: float
+    faults: list[tuple[int, str]]  # of the first few faulty experts
+
+
+def _error(sums: np.ndarray) -> np.ndarray:
+    """Relative, from sums whose last axis is that of `row_sums`."""
+    energy, lost = sums[..., 0], sums[..., 1]
+    return np.sqrt(np.where(lost == 0, 0, lost / energy))
+
+
+def _is_sound(sums: np.ndarray, cost: Cost, headroom: float) -> np.ndarray:
+    """For each matrix as a whole: not too far off, and as large as its original."""
+    total = sums.sum(axis=-2)
+    shift = np.where(total[..., 0] > 0, total[..., 2] / total[..., 0], 0)
+    # A least-squares scale shrinks the weights by error^2; other methods by less.
+    slack = 0.015 + (cost.error * headroom / HEADROOM) ** 2 + 3 * cost.gain_spread
+    is_as_large = (-(cost.error**2) - slack <= shift) & (shift <= slack)
+    return is_as_large & (_error(total) <= headroom * cost.error + _ROUNDING)
+
+
+def _damaged_rows(sums: np.ndarray, cost: Cost, headroom: float) -> np.ndarray:
+    energy, lost, overlap = np.moveaxis(sums, -1, 0)
+    floor = _NEGLIGIBLE_ROW * energy.mean(axis=-1, keepdims=True)
+    is_close = lost <= (_ROW_HEADROOM * headroom * cost.rows + _ROUNDING) ** 2 * energy + floor
+    # With two bits, a row of zeros is hardly further off than a sound one, but it has lost its size.
+    has_shrunk = (energy > floor) & (energy + overlap < (0.5 - np.square(cost.rows)) * energy)
+    return ~is_close | has_shrunk
+
+
+@np.errstate(all="ignore")
+def check_weights(found: QuantizedNode, site: Site, sums: list[np.ndarray], headroom: float) -> WeightCheck:
+    """`sums` are [E, N, 3] for each projection. A sample gives the usual cost; a matrix that misses it gets its own."""
+    squares, usual_costs = [], []
+    suspects: dict[tuple[int, int, int], tuple[np.ndarray, Cost]] = {}
+    for which, (stored, originals) in enumerate(zip(found.projections, found.originals(site), strict=True)):
+        parts = len(originals[0])
+        for part in range(parts):
+            own = sums[which][:, stored.scheme.rows_of_part(part, parts, stored.shape[0])]
+            usual = _usual_cost([each[part].matrix for each in originals], found, which)
+            is_suspect = ~_is_sound(own, usual, headroom) | _damaged_rows(own, usual, headroom).any(axis=1)
+            suspects |= {(int(expert), which, part): (own[expert], usual) for expert in np.flatnonzero(is_suspect)}
+            squares.append(np.square(_error(own.sum(axis=1))))
+            usual_costs.append(usual.error)
+    faults: dict[int, str] = {}
+    for place in sorted(suspects):
+        if place[0] in faults or len(faults) >= _EXPLAINED:
+            continue
+        if fault := _fault(found, site, place, *suspects[place], headroom):
+            faults[place[0]] = fault
+    faults = dict(_bias_faults(found, site)) | faults
+    count = len({*faults, *(expert for expert, _, _ in suspects)})
+    others = f" (up to {count} of {found.experts} experts are wrong)" if len(faults) >= _EXPLAINED else ""
+    listed = [(expert, faults[expert] + others) for expert in sorted(faults)[:_EXPLAINED]]
+    return WeightCheck(np.sqrt(np.mean(squares, axis=0)).tolist(), float(np.median(usual_costs)), listed)
+
+
+def _usual_cost(matrices: list[Weight], found: QuantizedNode, which: int) -> Cost:
+    chosen = matrices[:: max(1, len(matrices) // _SAMPLED_EXPERTS)]
+    sample = np.concatenate([read_weight(matrix.taken(0, slice(_SAMPLED_ROWS))) for matrix in chosen])
+    sums = row_sums(plainly_rounded(sample, found.projections[which].scheme), sample)
+    errors = _error(sums[sums[:, 0] > 0])
+    error = float(np.median(errors)) if len(errors) else 0.0
+    return Cost(error, error)
+
+
+def _own_cost(matrix: Weight, scheme: Scheme, chosen: np.ndarray, rows: int, usual: Cost) -> Cost:
+    """From the `chosen` rows of the matrix, which is padded to `rows`."""
+    sums, spread = np.zeros((rows, 3)), 0.0
+    step = len(chosen) if scheme.needs_whole_matrix else max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
+    for some in np.split(chosen, range(step, len(chosen), step)):
+        original = read_weight(matrix.taken(0, some))
+        rounded = plainly_rounded(original, scheme)
+        sums[some] = row_sums(rounded, original)
+        spread += np.square(np.multiply(rounded - original, original, dtype=np.float64)).sum()
+    total = sums.sum(axis=0)
+    return Cost(float(_error(total)), np.fmax(_error(sums), usual.error), math.sqrt(spread) / (total[0] or 1))
+
+
+def _fault(
+    found: QuantizedNode, site: Site, place: tuple[int, int, int], sums: np.ndarray, usual: Cost, headroom: float
+) -> str:
+    """Empty if the matrix is sound after all."""
+    expert, which, part = place
+    matrix, scheme = found.originals(site)[which][expert][part].matrix, found.projections[which].scheme
+    every = np.arange(matrix.shape[0])
+    doubtful = every[_damaged_rows(sums, usual, headroom)[: len(every)]]
+    if not scheme.needs_whole_matrix and len(doubtful) < len(every) // 4:  # these rows and a sample often settle it
+        sampled = _own_cost(matrix, scheme, every[:: max(1, len(every) // _SAMPLED_ROWS // 2)], len(sums), usual)
+        own_rows = _own_cost(matrix, scheme, doubtful, len(sums), usual) if len(doubtful) else usual
+        if (
+            _is_sound(sums, sampled._replace(gain_spread=0), headroom)
+            and not _damaged_rows(sums, own_rows, headroom).any()
+        ):
+            return ""
+    cost = _own_cost(matrix, scheme, every, len(sums), usual)
+    role, total = found.roles()[which][part], sums.sum(axis=0)
+    costs = f"where {found.precision} costs {cost.error:.1%}"
+    if not _is_sound(sums, cost, headroom):
+        error = float(_error(total))
+        amount = f"is {error:.1%} off" if math.isfinite(error) else "is unusable"
+        return f"its {role} matrix {amount}, {costs}: {likely_cause(found, site, *place, 1 + total[2] / total[0])}"
+    if len(rows := np.flatnonzero(_damaged_rows(sums, cost, headroom))):
+        amount = f"row {rows[0]} of its {role} matrix is {min(_error(sums[rows[0]]), 99):.0%} off, {costs}"
+        return f"{amount}: the codes or scales of {plural(len(rows), 'row')} are damaged"
+    return ""
+
+
+def _bias_faults(found: QuantizedNode, site: Site) -> Iterator[tuple[int, str]]:
+    for stored, originals, roles in zip(found.projections, found.originals(site), found.roles(), strict=True):
+        biases = stored.bias(range(found.experts))
+        for expert, linears in enumerate(originals):
+            for part, linear in enumerate(linears):
+                if biases is None and linear.operand_bias is None:
+                    continue
+                got, wanted = np.zeros((2, stored.shape[0] // len(linears)))
+                if biases is not None:
+                    got[:] = biases[expert, stored.scheme.rows_of_part(part, len(linears), stored.shape[0])]
+                if linear.bias is not None:
+                    wanted[: linear.shape[0]] = read_weight(linear.bias)
+                if not (np.abs(got - wanted) <= _ROUNDING * np.abs(wanted) + 1e-7).all():
+                    yield expert, f"its {roles[part]} bias differs from the original's"

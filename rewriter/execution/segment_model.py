@@ -1,0 +1,94 @@
+"""A segment as a model of its own, whose weights stay in their files."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from onnx_qmoe.execution.cutting import Segment
+from onnx_qmoe.execution.locations import is_mappable, out_of_reach, shared_folder
+from onnx_qmoe.io.datafile import DataFile
+from onnx_qmoe.io.tensors import FileTensor
+
+_NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
+
+
+class SegmentModel:
+    """Large tensors that no file holds are written to `spill`. Shapes and metadata are left out: they cost time."""
+
+    def __init__(self, model: ir.Model, segment: Segment, types: Mapping[ir.Value, ir.DataType], spill: Path) -> None:
+        self._spill = DataFile(spill)
+        self._external: list[tuple[onnx.TensorProto, FileTensor]] = []
+        proto = onnx.ModelProto(ir_version=min(model.ir_version, _NEWEST_IR_VERSION))
+        proto.opset_import.extend(helper.make_opsetid(*opset) for opset in model.opset_imports.items())
+        proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
+        proto.graph.name = "segment"
+        proto.graph.input.extend(helper.make_tensor_value_info(v.name or "", types[v], None) for v in segment.inputs)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in segment.outputs)
+        self._fill(proto.graph, segment.nodes, segment.weights)
+        self.data_folder = self._locate()
+        self.serialized = proto.SerializeToString()
+
+    def _fill(self, graph: onnx.GraphProto, nodes: list[ir.Node], weights: list[ir.Value]) -> None:
+        for value in weights:
+            assert value.const_value is not None
+            self._tensor(tensor := graph.initializer.add(), value.const_value)
+            tensor.name = value.name or ""
+        for node in nodes:
+            proto = graph.node.add(
+                op_type=node.op_type,
+                domain=node.domain,
+                overload=node.overload,
+                input=[value.name if value else "" for value in node.inputs],
+                output=[value.name for value in node.outputs],
+            )
+            for found in node.attributes.data.values():
+                self._attribute(proto.attribute.add(), found)
+
+    def _attribute(self, proto: onnx.AttributeProto, found: ir.Attr) -> None:
+        if found.type == ir.AttributeType.TENSOR:
+            proto.name, proto.type = found.name, proto.TENSOR
+            self._tensor(proto.t, found.value)
+        elif found.type == ir.AttributeType.GRAPH:
+            proto.name, proto.type, proto.g.name, graph = found.name, proto.GRAPH, found.name, found.value
+            proto.g.input.extend(map(ir.serde.serialize_value, graph.inputs))
+            proto.g.output.extend(map(ir.serde.serialize_value, graph.outputs))
+            self._fill(proto.g, list(graph), list(graph.initializers.values()))
+        else:
+            ir.serde.serialize_attribute_into(proto, found)
+
+    def _tensor(self, proto: onnx.TensorProto, tensor: ir.TensorProtocol) -> None:
+        if not is_mappable(tensor):
+            tensor = self._spill.place(tensor)
+        if isinstance(tensor, FileTensor):
+            proto.data_type, proto.data_location = tensor.dtype, proto.EXTERNAL
+            proto.dims.extend(tensor.shape.numpy())
+            self._external.append((proto, tensor))
+        else:
+            ir.serde.serialize_tensor_into(proto, tensor)
+
+    def _locate(self) -> Path | None:
+        """The runtime wants all data below one folder, so the files are named from the folder that they share."""
+        strays = out_of_reach({tensor.file for _, tensor in self._external}, self._spill.path)
+        for index, (proto, tensor) in enumerate(self._external):
+            if tensor.file in strays:
+                self._external[index] = proto, cast(FileTensor, self._spill.place(tensor))
+        if self._spill.copies:
+            self._spill.create()
+        for copy in self._spill.copies:
+            copy.run()
+        if not self._external:
+            return None
+        root = shared_folder({tensor.file for _, tensor in self._external})
+        location = functools.cache(lambda file: file.relative_to(root).as_posix())
+        for proto, tensor in self._external:
+            place = {"location": location(tensor.file), "offset": tensor.offset or 0, "length": tensor.nbytes}
+            for key, value in place.items():
+                proto.external_data.add(key=key, value=str(value))
+        return root

@@ -1,0 +1,206 @@
+"""Loads a model without its weights, and turns every way in which a file can be bad into one clear line."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnx_qmoe.editing.copying import ModelCopy
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.io.deserializing import deserialize
+from onnx_qmoe.io.inline import OWN_FILE, parse_without_weights
+from onnx_qmoe.io.tensors import FileTensor, own_copy, replace_tensors, tensors_of
+from onnx_qmoe.io.tidy import tidy
+from onnx_qmoe.text import first_line, size
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ir.Model"
+
+LARGEST_GRAPH_FILE = 2**31  # protobuf's limit
+MOST_ELEMENTS = 2**40
+MOST_AXES = 32
+_LARGE_INLINE = 1 << 16
+# onnx-ir skips any other key, and would read a tensor whose "offset" is misspelt from the start of the file.
+_DATA_KEYS = ("location", "offset", "length", "checksum", "basepath", "prepacked")
+CONVERT = "`onnx-qmoe convert NAME|CHECKPOINT -o FOLDER`"
+_AGAIN = "download or export the model again"
+
+
+@dataclasses.dataclass(eq=False)
+class Loaded:
+    source: ModelLike
+    model: ir.Model
+    path: Path | None
+    files: set[Path]  # every file that the model is made of, with links resolved
+    nbytes: int
+    notes: list[str] = dataclasses.field(default_factory=list)  # on what loading changed
+
+    @property
+    def folder(self) -> Path | None:
+        return self.path and self.path.parent
+
+    @property
+    def names(self) -> set[str]:
+        """The same files, as the model's folder names them."""
+        locations = {os.fspath(tensor.location) for tensor in tensors_of(self.model) if isinstance(tensor, FileTensor)}
+        return locations | ({self.path.name} if self.path else set())
+
+
+def load(source: ModelLike) -> Loaded:
+    """A private, checked copy of the model; the caller's own is not changed."""
+    path = None if isinstance(source, (onnx.ModelProto, ir.Model)) else Path(source)
+    label = str(path or "the model")
+    if isinstance(source, ir.Model):
+        model = ModelCopy(source, {}).model
+        replace_tensors(model, own_copy)
+    else:
+        model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else parse(Path(source)), label)
+    checker = _TensorChecker(path, label, has_folder=not isinstance(source, onnx.ModelProto))
+    replace_tensors(model, checker.check)
+    notes = tidy(model, label)
+    files = {*checker.sizes, *([path.resolve()] if path else [])}
+    nbytes = sum(file.stat().st_size for file in files) if path else checker.total
+    return Loaded(source, model, path, files, nbytes, notes)
+
+
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    try:
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
+
+
+def _root_cause(error: BaseException) -> str:
+    return first_line(error, 160) if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copied = onnx.ModelProto()
+    copied.CopyFrom(proto)
+    return copied
+
+
+def other_format(head: bytes) -> str | None:
+    if not head:
+        return f"is empty; {_AGAIN}"
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if head.startswith(b"GGUF"):
+        return f"is a GGUF file, made for llama.cpp; run {CONVERT} on the Hugging Face model that it was made from"
+    if head[4:8] == b"ORTM":
+        return "is in ONNX Runtime's .ort format; pass the .onnx model that it was made from"
+    if head[5:10] == b'\0\0\0{"':
+        return f"is a safetensors checkpoint, which has no graph; run {CONVERT} on its folder"
+    if head.startswith(b"PK\3\4") and b"data.pkl" in head:
+        return f"is a PyTorch checkpoint, which has no graph; save it as safetensors, and run {CONVERT} on its folder"
+    return None
+
+
+def parse(path: Path) -> onnx.ModelProto:
+    try:
+        if not path.exists():
+            may_be_a_name = len(path.parts) == 2 and not path.is_absolute() and path.suffix.lower() != ".onnx"
+            remedy = f", or for a Hugging Face name run {CONVERT}" if may_be_a_name else ""
+            raise InputError(f"{path} does not exist; check the path{remedy}")
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file; check the path")
+        with path.open("rb") as file:
+            if problem := other_format(file.read(128)):
+                raise InputError(f"{path} {problem}")
+            if path.stat().st_size >= LARGEST_GRAPH_FILE:
+                raise InputError(f"{path} is larger than an ONNX graph can be; pass the .onnx file, not its data")
+        return parse_without_weights(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (DecodeError, UnicodeDecodeError):
+        raise InputError(f"{path} is cut off, nested too deeply or not an ONNX model; {_AGAIN}") from None
+
+
+def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"{label} is cut off or not an ONNX model: it has no outputs or no opsets; {_AGAIN}")
+    if proto.graph.sparse_initializer:
+        raise InputError(f"{label} has sparse initializers, which would be lost; store them as dense tensors")
+    for tensor in proto.graph.initializer:
+        if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
+            raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
+    try:
+        return deserialize(proto)
+    except (ir.serde.SerdeError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{label} is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
+
+
+class _TensorChecker:
+    def __init__(self, path: Path | None, label: str, has_folder: bool) -> None:
+        self.path, self.label, self.has_folder = path, label, has_folder
+        self.sizes: dict[Path, int] = {}
+        self.total = 0
+        self.locate = functools.cache(self._locate)
+
+    def bad(self, tensor: ir.TensorProtocol, problem: str) -> InputError:
+        return InputError(f"{self.label}: tensor '{tensor.name}' {problem}; {_AGAIN}")
+
+    def check(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        try:
+            shape, dtype = tensor.shape.numpy(), tensor.dtype
+            if len(shape) > MOST_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+                raise self.bad(tensor, f"declares the impossible shape {first_line(str(list(shape)), 60)}")
+            if dtype == ir.DataType.STRING:
+                return tensor
+            self.total += tensor.nbytes
+            if isinstance(tensor, ir.ExternalTensor):
+                return self._external(tensor)
+            if isinstance(tensor, ir.serde.TensorProtoTensor):
+                # Reading checks the size. A large one is kept, since protobuf copies it on every access.
+                array = tensor.numpy()
+                return own_copy(tensor) if array.size > _LARGE_INLINE else tensor
+        except (ValueError, TypeError, AssertionError) as error:
+            raise self.bad(tensor, f"does not hold what its type and shape declare ({first_line(error, 80)})") from None
+        return tensor
+
+    def _external(self, tensor: ir.ExternalTensor) -> FileTensor:
+        location, offset = os.fspath(tensor.location), tensor.offset or 0
+        file = tensor.file if isinstance(tensor, FileTensor) else self.locate(location, os.fspath(tensor.base_dir))
+        if location == OWN_FILE and self.path:
+            location = self.path.name
+        held = self.sizes.setdefault(file, self.sizes.get(file) or file.stat().st_size)
+        if tensor.length not in (None, 0, tensor.nbytes):
+            raise self.bad(tensor, f"declares {tensor.length} bytes, but its shape needs {tensor.nbytes}")
+        if offset < 0 or offset + tensor.nbytes > held:
+            with file.open("rb") as data:
+                if data.read(64).startswith(b"version https://git-lfs"):
+                    raise InputError(f"{location} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+            raise self.bad(tensor, f"ends at {size(offset + tensor.nbytes)}, but {location} has only {size(held)}")
+        return FileTensor(file, offset, tensor, location)
+
+    def _locate(self, location: str, base: str) -> Path:
+        if not self.has_folder:
+            raise InputError(f"the model's data is in '{location}', in a folder that it does not know; pass its path")
+        if location == OWN_FILE and self.path:
+            return self.path.resolve()
+        folder = (self.path.absolute().parent if self.path else Path(base)).resolve()
+        file = Path(os.path.realpath(folder / location))
+        absolute = PurePosixPath(location).is_absolute() or PureWindowsPath(location).drive
+        climbs = os.path.normpath(location).startswith(os.pardir + os.sep)
+        if absolute or climbs or not is_inside(file, folder):
+            raise InputError(f"{self.label} keeps data in '{location}', outside its folder; move the data beside it")
+        if not file.is_file():
+            raise InputError(f"{self.label} needs its data file '{location}', which is missing; copy it beside it")
+        if not os.access(file, os.R_OK):
+            raise InputError(f"cannot read {file}: permission denied")
+        return file
+
+
+def is_inside(file: Path, folder: Path) -> bool:
+    """For resolved paths. A Hugging Face snapshot's files are links into its cache's blobs, and count as inside."""
+    if file.is_relative_to(folder):
+        return True
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    return any(file.is_relative_to(root / "blobs") for found in repositories for root in (found, found.parent))

@@ -1,0 +1,123 @@
+"""Tensors in data files. No file stays open for long or is mapped, so their number does not matter."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_qmoe.errors import InputError
+from onnx_qmoe.io.handles import opened_at
+from onnx_qmoe.rules.graph.nodes import nodes_of, subgraphs_of
+from onnx_qmoe.rules.graph.views import Unpacked
+
+
+class FileTensor(ir.ExternalTensor):
+    """An external tensor whose place has been checked. onnx-ir's own refuses links, which are ordinary."""
+
+    __slots__ = ("file",)
+
+    def __init__(self, file: Path, offset: int, like: ir.TensorProtocol, location: str | None = None) -> None:
+        super().__init__(
+            location or file.name,
+            offset,
+            like.nbytes,
+            like.dtype,
+            shape=like.shape if isinstance(like, ir.ExternalTensor) else ir.Shape(like.shape.numpy()),
+            name=like.name or "",
+            doc_string=like.doc_string,
+            metadata_props=dict(like.metadata_props) or None,
+            base_dir=like.base_dir if isinstance(like, ir.ExternalTensor) and location else file.parent,
+        )
+        self.file = file
+
+    def tobytes(self) -> bytes:
+        return read_bytes(self, 0, self.nbytes).tobytes()
+
+    def tofile(self, file: Any) -> None:
+        file.write(self.tobytes())
+
+    def numpy(self) -> np.ndarray:
+        if self.dtype.bitwidth >= 8:
+            return read_bytes(self, 0, self.nbytes).view(self.dtype.numpy()).reshape(self.shape.numpy())
+        proto = onnx.TensorProto(data_type=self.dtype.value, dims=self.shape.numpy(), raw_data=self.tobytes())
+        return ir.serde.TensorProtoTensor(proto).numpy()
+
+    def __array__(self, dtype: Any = None) -> np.ndarray:
+        return self.numpy().__array__(dtype)
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def memory_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    """The bytes of a tensor that is not in a file, without a copy where it is an array."""
+    if isinstance(tensor, Unpacked):
+        return memory_of(tensor.packed)
+    return bytes_of(tensor.numpy()) if tensor.dtype.bitwidth >= 8 else np.frombuffer(tensor.tobytes(), np.uint8)
+
+
+def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarray | None = None) -> np.ndarray:
+    if isinstance(tensor, Unpacked):
+        return read_bytes(tensor.packed, start, count, out)
+    out = np.empty(count, np.uint8) if out is None else out[:count]
+    if not isinstance(tensor, FileTensor):
+        out[:] = memory_of(tensor)[start : start + count]
+        return out
+    try:
+        with opened_at(tensor.file, (tensor.offset or 0) + start, "r") as file:
+            done = 0
+            while done < count:
+                if not (got := file.readinto(out[done:].data)):
+                    raise InputError(f"{tensor.file} ends inside tensor '{tensor.name}'; did it change just now?")
+                done += got
+    except OSError as error:
+        raise InputError(f"cannot read {tensor.file}: {error.strerror}") from None
+    return out
+
+
+def leading_part(tensor: ir.TensorProtocol, some: range, count: int) -> ir.TensorProtocol:
+    """`some` of the tensor's `count` equal parts, flattened and not copied."""
+    start, stop = (tensor.size // count * edge for edge in (some.start, some.stop))
+    if not isinstance(tensor, FileTensor):
+        return ir.Tensor(tensor.numpy().ravel()[start:stop], tensor.dtype, name=tensor.name)
+    like = ir.Tensor(np.broadcast_to(np.zeros((), tensor.dtype.numpy()), stop - start), tensor.dtype, name=tensor.name)
+    return FileTensor(tensor.file, (tensor.offset or 0) + int(start * tensor.dtype.itemsize), like)
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for body in (model.graph, *model.functions.values()) for node in nodes_of(body)]
+
+
+def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    """Pass every initializer and tensor attribute, in subgraphs and functions too, through `replace`."""
+    graphs = [model.graph]
+    for node in all_nodes(model):
+        if node.attributes.data:
+            graphs += subgraphs_of(node)
+            for found in [each for each in node.attributes.data.values() if each.type == ir.AttributeType.TENSOR]:
+                if not found.is_ref() and (new := replace(found.value)) is not found.value:
+                    node.attributes[found.name] = ir.AttrTensor(found.name, new, found.doc_string)
+    for graph in graphs:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = replace(value.const_value)
+
+
+def tensors_of(model: ir.Model) -> list[ir.TensorProtocol]:
+    found: dict[int, ir.TensorProtocol] = {}
+    replace_tensors(model, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def own_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same data under an object that may be renamed: serializing names a tensor after its value."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype.bitwidth >= 8:
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name, doc_string=tensor.doc_string)
+    return copy.copy(tensor)
