@@ -25,7 +25,7 @@ from benchmarks.common import COMMAND, gib, measure, show
 from benchmarks.quality import LENGTH, evaluation_ids, texts
 from benchmarks.throughput import gpu_bytes_reader
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.text import find_tokenizer
 
 ROWS = {
     "none": [],
@@ -39,7 +39,7 @@ ROWS = {
 def sequences(folder: Path) -> dict[str, np.ndarray]:
     others = {
         "legal": Path(sysconfig.get_path("stdlib"), "LICENSE.txt"),
-        "mixed": resources.files("onnx_qmoe.calibration") / "builtin.txt",
+        "mixed": resources.files("onnx_qmoe.execution") / "calibration.txt",
     }
     kinds = {"same": evaluation_ids(folder)}
     for name, file in others.items():

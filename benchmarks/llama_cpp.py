@@ -26,10 +26,9 @@ import onnx_qmoe
 from benchmarks.common import COMMAND, show
 from benchmarks.quality import texts
 from onnx_qmoe.checks.evaluation.speed import DECODED, PROMPT
-from onnx_qmoe.checks.validation.samples import built_in_text
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.metrics import kl_divergence, log_softmax
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.text import built_in_text, find_tokenizer
 from onnx_qmoe.io.load import load
 from onnx_qmoe.machine import thread_count
 
@@ -69,7 +68,7 @@ def sequences(export: Path) -> dict[str, np.ndarray]:
 
     return {
         "same": np.concatenate([rows(text[len(text) // 4 : -len(text) // 4], 2) for text in texts(1)]),
-        "other": rows(built_in_text(), 6),
+        "other": rows(built_in_text("comparison"), 6),
         "legal": rows(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(encoding="utf-8"), 3),
     }
 

@@ -31,12 +31,13 @@ from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.text import find_tokenizer
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.activations import attributes
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
 from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.pipeline import plan_models
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.writer import write_model
@@ -91,7 +92,7 @@ def absmax_over_eight(source: Path, output: Path) -> None:
         )
 
     with Command("rewrite", source, None, None) as command:
-        plan = command.plan(load(source), resolve_options({"target": "cpu"}))
+        [plan] = plan_models(command, resolve_options({"target": "cpu"}), [load(source)])
     splice = Splice(plan.loaded.model, plan.replacements, device := choose_device("cpu"))
     splice.apply(ready={each.site: functools.partial(matrix, each) for each in plan.replacements})
     write_model(splice.model, splice.jobs, output, device, None)

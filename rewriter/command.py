@@ -1,47 +1,26 @@
-"""What every command does around its own work: keep a report, run a child process, publish, and clean up."""
+"""One command's life: it lends a report, a runtime and its outputs to the work, and ends them whatever happens."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from onnx_qmoe.errors import OutputError, QMoEError, ValidationError
-from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.errors import QMoEError, RefusedError, ValidationError
+from onnx_qmoe.execution.memory import Memory, Resources
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.io.load import Loaded, ModelLike, load
-from onnx_qmoe.io.output_guards import Destination, OutputGuard, ReportGuard, without_detours
 from onnx_qmoe.io.scratch import clear_abandoned_scratch
-from onnx_qmoe.io.staging import Stage, staged
-from onnx_qmoe.planning.auto_target import AutoTarget
-from onnx_qmoe.planning.plan import Plan
-from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Forecast, Phase, ProgressCallback
-from onnx_qmoe.proof.analysis import analyse
-from onnx_qmoe.proof.prover import Prover
+from onnx_qmoe.publishing import Outputs
+from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.report.page import render_page
-from onnx_qmoe.report.records import Report, Validation
-from onnx_qmoe.report.summary import where
+from onnx_qmoe.report.records import Report
 
 logger = logging.getLogger(__name__)
-
-_READ_BESIDE_A_MODEL = ("config.json", "genai_config.json", "tokenizer.json")
-
-
-def _paths(values: Iterable[Any]) -> list[Path]:
-    return [Path(value) for value in values if isinstance(value, (str, os.PathLike))]
-
-
-def private_files(settings: Settings) -> list[Path]:
-    """The files and folders that belong to a run, and not to its model."""
-    paths = _paths([settings.inputs, settings.report, settings.checkpoint])
-    if isinstance(settings.calibration, str) and settings.calibration == "auto":
-        return paths
-    return paths + _paths([settings.calibration])
 
 
 class Command:
@@ -57,109 +36,52 @@ class Command:
         runtime: Runtime | None = None,
         force: bool = False,
     ) -> None:
-        self.report = Report(name, os.fspath(source) if isinstance(source, (str, os.PathLike)) else None)
+        self.report = Report(name, None)
+        if isinstance(source, (str, os.PathLike)):
+            self.report.input = os.fspath(source)
         self.progress = Forecast(progress)
-        self._inputs: set[Path] = set()
-        self._report_file = report_file and without_detours(report_file)
-        self._raises, self._force = raises, force
-        self._report_guard: ReportGuard | None = None
-        self._claims: dict[Destination, OutputGuard] = {}
-        self._started = time.perf_counter()
+        self.outputs = Outputs(report_file, force, self.report_text)
         self.runtime = runtime or Runtime()
-        self.prover = Prover(self.runtime)
-        self._background = ThreadPoolExecutor(1)
+        self.background = ThreadPoolExecutor(1)
+        self._raises = raises
+        self._started = time.perf_counter()
 
     def __enter__(self) -> Self:
         clear_abandoned_scratch()
         return self
 
     def load(self, source: ModelLike) -> Loaded:
+        """Reads a model, whose files nothing may then overwrite."""
         Phase(self.progress, "reading the graph")
         loaded = load(source)
-        self.protect(*loaded.files, *(loaded.folder / name for name in _READ_BESIDE_A_MODEL if loaded.folder))
-        self.guard_report()
+        self.outputs.protect_model(loaded)
         return loaded
 
-    def guard_report(self) -> None:
-        if self._report_file is not None:
-            self._report_guard = ReportGuard(self._report_file, self._force, self._inputs)
+    def resources(self, device: Device, memory: Memory, scratch: Path) -> Resources:
+        return Resources(self.runtime, device, memory, scratch, self.progress)
 
-    def load_for(self, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
-        """The models, and the settings with their final target."""
-        target = AutoTarget(settings, self.runtime, self._background)
-        models = [self.load(source) for source in sources]
-        return models, target.settings(self.report)
-
-    def plan(self, loaded: Loaded, settings: Settings) -> Plan:
-        Phase(self.progress, "finding and proving MoE layers")
-        found = analyse(loaded.model, self.prover, settings.exclude, settings.dense)
-        return Plan(loaded, found, settings)
-
-    def check(self, destination: Destination, files: Collection[Path] = ()) -> OutputGuard:
-        """Raises unless the output may be written, and in it these files."""
-        if destination not in self._claims:
-            self._claims[destination] = OutputGuard(destination, self._inputs)
-        if self._report_file and self._report_file.resolve().is_relative_to(destination.path.resolve()):
-            raise OutputError(f"the report {self._report_file} would be replaced by the output; choose another name")
-        self._claims[destination].require_free(files)
-        return self._claims[destination]
-
-    @contextlib.contextmanager
-    def publishing(self, destination: Destination) -> Iterator[Stage]:
-        """The output appears, with the report, only if the block ends well."""
-        claim = self.check(destination)
-        with staged(destination.path) as stage:
-            stage.writeback.start()
-            yield stage
-            stage.sync()
-            files = stage.files()
-            stale = claim.stale(files)
-            self.report.output = str(destination.path)
-            self.report.notes += claim.notes({*files, *stale})
-            with self._reporting():
-                claim.require_free(files)
-                stage.publish(stale)
-
-    def protect(self, *files: Any) -> None:
-        """Mark files as inputs, which nothing may overwrite."""
-        self._inputs.update(path.resolve() for path in _paths(files))
-
-    def conclude(self, validation: Validation, report: Report | None = None) -> None:
-        """Record a validation, and raise if it failed."""
-        report = report or self.report
-        report.validation = validation
-        if validation.failures:
-            raise ValidationError(f"validation failed: {where(validation.failures[0])}", report)
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
 
     def report_text(self, is_page: bool) -> str:
-        return render_page(self.report) if is_page else self.report.to_json()
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """The report is written before the block, and appears after it."""
-        self.report.seconds = time.perf_counter() - self._started
-        claim, self._report_guard = self._report_guard, None
-        if claim is None:
-            yield
-            return
-        with staged(claim.path) as stage:
-            stage.result.write_text(self.report_text(claim.path.suffix.lower() == ".html"), encoding="utf-8")
-            stage.sync()
-            claim.require_free()
-            yield
-            stage.publish()
+        self.report.seconds = self.seconds
+        if is_page:
+            return render_page(self.report)
+        return self.report.to_json()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        self._background.shutdown()
+        self.background.shutdown()
         self.runtime.__exit__()
-        is_answer = isinstance(error, QMoEError) and error.exit_status != 2
+        self.report.seconds = self.report.seconds or self.seconds
+        is_answer = isinstance(error, (RefusedError, ValidationError))
         if isinstance(error, QMoEError) and is_answer:
             self.report.exit_status, self.report.error = error.exit_status, str(error)
             error.report = self.report
             if self.report.command in ("rewrite", "repack", "convert"):
                 self.report.output = self.report.bytes_after = None
         if error is None or is_answer:
-            with self._reporting():
+            with self.outputs.reporting():
                 pass
         for note in self.report.notes:
             logger.info("%s", note)

@@ -18,8 +18,10 @@ from olive.passes import Pass
 from olive.passes.pass_config import BasePassConfig, PassConfigParam
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import Runtime
-from onnx_qmoe.execution.memory import Memory
+from onnx_qmoe.checks.smoke import try_folder
+from onnx_qmoe.checks.verdict import Verdict
+from onnx_qmoe.execution.memory import Memory, Resources
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.genai.companions import companions, copy_new, rename_decoder
 from onnx_qmoe.genai.config import NAME as GENAI_CONFIG
 from onnx_qmoe.genai.folder import GenaiFolder
@@ -29,6 +31,7 @@ from onnx_qmoe.io.output_guards import ReportGuard
 from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import OPTIONS, TYPES
 from onnx_qmoe.planning.settings import size_option
+from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report import summary
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.text import printable
@@ -185,12 +188,14 @@ def _listed_files(model: Any) -> dict[Path, Path]:
 
 def _finish(folder: Path, source: Path | None, report: onnx_qmoe.Report, config: BasePassConfig) -> None:
     """As `rewrite` does for a folder, but with no card: later passes would outdate it."""
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, Runtime() as runtime:
         served = GenaiFolder(folder, TARGETS[report.options["target"]], report, scratch)
         served.fix()
-        with Runtime() as runtime:
+        if report.validation is not None:
             memory = Memory(size_option("max_memory", config.max_memory), [], uses_cupy=False)
-            served.try_out(runtime, memory, source, None)
+            resources = Resources(runtime, choose_device("cpu"), memory, scratch, None)
+            try_folder(served, report.validation, source, resources)
+            Verdict(report.validation)
 
 
 def _log(report: onnx_qmoe.Report) -> None:

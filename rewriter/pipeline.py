@@ -1,170 +1,217 @@
-"""load -> find and prove -> plan -> [calibrate] -> quantize and write -> validate -> publish"""
+"""analyse -> plan -> calibrate -> write -> validate -> publish
+
+Each step returns a value. The report is written to, and no step reads it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import shutil
+import functools
+import os
 import tempfile
-from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
-from onnx_qmoe.calibration.calibrator import PHASE, Calibrated
-from onnx_qmoe.calibration.command import Calibration
-from onnx_qmoe.calibration.probing import PROBE_PHASE
-from onnx_qmoe.calibration.screening import SCREENING_PHASE
-from onnx_qmoe.checks.validation.needs import uncut_bytes, validation_needs
-from onnx_qmoe.checks.validation.providers import usable_providers
-from onnx_qmoe.checks.validation.samples import Samples
-from onnx_qmoe.checks.validation.validator import PHASES, Validator
+from onnx_qmoe.calibration.calibration import Calibration, expected_phases
+from onnx_qmoe.checks.smoke import try_folder
+from onnx_qmoe.checks.validation.validator import PHASES, Original, estimate_validation
+from onnx_qmoe.checks.verdict import Verdict
 from onnx_qmoe.command import Command
-from onnx_qmoe.execution.feeds import given_feeds
-from onnx_qmoe.execution.memory import Memory, MemoryEstimate
-from onnx_qmoe.finishing import finish
-from onnx_qmoe.genai.card import Origin
-from onnx_qmoe.io.folders import SideFiles, Source
-from onnx_qmoe.io.load import Loaded, load
-from onnx_qmoe.io.metadata import record
+from onnx_qmoe.errors import RefusedError
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate, Resources, uncut_bytes
+from onnx_qmoe.execution.placement import usable_providers
+from onnx_qmoe.genai.card import Origin, is_our_card
+from onnx_qmoe.genai.folder import GenaiFolder
+from onnx_qmoe.genai.tuning import advice
+from onnx_qmoe.io.folders import Source
+from onnx_qmoe.io.load import Loaded, ModelLike, load
 from onnx_qmoe.io.output_guards import Destination
-from onnx_qmoe.io.staging import require_disk_space
-from onnx_qmoe.ops.splice import sharing_weights
+from onnx_qmoe.io.staging import Stage, require_disk_space
+from onnx_qmoe.options import OPTIONS
+from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.budget import size_limits
-from onnx_qmoe.planning.folder import choose_models, sum_up
-from onnx_qmoe.planning.limits import shard_note
+from onnx_qmoe.planning.describing import (
+    add_notes,
+    describe_output,
+    describe_plan,
+    describe_selection,
+    sum_up,
+    worst_validation,
+)
 from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.planning.planner import make_plan, select_models, widened
 from onnx_qmoe.planning.settings import Settings
+from onnx_qmoe.progress import Phase
+from onnx_qmoe.proof.analysis import analyse
+from onnx_qmoe.proof.prover import Prover
+from onnx_qmoe.publishing import Outputs
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.quantization.writer import write_model
 from onnx_qmoe.report.records import Report
+from onnx_qmoe.writing import Draft, ModelFile, TooNarrow, judge, write_and_validate
 
-_CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 40, 3, 0.5  # times that of writing the codes
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
-@dataclasses.dataclass
-class Pipeline:
-    command: Command
-    settings: Settings
-    device: Future[Device]
-    origin: Origin | None = None  # of an export that `convert` made
-    side_files: SideFiles = dataclasses.field(init=False)
-    memory: Memory = dataclasses.field(init=False)
-    calibration: Calibration = dataclasses.field(init=False)
+def load_models(command: Command, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
+    """Reads the models, and meanwhile finds this machine's target."""
+    target = AutoTarget(settings, command.runtime, command.background)
+    models = [command.load(source) for source in sources]
+    settings, notes = target.on_this_machine()
+    command.report.notes += notes
+    return models, settings
 
-    def run(self, source: Source, destination: Destination) -> None:
-        command, report = self.command, self.command.report
-        models, self.settings = command.load_for(self.settings, source.models)
-        if self.settings.device not in ("auto", "cpu"):
-            self.device.result()  # a missing GPU is reported before anything else
-        command.check(destination)
-        plans = [command.plan(loaded, self.settings) for loaded in models]
-        chosen = choose_models(source, plans, report)
-        side_files = self.side_files = source.side_files(
-            [plan.loaded for plan in chosen], models, destination.is_sharded
-        )
-        graphs = [source.place(plan.loaded, destination.path) for plan in chosen]
-        command.check(destination, [*graphs, *side_files.places(destination.path)])
-        limits = size_limits(list(chosen), side_files.nbytes + _ADDED_FILES_BYTES * (source.folder is not None))
-        self.calibration = Calibration(self.settings, chosen, limits, self.device.result(), command.runtime)
-        self._share_memory(chosen, models)
-        checkpoint = self.calibration.checkpointed([source.folder, destination.path], command.progress)
-        with checkpoint, command.publishing(destination) as stage:
-            require_disk_space(stage.scratch, side_files.nbytes + sum(map(self._disk_bytes, chosen)))
-            try:
-                for plan, part in chosen.items():
-                    part.output = str(source.place(plan.loaded, destination.path))
-                    self._model(plan, source.place(plan.loaded, stage.result), stage.scratch, part)
-            finally:
-                sum_up(report, side_files.nbytes, [plan for plan in plans if plan not in chosen])
-            side_files.copy_to(stage.result)
-            report.notes += side_files.notes
-            finish(command, self.settings, stage, source.folder, self.memory, self.origin, destination)
 
-    def _disk_bytes(self, plan: Plan) -> int:
-        """Calibration's codes wait beside the output, unless a checkpoint has them."""
-        keeps_codes = self.settings.calibration is not None and self.settings.checkpoint is None
-        return plan.output_bytes() + keeps_codes * sum(group[0].nbytes for group in sharing_weights(plan.replacements))
+def plan_models(command: Command, settings: Settings, models: Iterable[Loaded]) -> list[Plan]:
+    """Finds and proves the sites of each model, and plans them."""
+    prover, plans = Prover(command.runtime), []
+    for loaded in models:
+        Phase(command.progress, "finding and proving MoE layers")
+        plans.append(make_plan(loaded, analyse(loaded.model, prover, settings.exclude, settings.dense), settings))
+    return plans
 
-    def _samples(self, plan: Plan) -> Samples:
-        """The user's inputs are for the models with experts."""
-        return Samples(
-            plan.loaded, plan.analysis, given_feeds(self.settings.inputs, plan.loaded) if plan.layers else None
-        )
 
-    def _share_memory(self, plans: Collection[Plan], models: Collection[Loaded]) -> None:
-        """Refuses a limit that is too small for any step, before the first begins."""
-        self.memory = Memory(self.settings.max_memory, models, self.device.result().gpu is not None)
-        needs = [MemoryEstimate(uncut_bytes(plan.replacements)) for plan in plans]
-        for plan in plans:
-            phases = [("quantizing", 1), *(PHASES if self.settings.validate else ())]
-            if self.settings.calibration is not None and plan.layers:
-                phases.insert(0, (PHASE, _CALIBRATION_WORK))
-            elif self.settings.measures and plan.layers:
-                phases.insert(0, (PROBE_PHASE, _PROBE_WORK))
-            if plan.may_round:
-                phases.insert(0, (SCREENING_PHASE, _SCREENING_WORK))
-            needs += self.calibration.needs(plan)
-            self.command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
-            if self.settings.validate and self.memory.limit is not None:
-                providers, _ = usable_providers(self.command.runtime, plan.settings.target.providers)
-                needs += validation_needs(self._samples(plan), plan.replacements, providers)
-        self.memory.room(*needs)
+def rewrite_source(
+    command: Command,
+    settings: Settings,
+    device: Future[Device],
+    source: Source,
+    destination: Destination,
+    origin: Origin | None = None,
+) -> None:
+    """Runs every step for a model or a folder. `origin` is given for an export that `convert` made."""
+    outputs, report = command.outputs, command.report
+    models, settings = load_models(command, settings, source.models)
+    if settings.device not in ("auto", "cpu"):
+        device.result()  # a missing GPU is reported before anything else
+    outputs.check(destination)
+    selection = select_models(source, plan_models(command, settings, models))
+    parts, plans = describe_selection(selection, source.folder is not None, report), selection.rewritten
 
-    def _model(self, plan: Plan, path: Path, scratch: Path, report: Report) -> None:
-        """Again with a wider type, for any layers that float16 cannot hold."""
-        notes = list(report.notes)
-        while too_narrow := self._attempt(plan, path, scratch, report) - set(plan.wide):
-            report.notes = list(notes)  # the others spoke of what was discarded
-            plan = self._widened(plan, too_narrow | set(plan.wide), report)
-        if self.settings.max_shard_size:
-            report.notes.append(shard_note(path))
-        if report.validation is not None:
-            self.command.conclude(report.validation, report)
+    side_files = source.side_files([plan.loaded for plan in plans], models, destination.is_sharded)
+    graphs = [source.place(plan.loaded, destination.path) for plan in plans]
+    outputs.check(destination, [*graphs, *side_files.places(destination.path)])
+    carried_bytes = side_files.nbytes
+    if source.folder is not None:
+        carried_bytes += _ADDED_FILES_BYTES
+    calibration = Calibration(plans, size_limits(plans, carried_bytes), device.result(), command.runtime)
+    memory = Memory(settings.max_memory, models, uses_cupy=device.result().gpu is not None)
+    memory.budget(*(estimate for plan in plans for estimate in _look_ahead(command, plan, calibration, memory)))
 
-    def _attempt(self, plan: Plan, path: Path, scratch: Path, report: Report) -> set[int]:
-        runtime, progress = self.command.runtime, self.command.progress
-        samples = self._samples(plan) if self.settings.validate else None
-        device = dataclasses.replace(self.device.result(), room=self.memory.room().host)
-        device.describe_in(report)
+    with (
+        calibration.checkpointed([source.folder, destination.path], command.progress),
+        outputs.staging(destination) as stage,
+    ):
+        require_disk_space(stage.scratch, side_files.nbytes + sum(map(_disk_bytes, plans)))
+        resources, results = command.resources(device.result(), memory, stage.scratch), []
+        try:
+            for plan, part, graph in zip(plans, parts, graphs, strict=True):
+                part.output = str(graph)
+                file = ModelFile(source.place(plan.loaded, stage.result), settings.max_shard_size, side_files.record)
+                results.append(_rewrite_model(plan, calibration, file, resources, part))
+        finally:
+            sum_up(report, side_files.nbytes, selection.carried)
+        side_files.copy_to(stage.result)
+        report.notes += side_files.notes
+        verdict = _finish(command, results, source, destination, stage, resources, origin)
+        outputs.publish(stage, destination, verdict, report)
 
-        codes = Path(tempfile.mkdtemp(dir=scratch))
-        calibrated = self.calibration.run(plan, self.memory, codes, progress)
-        plan.describe_in(report)
-        calibrated.describe_in(report)
 
-        if samples is None:
-            too_narrow = self._write(plan, calibrated, path, device, report)
-            shutil.rmtree(codes, ignore_errors=True)
-            return too_narrow
-        with (
-            ThreadPoolExecutor(1) as background,
-            Validator(samples, self.memory, device, runtime, scratch, progress) as validator,
-        ):
-            validator.begin(plan.replacements)
-            too_narrow = self._write(plan, calibrated, path, device, report)
-            background.submit(shutil.rmtree, codes, ignore_errors=True)  # it takes a second for every few gigabytes
-            if too_narrow:
-                return too_narrow
-            report.validation = validator.run(load(path))
-            return validator.beyond_float16
+def _original(plan: Plan) -> Original | None:
+    """Returns what a model is validated against, unless validation is off."""
+    if not plan.settings.validate:
+        return None
+    if not plan.layers:  # the user's inputs are for the models with experts
+        return Original.of(plan.loaded, plan.analysis, None)
+    return Original.of(plan.loaded, plan.analysis, plan.settings.inputs)
 
-    def _write(self, plan: Plan, calibrated: Calibrated, path: Path, device: Device, report: Report) -> set[int]:
-        splice = plan.spliced(device, calibrated.ready)
-        plan.describe_output(splice.model, report)
-        record(splice.model, report.options, self.side_files.record)
-        report.bytes_after = write_model(
-            splice.model, splice.jobs, path, device, self.command.progress, self.settings.max_shard_size
-        )
-        return splice.beyond_float16()
 
-    def _widened(self, old: Plan, wide: set[int], report: Report) -> Plan:
-        settings, values = old.settings, f"the values of layer {', '.join(map(str, sorted(wide)))} do not fit float16"
-        if settings.target_is_auto and (wider := settings.target.wider):
-            report.notes.append(f"{values}, so the target is {wider.name} instead of {settings.target.name}")
-            settings = dataclasses.replace(settings, target=wider)
-        else:
-            report.notes.append(f"{values}, and need a wider type")
-        report.validation = None
-        plan = Plan(old.loaded, old.analysis, settings, wide)
-        plan.require_go_ahead(report)
-        return plan
+def _look_ahead(command: Command, plan: Plan, calibration: Calibration, memory: Memory) -> list[MemoryEstimate]:
+    """Announces a model's steps, and estimates their memory, so that too small a limit is refused before the first."""
+    phases = [*expected_phases(plan), ("quantizing", 1)]
+    estimates = [MemoryEstimate(uncut_bytes(plan.replacements)), *calibration.estimate_memory(plan)]
+    original = _original(plan)
+    if original is not None:
+        phases += PHASES
+    if original is not None and memory.limit is not None:
+        providers, _ = usable_providers(command.runtime, plan.settings.target.providers)
+        estimates += estimate_validation(original.samples, plan.replacements, providers)
+    command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
+    return estimates
+
+
+def _disk_bytes(plan: Plan) -> int:
+    if plan.settings.calibration is not None and plan.settings.checkpoint is None:
+        return plan.output_bytes() + plan.code_bytes  # calibration's codes wait beside the output
+    return plan.output_bytes()
+
+
+class _Rewritten(NamedTuple):
+    plan: Plan
+    path: Path
+    verdict: Verdict
+
+
+def _rewrite_model(
+    plan: Plan, calibration: Calibration, file: ModelFile, resources: Resources, report: Report
+) -> _Rewritten:
+    """Calibrates, writes and validates one model, and again with a wider type if float16 cannot hold some layers."""
+    codes = Path(tempfile.mkdtemp(dir=resources.scratch))
+    calibrated = calibration.run(plan, dataclasses.replace(resources, scratch=codes))
+    final = calibrated.plan
+    splice = functools.partial(final.spliced, ready=calibrated.ready)
+    draft = Draft(final.replacements, splice, final.settings.recorded(), _original(final), spent=codes)
+    written = write_and_validate(draft, file, resources)
+    if isinstance(written, TooNarrow) or written.too_narrow - plan.wide:
+        wider = widened(plan, written.too_narrow)
+        describe_plan(wider, report)
+        refusal = wider.refusal()
+        if refusal:
+            raise RefusedError(refusal)
+        return _rewrite_model(wider, calibration, file, resources, report)
+    resources.device.describe_in(report)
+    calibrated.describe_in(report)
+    describe_output(final, written.model, report)
+    return _Rewritten(final, file.path, judge(written, draft, file, report))
+
+
+def _finish(
+    command: Command,
+    results: Sequence[_Rewritten],
+    source: Source,
+    destination: Destination,
+    stage: Stage,
+    resources: Resources,
+    origin: Origin | None,
+) -> Verdict:
+    """Gives the output its session options, a trial in onnxruntime-genai and a card. Returns the verdict on it all."""
+    report = command.report
+    settings = [each.plan.settings for each in results if each.plan.layers][-1]
+    validation = worst_validation(each.verdict.validation for each in results)
+    folder = None
+    if source.folder is not None:
+        folder = GenaiFolder(stage.result, settings.target, report, stage.scratch)
+        folder.fix(is_ours=origin is not None)
+    if origin is not None:  # the export will be gone
+        for part, result in zip(report.models, results, strict=True):
+            part.input = result.path.relative_to(stage.result).as_posix()
+    if folder is None or folder.config is None:
+        add_notes(report, (line for each in results for line in advice(load(each.path).model, settings.target)))
+        return Verdict(validation, is_waived=not settings.validate)
+    if validation is not None:
+        try_folder(folder, validation, None if origin else source.folder, resources)
+    verdict = Verdict(validation, is_waived=not settings.validate)
+    defaults = {"format", "block_size", "zero_points"} - settings.asked  # naming one would change other choices
+    options = {name: value for name, value in settings.recorded().items() if name in OPTIONS.keys() - defaults}
+    folder.write_card(origin, options, functools.partial(_is_the_users, command.outputs, stage, destination))
+    report.bytes_after = sum(file.stat().st_size for file in stage.result.rglob("*") if file.is_file())
+    return verdict
+
+
+def _is_the_users(outputs: Outputs, stage: Stage, destination: Destination, name: str) -> bool:
+    """Whether the output has such a file, and it is neither our card nor an earlier run's untouched copy."""
+    path = destination.path / name
+    if not os.path.lexists(path) or is_our_card(path):
+        return False
+    return path not in outputs.check(destination).stale(set(stage.files()) - {path})

@@ -10,7 +10,7 @@ from hypothesis import settings
 from onnx_qmoe import command
 from onnx_qmoe.api import rewrite
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
-from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.targets import PROVIDERS
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Unpack
 
-from onnx_qmoe.command import Command, private_files
+from onnx_qmoe.command import Command
 from onnx_qmoe.errors import InputError, OutputError, RefusedError
 from onnx_qmoe.execution.child import ChildFailure
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, local_checkpoint
@@ -30,13 +30,13 @@ from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.io.output_guards import Destination, listing, without_detours
 from onnx_qmoe.io.staging import Stage, check_writable, staged
 from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
-from onnx_qmoe.pipeline import Pipeline
+from onnx_qmoe.pipeline import plan_models, rewrite_source
+from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.settings import Settings, resolve_options
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
-from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING
-from onnx_qmoe.targets.target import PLAIN_EXPORT, Export
+from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Provider
 from onnx_qmoe.text import size
 
 _HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
@@ -60,24 +60,18 @@ def convert(
     settings = resolve_options(given)
     with Command("convert", model, settings.report, progress, force=settings.force) as command:
         destination = Destination(without_detours(Path(output)), True, settings.force, bool(settings.max_shard_size))
-        kept = None if keep_export is None else Destination(without_detours(Path(keep_export)), True, settings.force)
-        conversion = _Conversion(command, _with_target(command, settings), destination, kept)
-        conversion.run(model)
+        kept = None
+        if keep_export is not None:
+            kept = Destination(without_detours(Path(keep_export)), True, settings.force)
+        settings, notes = AutoTarget(settings, command.runtime, command.background).for_one_provider(_is_served)
+        command.report.notes += notes
+        _Conversion(command, settings, destination, kept).run(model)
     return command.report
 
 
-def _with_target(command: Command, settings: Settings) -> Settings:
-    """A folder selects one provider, so `auto` is the one that onnxruntime-genai will use here."""
-    if not settings.target_is_auto:
-        return settings
-    _, chosen = command.load_for(settings, [])
-    gpu = PREPACKING.providers[0]
-    if chosen.target is PREPACKING and settings.target is not PREPACKING:
-        if package.has_provider(gpu) or not package.is_installed():
-            return dataclasses.replace(chosen, target_is_auto=False)
-        command.report.notes.append(f"--target auto did not pick {PREPACKING.name}, which takes {gpu.serving.package}")
-    target = HOST if settings.target is PORTABLE else settings.target
-    return dataclasses.replace(settings, target=target, target_is_auto=False)
+def _is_served(provider: Provider) -> bool:
+    """Whether onnxruntime-genai has the provider here, or may once it is installed."""
+    return package.has_provider(provider) or not package.is_installed()
 
 
 @dataclasses.dataclass
@@ -90,27 +84,27 @@ class _Conversion:
     def run(self, model: PathLike) -> None:
         command, settings = self.command, self.settings
         local = self._local(model)
-        self._claim(local)
+        self._check_files(local)
         with ThreadPoolExecutor(1) as background, self._stage() as stage:
             device = background.submit(choose_device, settings.device)
             with Exporter(stage.scratch) as exporter:
                 device.result()  # a missing GPU is reported before anything is fetched
                 Phase(command.progress, "checking the model")
                 checkpoint = local or exporter.find(_HUB_ADDRESS.sub("", os.fspath(model)))
-                checkpoint.private = private_files(settings)
+                checkpoint.private = settings.private_files
                 origin = self._export(exporter, checkpoint, stage)
             folder = stage.result
             if self.kept is not None:
                 folder = self._keep(stage, self.kept)
-            Pipeline(command, settings, device, origin).run(Source(folder), self.destination)
+            rewrite_source(command, settings, device, Source(folder), self.destination, origin)
 
     def _keep(self, stage: Stage, kept: Destination) -> Path:
         """Publishes the export, which then stays even if a later step fails. Returns a folder that holds it alone."""
         record_export(stage.result)
         stage.sync()
         files = stage.files()
-        claim = self.command.check(kept, files)
-        stage.publish(claim.stale(files))
+        guard = self.command.outputs.check(kept, files)
+        stage.publish(guard.stale(files))
         stage.commit()
         notes = self.command.report.notes
         notes.append(f"the float export is kept in {kept.path}")
@@ -128,7 +122,7 @@ class _Conversion:
 
     @staticmethod
     def _local(model: PathLike) -> Checkpoint | None:
-        """None for a name on the Hub."""
+        """Reads a local checkpoint. Returns None for a name on the Hub."""
         if Path(model).exists():
             checkpoint = local_checkpoint(Path(model))
             checkpoint.require_float_experts()
@@ -139,24 +133,24 @@ class _Conversion:
             raise InputError(f"{model} does not exist, and is no Hugging Face name such as OWNER/MODEL")
         return None
 
-    def _claim(self, local: Checkpoint | None) -> None:
-        """Whatever is wrong with the outputs and the other inputs shows before the download."""
+    def _check_files(self, local: Checkpoint | None) -> None:
+        """Raises for whatever is wrong with the outputs and the other inputs, before the download."""
         command, settings, output = self.command, self.settings, self.destination.path.resolve()
         for file in (settings.inputs, settings.calibration):
             if isinstance(file, (str, os.PathLike)) and file != "auto" and not Path(file).exists():
                 raise InputError(f"{file} does not exist; check the path")
-        command.protect(settings.inputs, settings.calibration, local and local.folder)
-        command.guard_report()
-        command.check(self.destination)
+        command.outputs.protect(settings.inputs, settings.calibration, local and local.folder)
+        command.outputs.check_report()
+        command.outputs.check(self.destination)
         if self.kept is not None:
             export = self.kept.path.resolve()
             if export.is_relative_to(output) or output.is_relative_to(export):
                 raise OutputError("--keep-export and the output must be two folders, neither inside the other")
-            command.check(self.kept)
+            command.outputs.check(self.kept)
 
     @contextlib.contextmanager
     def _stage(self) -> Iterator[Stage]:
-        """The export waits on the output's disk, where the next run clears what a killed one left."""
+        """Gives the export its place on the output's disk, where the next run clears what a killed one left."""
         output = self.destination.path
         places = [output.with_name(f"{output.name}.export")]
         if output.is_dir():
@@ -222,13 +216,13 @@ class _Conversion:
         config.save()
         self.command.report.config_changes += config.changes
 
-    def _refusal(self, miniature: Loaded) -> str | None:
-        """Layers that the user names are the real model's."""
+    def _refusal(self, tiny_model: Loaded) -> str | None:
+        """Says why the tiny model cannot be rewritten. The layers that the user names are the real model's."""
         lenient = self.settings.allow_partial or bool(self.settings.exclude)
         settings = dataclasses.replace(
             self.settings, exclude=(), layer_formats=(), max_size=None, allow_partial=lenient
         )
-        plan = self.command.plan(miniature, settings)
+        [plan] = plan_models(self.command, settings, [tiny_model])
         if not plan.analysis.layers:
             raise RefusedError(f"{self.command.report.input} has no MoE layer")
         return plan.refusal()
@@ -243,9 +237,14 @@ def _link(file: Path, link: Path) -> None:
 
 
 def _base_model(checkpoint: Checkpoint) -> str | None:
-    if checkpoint.repository is not None:
-        return checkpoint.repository if "/" in checkpoint.repository else None
     snapshots = checkpoint.folder.resolve().parent
-    if snapshots.name == "snapshots" and (found := _CACHE_FOLDER.fullmatch(snapshots.parent.name)):
-        return name if REPOSITORY.fullmatch(name := "/".join(found.groups())) else None
-    return hub_name(checkpoint.read(CONFIG).get("_name_or_path"), checkpoint.folder)
+    cached = _CACHE_FOLDER.fullmatch(snapshots.parent.name)
+    if checkpoint.repository is not None:
+        name = checkpoint.repository
+    elif snapshots.name == "snapshots" and cached:
+        name = "/".join(cached.groups())
+    else:
+        return hub_name(checkpoint.read(CONFIG).get("_name_or_path"), checkpoint.folder)
+    if not REPOSITORY.fullmatch(name):
+        return None
+    return name

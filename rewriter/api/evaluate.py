@@ -18,6 +18,7 @@ from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.proof.analysis import analyse
+from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.report.evaluation import Evaluation
 from onnx_qmoe.report.page import render_evaluation
 from onnx_qmoe.targets import PROVIDERS, ProviderName
@@ -27,8 +28,10 @@ class _EvalCommand(Command):
     evaluation: Evaluation
 
     def report_text(self, is_page: bool) -> str:
-        self.evaluation.seconds = self.report.seconds
-        return render_evaluation(self.evaluation) if is_page else self.evaluation.to_json()
+        self.evaluation.seconds = self.seconds
+        if is_page:
+            return render_evaluation(self.evaluation)
+        return self.evaluation.to_json()
 
 
 def evaluate(
@@ -48,7 +51,9 @@ def evaluate(
 
     A model that cannot be measured is an answer, not an exception: read `Evaluation.ok` and each model's `error`.
     """
-    afters = [*(after if isinstance(after, Sequence) and not isinstance(after, str) else [after]), *more]
+    if isinstance(after, str) or not isinstance(after, Sequence):
+        after = [after]
+    afters = [*after, *more]
     if not afters:
         raise UsageError("give at least one model to compare with the original")
     if provider not in (None, *PROVIDERS):
@@ -63,7 +68,7 @@ def evaluate(
 
     with _EvalCommand("eval", before, report_path(report), progress, force=force) as command:
         sources = [Source(model) for model in (before, *afters)]
-        command.protect(text, inputs, *(source.folder for source in sources))
+        command.outputs.protect(text, inputs, *(source.folder for source in sources))
         labels = ["the original", *(f"model {number}" for number in range(1, len(sources)))]
         subjects = [Subject(command.load(each.only_model()), name) for each, name in zip(sources, labels, strict=True)]
         original, *others = subjects
@@ -71,14 +76,15 @@ def evaluate(
             subject.require_comparable(original)
         result = command.evaluation = Evaluation(original.figures, [subject.figures for subject in others])
 
-        found = analyse(original.loaded.model, command.prover)
+        found = analyse(original.loaded.model, Prover(command.runtime))
         data = Data(subjects, found, text, text_column, inputs)
-        placer = Placer(original, found, PROVIDERS[provider] if provider else None, command.runtime)
+        placer = Placer(original, found, PROVIDERS.get(provider or ""), command.runtime)
         placer.place(others)
         with scratch_folder() as scratch:
             evaluator = Evaluator(original, others, data, placer, result, command.progress)
             evaluator.run(limit, command.runtime, scratch)
-        if failed := next((subject for subject in others if subject.figures.error), None):
-            result.exit_status, result.error = 1, f"{failed.label} has no figures: {failed.figures.error}"
-    result.seconds = command.report.seconds
+        failed = [subject for subject in others if subject.figures.error]
+        if failed:
+            result.exit_status, result.error = 1, f"{failed[0].label} has no figures: {failed[0].figures.error}"
+    result.seconds = result.seconds or command.seconds
     return result

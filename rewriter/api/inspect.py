@@ -8,7 +8,9 @@ from onnx_qmoe.command import Command
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.options import Options
-from onnx_qmoe.planning.folder import choose_models, sum_up
+from onnx_qmoe.pipeline import load_models, plan_models
+from onnx_qmoe.planning.describing import describe_output, describe_selection, sum_up
+from onnx_qmoe.planning.planner import select_models
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.report.records import Report
@@ -22,14 +24,13 @@ def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **opt
     settings = resolve_options(options, ("plan",))
     with Command("inspect", model, None, progress, raises=False) as command:
         source = Source(model)
-        models, settings = command.load_for(settings, source.models)
-        plans = [command.plan(loaded, settings) for loaded in models]
-        if source.folder is None and plans[0].refusal():
-            command.report.bytes_after = plans[0].output_bytes()
-        chosen = choose_models(source, plans, command.report)
-        for plan, part in chosen.items():
+        models, settings = load_models(command, settings, source.models)
+        selection, report = select_models(source, plan_models(command, settings, models)), command.report
+        if source.folder is None and selection.refusal:
+            report.bytes_after = selection.rewritten[0].output_bytes()
+        parts = describe_selection(selection, source.folder is not None, report)
+        for plan, part in zip(selection.rewritten, parts, strict=True):
             output, part.bytes_after = plan.draft()
-            plan.describe_output(output, part)
-        carried = [plan for plan in plans if plan not in chosen]
-        sum_up(command.report, sum(plan.loaded.nbytes for plan in carried), carried)
+            describe_output(plan, output, part)
+        sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
     return command.report

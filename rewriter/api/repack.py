@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.needs import validation_needs, whole_matrix_bytes
-from onnx_qmoe.checks.validation.providers import usable_providers
-from onnx_qmoe.checks.validation.samples import Samples
-from onnx_qmoe.checks.validation.validator import PHASES, Validator
+from onnx_qmoe.checks.validation.validator import PHASES, Original, estimate_validation
 from onnx_qmoe.command import Command
 from onnx_qmoe.cupy_kernels.layout import rearranged
 from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.errors import RefusedError, UsageError
-from onnx_qmoe.execution.feeds import given_feeds
-from onnx_qmoe.execution.memory import Memory, MemoryEstimate
+from onnx_qmoe.execution.memory import Memory, MemoryEstimate, whole_matrix_bytes
+from onnx_qmoe.execution.placement import usable_providers
 from onnx_qmoe.io.folders import Source, file_destination
-from onnx_qmoe.io.load import ModelLike, load
-from onnx_qmoe.io.metadata import record, recorded_options
+from onnx_qmoe.io.load import Loaded, ModelLike
+from onnx_qmoe.io.metadata import recorded_options
 from onnx_qmoe.ops.qmoe.activations import substitute_error
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
@@ -30,19 +26,20 @@ from onnx_qmoe.ops.qmoe.site import QmoeReplacement
 from onnx_qmoe.ops.splice import Splice
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Candidate
-from onnx_qmoe.planning.limits import limit_warnings, shard_note, why_unloadable
-from onnx_qmoe.planning.plan import describe_layers
+from onnx_qmoe.planning.describing import describe_layers
+from onnx_qmoe.planning.limits import limit_warnings, why_unloadable
 from onnx_qmoe.planning.settings import report_path, size_option
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.proof.analysis import analyse
-from onnx_qmoe.quantization.device import choose_device
-from onnx_qmoe.quantization.writer import write_model
+from onnx_qmoe.proof.prover import Prover
+from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
 from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target
+from onnx_qmoe.writing import Draft, ModelFile, TooNarrow, judge, write_and_validate
 
 _FROM_FLOAT = "rewrite the float model for this target instead"
 
@@ -67,46 +64,60 @@ def repack(
     shard_bytes = size_option("max_shard_size", max_shard_size)
     limit = size_option("max_memory", max_memory)
     with Command("repack", model, report_path(report), progress, force=force) as command:
-        source = Source(model)
-        command.protect(inputs, source.folder)
-        loaded, result = command.load(source.only_model()), command.report
-        command.check(destination := file_destination(loaded.source, output, force, shard_bytes is not None))
-        feeds = given_feeds(inputs, loaded)
-        remove_guards(loaded.model)
-        planned = _plan(loaded.model, TARGETS[target], source_layout)
-        result.options, result.bytes_before = recorded_options(loaded.model) | {"target": target}, loaded.nbytes
-        describe_layers(result, [Candidate(each.site.index, each.site.match) for each in planned], list(planned))
-        if any(
-            old.precision.format.grid == "int" and new.dtype.bitwidth < old.dtype.bitwidth
-            for new, old in planned.items()
-        ):
-            result.notes.append("the codes are the same, but whatever QMoE took in float32 is rounded to float16")
-        result.notes += limit_warnings(TARGETS[target], loaded.model, list(planned), shard_bytes)
-        memory, needs = Memory(limit, [loaded], uses_cupy=False), [MemoryEstimate(whole_matrix_bytes(planned))]
-        if not no_validate:
-            samples = Samples(loaded, analyse(loaded.model, command.prover), feeds)
+        source, result = Source(model), command.report
+        command.outputs.protect(inputs, source.folder)
+        loaded = command.load(source.only_model())
+        destination = file_destination(loaded.source, output, force, shard_bytes is not None)
+        command.outputs.check(destination)
+        draft = _draft(command, loaded, TARGETS[target], source_layout, inputs, no_validate)
+        result.notes += limit_warnings(TARGETS[target], loaded.model, draft.replacements, shard_bytes)
+        memory, estimates = (
+            Memory(limit, [loaded], uses_cupy=False),
+            [MemoryEstimate(whole_matrix_bytes(draft.replacements))],
+        )
+        command.progress.expect([("quantizing", 1)])
+        if draft.original is not None:
             providers, _ = usable_providers(command.runtime, TARGETS[target].providers)
-            needs += validation_needs(samples, list(planned), providers)
-        device = dataclasses.replace(choose_device("cpu"), room=memory.room(*needs).host)
-        command.progress.expect([("quantizing", 1), *(() if no_validate else PHASES)])
-        with command.publishing(destination) as stage, contextlib.ExitStack() as checking:
-            if not no_validate:
-                validator = Validator(samples, memory, device, command.runtime, stage.scratch, command.progress)
-                checking.enter_context(validator).begin(list(planned))
-            splice = Splice(loaded.model, list(planned), device)
-            splice.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
-            retarget_glue(splice.model, TARGETS[target])
-            record(splice.model, result.options)
-            result.bytes_after = write_model(
-                splice.model, splice.jobs, stage.result, device, command.progress, shard_bytes
-            )
-            if shard_bytes:
-                result.notes.append(shard_note(stage.result))
-            if splice.beyond_float16():
+            estimates += estimate_validation(draft.original.samples, draft.replacements, providers)
+            command.progress.expect(PHASES)
+        memory.budget(*estimates)
+        with command.outputs.staging(destination) as stage:
+            file = ModelFile(stage.result, shard_bytes)
+            written = write_and_validate(draft, file, command.resources(choose_device("cpu"), memory, stage.scratch))
+            if isinstance(written, TooNarrow):
                 raise RefusedError(f"its scales do not fit float16; {_FROM_FLOAT}")
-            if not no_validate:
-                command.conclude(validator.run(load(stage.result)))
+            command.outputs.publish(stage, destination, judge(written, draft, file, result), result)
     return command.report
+
+
+def _draft(
+    command: Command,
+    loaded: Loaded,
+    target: Target,
+    source_layout: str | None,
+    inputs: PathLike | FeedMap | None,
+    no_validate: bool,
+) -> Draft:
+    """Plans each QMoE node in the target's layout, and describes that."""
+    remove_guards(loaded.model)
+    planned, report = _plan(loaded.model, target, source_layout), command.report
+    options = recorded_options(loaded.model) | {"target": target.name}
+    report.options, report.bytes_before = options, loaded.nbytes
+    describe_layers([Candidate(each.site.index, each.site.match) for each in planned], list(planned), report)
+    narrowed = [old for new, old in planned.items() if new.dtype.bitwidth < old.dtype.bitwidth]
+    if any(old.precision.format.grid == "int" for old in narrowed):
+        report.notes.append("the codes are the same, but whatever QMoE took in float32 is rounded to float16")
+
+    def splice(device: Device) -> Splice:
+        result = Splice(loaded.model, list(planned), device)
+        result.apply(ready={new.site: functools.partial(_converted, old, new) for new, old in planned.items()})
+        retarget_glue(result.model, target)
+        return result
+
+    if no_validate:
+        return Draft(list(planned), splice, options, None)
+    analysis = analyse(loaded.model, Prover(command.runtime))
+    return Draft(list(planned), splice, options, Original.of(loaded, analysis, inputs))
 
 
 def _marked(found: QmoeNode, source_layout: str | None) -> QmoeNode:
@@ -127,7 +138,8 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
         for index, node in enumerate(qmoe_nodes(model)):
             try:
                 found = _marked(read_qmoe(node), source_layout)
-                if reason := objection(target, found.precision):
+                reason = objection(target, found.precision)
+                if reason:
                     raise UsageError(f"{reason}. Only `onnx-qmoe rewrite` of the float model changes a format or block")
                 site = found.as_site(index)
                 tensors = tuple(id(tensor) for each in found.projections for tensor in each.tensors.values())
@@ -141,7 +153,8 @@ def _plan(model: ir.Model, target: Target, source_layout: str | None) -> dict[Qm
             planned[replacement] = found
     if not planned:
         raise RefusedError("the model has no QMoE node; `onnx-qmoe rewrite` makes them from a float model")
-    if reason := why_unloadable(target, model):
+    reason = why_unloadable(target, model)
+    if reason:
         raise RefusedError(reason)
     return planned
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Unpack
 
-from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.options import Options, PathLike
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.progress import ProgressCallback
@@ -29,15 +29,15 @@ def rewrite(
     """
     with Runtime() as runtime, ThreadPoolExecutor(1) as background:
         background.submit(start_gpu, str(options.get("device") or "auto"))
-        from onnx_qmoe.command import Command, private_files
+        from onnx_qmoe.command import Command
         from onnx_qmoe.io.folders import Source
-        from onnx_qmoe.pipeline import Pipeline
+        from onnx_qmoe.pipeline import rewrite_source
 
         settings = resolve_options(options)
         with Command("rewrite", model, settings.report, progress, runtime=runtime, force=settings.force) as command:
-            source = Source(model, private_files(settings))
+            source = Source(model, settings.private_files)
             device = background.submit(choose_device, settings.device)
-            command.protect(settings.inputs, settings.calibration, source.folder)
+            command.outputs.protect(settings.inputs, settings.calibration, source.folder)
             destination = source.destination(output, settings.force, settings.max_shard_size is not None)
-            Pipeline(command, settings, device).run(source, destination)
+            rewrite_source(command, settings, device, source, destination)
     return command.report

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_qmoe.calibration.experts import Outcome, Tokens
 from onnx_qmoe.cupy_kernels.cpu.encoder import plainly_rounded
-from onnx_qmoe.execution.client import RuntimeFailure
+from onnx_qmoe.execution.runtime import RuntimeFailure
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.site import Replacement
 

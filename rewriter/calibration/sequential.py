@@ -12,26 +12,106 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, is_held_out
-from onnx_qmoe.calibration.experts import Outcome, Tokens
-from onnx_qmoe.calibration.partitioning import PartitionedGraph
+from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.calibration.store import Store
+from onnx_qmoe.calibration.workspace import Workspace
+from onnx_qmoe.editing.copying import ModelCopy
+from onnx_qmoe.execution.cutting import reachable_graphs
+from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.segments import Caches, Executor, Run, Visit
 from onnx_qmoe.execution.spilled import Held, spill
 from onnx_qmoe.machine import thread_count
-from onnx_qmoe.ops.qmoe.site import MoeSite
-from onnx_qmoe.ops.site import Site
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
+from onnx_qmoe.ops.site import Replacement, Site
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.rules.graph.nodes import graphs_of, remembering
+from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.targets.target import Provider
 
 _BYTES_AT_ONCE = 16 << 20
 
 
-@dataclasses.dataclass(eq=False)
-class SequentialPass:
-    """The executor's delegate for a skeleton's holes."""
+class PartitionedGraph:
+    """The model with a hole where each site was. ONNX Runtime runs what is left, and the fitter fills the holes.
+
+    A hole's inputs are its site's. A site in the body of a loop stays as it is, and gets no calibration.
+    """
+
+    def __init__(self, plan: Plan, provider: Provider) -> None:
+        original = plan.loaded.model
+        reachable = reachable_graphs(original)
+        sites = [each.site for each in plan.replacements if each.site.y.graph in reachable]
+        producers = {site.y.producer(): site.inputs for site in sites}
+        copy = ModelCopy(original, {node: inputs for node, inputs in producers.items() if node})
+        self.model, self.provider = copy.model, provider
+        self.results = {site: copy.values[site.y] for site in sites if site.y in copy.values}
+        self.holes: dict[ir.Node, Site] = {}
+        for site, result in self.results.items():
+            node = result.producer()
+            if node is not None:
+                node.op_type, self.holes[node] = "Hole", site
+                node.attributes.clear()
+        adapt(self.model, provider)
+        outputs = self.model.graph.outputs
+        self.output = next((value for value in outputs if "logits" in (value.name or "")), outputs[0])
+        with remembering(plan.analysis.memos):
+            self._types = {site: dtype_of(site.y) or site.dtype for site in sites}
+
+    def result_type(self, site: Site) -> np.dtype:
+        dtype = self._types[site]
+        if dtype == ir.DataType.BFLOAT16 and "bfloat16" not in self.provider.types:
+            return np.dtype(np.float32)
+        return dtype.numpy()
+
+    def values(self) -> Sequence[ir.Value]:
+        """Lists them in an order that every process agrees on. Names would not do: an If's branches may share them."""
+        found: list[ir.Value] = []
+        for graph in graphs_of(self.model.graph):
+            found += [*graph.inputs, *(value for node in graph for value in node.outputs)]
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """One attempt at a pass: the model on a provider, its data, and where the sites are computed."""
 
     partitioned: PartitionedGraph
     batches: Batches
-    measured: Collection[Site]  # those whose damage is wanted
+    maker: FeedMaker
+    executor: Executor
+    workspace: Workspace
+    progress: ProgressCallback | None
+
+    def fitter(self, replacement: Replacement, tokens: Tokens, method: str = "rtn") -> SiteFitter:
+        return SiteFitter(replacement, tokens, method, self.workspace, self.executor.scratch)
+
+    def run(
+        self, fit: Callable[[Site, Tokens], Outcome], measured: Collection[Site] = (), store: Store | None = None
+    ) -> dict[Site, float]:
+        """Passes the data through the model. Returns the sensitivity of each measured site that the probe reached."""
+        scratch, partitioned = self.executor.scratch, self.partitioned
+        hook = _SequentialPass(
+            partitioned, self.batches, measured, fit, store or Store(scratch, lasting=False), scratch
+        )
+        hook.resume()
+        caches = Caches(in_place=self.maker.in_place)
+        self.executor.run(
+            partitioned.model, partitioned.provider, hook.runs(), caches, finish=hook.probes.finish, hook=hook
+        )
+        for run in hook.runs():
+            hook.probes.finish(run)
+        return hook.probes.sensitivity
+
+
+@dataclasses.dataclass(eq=False)
+class _SequentialPass:
+    """The executor's hook for the holes."""
+
+    partitioned: PartitionedGraph
+    batches: Batches
+    measured: Collection[Site]
     fit: Callable[[Site, Tokens], Outcome]
     store: Store
     scratch: Path
@@ -39,33 +119,26 @@ class SequentialPass:
 
     def __post_init__(self) -> None:
         self._numbers = {Run(feeds, ()): number for number, feeds in enumerate(self.batches.feeds)}
-        self._probes = Probes(self.batches.probe, self.partitioned.output)
+        self.probes = Probes(self.batches.probe, self.partitioned.output)
 
     @property
     def nodes(self) -> Collection[ir.Node]:
         return self.partitioned.holes
 
-    def run(self, executor: Executor, in_place: Mapping[str, str]) -> dict[Site, float]:
-        """Returns the damage of each measured site that the probe reached."""
-        self._resume()
-        runs = self._runs()
-        executor.run(self.partitioned.model, self.partitioned.provider, runs, Caches(in_place=in_place), hook=self)
-        for run in self._runs():
-            self.finish(run)
-        return self._probes.damage
+    def runs(self) -> list[Run]:
+        if not self.measured:
+            return list(self._numbers)
+        return [*self._numbers, *self.probes.runs]
 
-    def _runs(self) -> list[Run]:
-        return [*self._numbers, *(self._probes.runs if self.measured else ())]
-
-    def _resume(self) -> None:
+    def resume(self) -> None:
         snapshot = self.store.load_snapshot(self.partitioned.values(), self.scratch)
         if snapshot is None:
             return
         holes = {site.name: node for node, site in self.partitioned.holes.items()}
         self.resumes_after = holes[snapshot.after]
         for name in snapshot.forks:
-            self._probes.fork(self.partitioned.holes[holes[name]])
-        for run, values in zip(self._runs(), snapshot.values, strict=True):
+            self.probes.fork(self.partitioned.holes[holes[name]])
+        for run, values in zip(self.runs(), snapshot.values, strict=True):
             run.values = dict(values)
 
     def compute(self, node: ir.Node, visits: Sequence[Visit]) -> list[Run]:
@@ -78,8 +151,8 @@ class SequentialPass:
             if not visit.needs_result:
                 continue
             endings.append((visit.run, inputs, outcome.quantized[first : first + count]))
-            if visit.run is self._probes.base and site in self.measured:
-                forks.append(self._probes.fork(site))
+            if visit.run is self.probes.base and site in self.measured:
+                forks.append(self.probes.fork(site))
                 endings.append((forks[0], inputs, outcome.exact))
             first += count
 
@@ -92,16 +165,13 @@ class SequentialPass:
         return forks
 
     def passed(self, node: ir.Node) -> None:
-        if not isinstance(self.partitioned.holes[node], MoeSite):  # the others take less time than saving every run
+        if not self.partitioned.holes[node].has_experts:  # the others take less time than saving every run
             return
-        forks = [site.name for site in self._probes.forks.values()]
-        self.store.save_snapshot(self.partitioned.holes[node], forks, self._runs(), self.partitioned.values)
-
-    def finish(self, run: Run) -> None:
-        self._probes.finish(run)
+        forks = [site.name for site in self.probes.forks.values()]
+        self.store.save_snapshot(self.partitioned.holes[node], forks, self.runs(), self.partitioned.values)
 
     def _tokens(self, site: Site, visits: Sequence[Visit], arrays: Sequence[Mapping]) -> tuple[Tokens, list[int]]:
-        """Those of all visits in one row, and how many each brought."""
+        """Puts the tokens of all visits in one row, and counts how many each brought."""
         counts = [inputs[site.x].size // site.columns for inputs in arrays]
         x = np.empty((sum(counts), site.columns), np.float32)
         places = [slice(stop - count, stop) for stop, count in zip(np.cumsum(counts), counts, strict=True)]
@@ -118,7 +188,7 @@ class SequentialPass:
             quantized[rows] = visit.needs_result
             if visit.run in self._numbers:
                 fitted[rows], held_out[rows] = self._roles(visit.run, counts[number])
-            elif visit.run is self._probes.base:
+            elif visit.run is self.probes.base:
                 base_mixing, exact[rows] = mixings[number], site in self.measured
             elif mixings[number].shape == base_mixing.shape:
                 mixings[number] = base_mixing
@@ -132,16 +202,17 @@ class SequentialPass:
         return Tokens(x, mixing, fitted & is_routed, held_out & is_routed, quantized, exact), counts
 
     def _roles(self, run: Run, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which of a batch's tokens are fitted to, and which are held out. Padding is neither."""
+        """Marks the tokens of a batch that are fitted to, and those that are held out. Padding is neither."""
         held_out = np.full(count, is_held_out(self._numbers[run], len(self._numbers)))
         if len(self._numbers) == 1:
             held_out[-max(1, count // HELD_OUT_EVERY) :] = True
         mask = np.asarray(run.feeds.get("attention_mask", ())).reshape(-1)
-        is_text = mask != 0 if len(mask) == count else np.ones(count, bool)
-        return is_text & ~held_out, is_text & held_out
+        if len(mask) != count:
+            return ~held_out, held_out
+        return (mask != 0) & ~held_out, (mask != 0) & held_out
 
 
 def _side_by_side(work: Callable[..., Any], tasks: Iterable[tuple], nbytes: int) -> list[Any]:
-    """Each task holds a few arrays of `nbytes`. Beside a GPU, converting them on one core would set the pace."""
+    """Runs tasks that each hold a few arrays of `nbytes` on threads. Beside a GPU, one core would set the pace."""
     with ThreadPoolExecutor(max(1, min(thread_count(), _BYTES_AT_ONCE // max(1, nbytes)))) as pool:
         return list(pool.map(lambda task: work(*task), tasks))

@@ -30,15 +30,17 @@ def pieces(projection: Projection) -> list[range]:
 
 
 def site_bytes(replacement: Replacement, tokens: int) -> int:
-    """What all experts share: the inputs, the routing, the result and the layer's own Hessian."""
+    """Estimates what all experts share: the inputs, the routing, the result and the layer's own Hessian."""
     columns = replacement.projections[0].shape[1]
-    shared_hessian = 4 * columns**2 * (replacement.experts > 1)
+    shared_hessian = 0
+    if replacement.experts > 1:
+        shared_hessian = 4 * columns**2
     result = min(4 * tokens * replacement.width, max(LARGEST_RESULT, 4 * tokens * columns))
     return 4 * tokens * (columns + 2 * replacement.experts) + result + shared_hessian
 
 
 def expert_bytes(replacement: Replacement, tokens: int) -> int:
-    """For one that this many tokens reach."""
+    """Estimates what one expert takes if this many tokens reach it."""
     needs = []
     for projection in replacement.projections:
         rows, columns = len(pieces(projection)[0]), projection.shape[1]
@@ -48,13 +50,22 @@ def expert_bytes(replacement: Replacement, tokens: int) -> int:
     return 4 * max(needs)
 
 
+def fitting_bytes(replacement: Replacement, tokens: int, device: Device) -> int:
+    """Estimates the least host memory in which a site can be fitted."""
+    codes = max(projection.scheme.nbytes(1, projection.shape) for projection in replacement.projections)
+    shared = site_bytes(replacement, tokens)
+    if device.gpu is None:
+        return max(shared + expert_bytes(replacement, tokens), 2 * codes)
+    return 2 * max(shared, codes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Workspace:
     xp: Any  # NumPy or CuPy
     nbytes: int
 
     def share_out(self, replacement: Replacement, tokens: int, loads: list[int]) -> tuple[list[range], int]:
-        """The experts in groups that are fitted together, and how many groups may be at work at once."""
+        """Returns the experts in groups that are fitted together, and how many groups may be at work at once."""
         spare = self.nbytes - site_bytes(replacement, tokens)
         needs = [expert_bytes(replacement, load) for load in loads]
         threads, limit = 1, spare
@@ -82,6 +93,6 @@ def open_workspace(device: Device, host_bytes: int) -> Iterator[Workspace]:
         try:
             yield Workspace(cupy, min(card.mem_info[0] // 2, _GPU_BYTES))
         except cupy.cuda.memory.OutOfMemoryError:
-            raise UsageError("the GPU has no room to calibrate; free some memory, or use --device cpu") from None
+            raise UsageError("the GPU has not enough memory to calibrate; free some, or use --device cpu") from None
         finally:
             pool.free_all_blocks()

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.rules.graph.inference import Dims
 from onnx_qmoe.rules.graph.nodes import graphs_of
-from onnx_qmoe.rules.graph.shapes import Dims, dims, dtype_of
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of
 
 MICROSOFT = "com.microsoft"
 

@@ -1,1 +1,1 @@
-"""ONNX Runtime, in a child process: two CUDA stacks never meet, memory comes back, an abort becomes a message."""
+"""Makes samples, places a model, runs it and compares the results. Whatever runs a model goes through here."""

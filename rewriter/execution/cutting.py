@@ -26,7 +26,7 @@ _MAKE_SEQUENCES = op_set("SplitToSequence SequenceConstruct SequenceEmpty Sequen
 
 @dataclasses.dataclass(eq=False)
 class Segment:
-    """One without nodes gives an If the results of its branch: its inputs become its outputs."""
+    """Nodes that run in one session. A segment without any gives an If the results of its branch."""
 
     nodes: list[ir.Node]
     weights: list[ir.Value]
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
 
 def reachable_graphs(model: ir.Model) -> set[ir.Graph]:
-    """Those whose values can be kept. A value in the body of a loop has no one content to show."""
+    """Finds the graphs whose values a run can keep, which a loop's body is not."""
     graphs = [model.graph]
     for graph in graphs:
         graphs += [branch for node in graph if node.op_type == "If" for branch in subgraphs_of(node)]
@@ -54,9 +54,10 @@ def reachable_graphs(model: ir.Model) -> set[ir.Graph]:
 
 
 def _sources(node: ir.Node) -> list[ir.Value]:
-    """With what its subgraphs take from outside."""
+    """Lists a node's inputs, with what its subgraphs take from outside."""
     found = [value for value in node.inputs if value is not None and value.name]
-    if node.attributes.data and (graphs := {each for graph in subgraphs_of(node) for each in graphs_of(graph)}):
+    if node.attributes.data:
+        graphs = dict.fromkeys(each for graph in subgraphs_of(node) for each in graphs_of(graph))
         used = [value for graph in graphs for value in (*graph.outputs, *(v for n in graph for v in n.inputs))]
         found += dict.fromkeys(v for v in used if v is not None and v.name and v.graph not in graphs)
     return found
@@ -80,8 +81,9 @@ def _can_cross(value: ir.Value) -> bool:
 
 
 class Cutter:
-    """`kept` values come out of their segment. `fed` are the initializers that a run overrides.
+    """Cuts one model. `kept` values come out of their segment.
 
+    `fed` are the initializers that a run overrides.
     Each node of `apart` is a segment by itself, with all its inputs brought to it.
     """
 
@@ -98,12 +100,12 @@ class Cutter:
         self._constant: set[ir.Value] = set()
 
     def heaviest(self) -> float:
-        """The footprint below which the graph cannot be cut."""
+        """Returns the footprint below which the graph cannot be cut."""
         steps = self._steps(self._model.graph, (), 0)
         return max((self._gather([step], {}, {}) for step in steps), default=0.0)
 
     def cut(self, limit: float, together: Mapping[ir.Value, ir.Value] | None = None) -> list[Segment]:
-        """Where it can, it keeps each input of `together` in one segment with its output."""
+        """Cuts segments up to a footprint. Where it can, it keeps each input of `together` in one segment with its output."""
         steps = self._needed(self._steps(self._model.graph, (), limit))
         last_read = {value: index for index, step in enumerate(steps) for value in _reads(step)}
         crossing = _crossing(steps, last_read, together or {})
@@ -115,7 +117,7 @@ class Cutter:
         return segments
 
     def _steps(self, graph: ir.Graph, guard: Guard, limit: float) -> list[_Step]:
-        """In one row. An If is opened if it is too large, or holds something that is kept."""
+        """Lays a graph's nodes in one row. An If is opened if it is too large, or holds something that is kept."""
         self._constant.update(value for name, value in graph.initializers.items() if name not in self._fed)
         steps = []
         for node in graph:
@@ -142,7 +144,8 @@ class Cutter:
 
     def _opened(self, node: ir.Node, guard: Guard, limit: float) -> list[_Step]:
         condition, steps = operand(node, 0), []
-        if condition in self._constant and (source := condition.producer()) is not None:
+        source = condition.producer()
+        if condition in self._constant and source is not None:
             self._constant.difference_update(source.outputs)
             steps.append(_Step(source, [], _sources(source), source.outputs, guard))
         for name, taken in (("then_branch", True), ("else_branch", False)):
@@ -182,7 +185,7 @@ class Cutter:
         return added
 
     def _stop(self, steps: Sequence[_Step], start: int, limit: float, crossing: Sequence[float]) -> int:
-        """The end of the segment that begins at `start`: the narrowest cut of those that leave it half full."""
+        """Finds the end of the segment that begins at `start`: the narrowest cut of those that leave it half full."""
         first, totals = steps[start], [0.0]
         nodes: dict[ir.Node, None] = {}
         weights: dict[ir.Value, None] = {}
@@ -232,7 +235,7 @@ def _reads(step: _Step) -> Iterator[ir.Value]:
 def _crossing(
     steps: Sequence[_Step], last_read: Mapping[ir.Value, int], together: Mapping[ir.Value, ir.Value]
 ) -> list[float]:
-    """For the cut before each step: how many values cross it; infinite if one cannot."""
+    """Counts the values that cross the cut before each step. The count is infinite if one cannot."""
     made = {value: index for index, step in enumerate(steps) for value in step.results}
     first_read = {value: index for index, step in reversed(list(enumerate(steps))) for value in step.sources}
     spans = [(made[value], last, 1, not _can_cross(value)) for value, last in last_read.items() if value in made]

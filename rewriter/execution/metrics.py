@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
+
+from onnx_qmoe.machine import thread_count
 
 USUAL_LENGTH = 512  # of a sequence, in tokens: every mean over tokens is one over such sequences
 _MASKING = 100  # times the row's largest number
 _CAP = 8  # times the median size
 _SAMPLED_COLUMNS = 1024
+_NUMBERS_AT_ONCE = 1 << 17
+_MOST_THREADS = 8
+
+Result = TypeVar("Result")
+
+
+def in_blocks(work: Callable[[slice], Result], rows: int, width: int) -> list[Result]:
+    """Works through rows a few at a time and on several threads, since logits are large."""
+    step = max(1, _NUMBERS_AT_ONCE // width)
+    blocks = [slice(first, first + step) for first in range(0, rows, step)]
+    if len(blocks) == 1:
+        return [work(blocks[0])]
+    with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
+        return list(pool.map(work, blocks))
 
 
 def relative_errors(lost: np.ndarray, norms: np.ndarray, floor: float = 0.0) -> np.ndarray:
-    """From each row's norms; infinite where one is not a number. Rows near zero are judged by the others."""
+    """Divides each row's error by its norm, with NaN as infinite. Rows near zero are judged by the others' size."""
     with np.errstate(invalid="ignore", over="ignore"):
-        typical = np.median(norms[norms > 0]) if (norms > 0).any() else 0.0
+        typical = 0.0
+        if (norms > 0).any():
+            typical = np.median(norms[norms > 0])
         errors = lost / np.maximum(norms, max(0.01 * typical, floor, 1e-300))
     return np.where(np.isnan(errors), np.inf, errors)
 
@@ -51,26 +72,26 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def kl_divergence(expected: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """Nats for each token, from the `expected` log-probabilities. It is NaN where either holds a NaN."""
-    shares = np.exp(expected)
-    with np.errstate(invalid="ignore"):  # both may mask an entry with minus infinity
-        return np.maximum(np.vecdot(shares, np.where(shares > 0, expected - log_softmax(logits), 0)), 0)
-
-
 @np.errstate(all="ignore")
-def as_logits(rows: np.ndarray, dtype: type[np.floating]) -> np.ndarray | None:
-    """The logits of the distribution that each row holds. None for one score, or scores that are each a probability."""
+def log_probabilities(rows: np.ndarray, dtype: type[np.floating]) -> np.ndarray | None:
+    """Reads each row, of logits or probabilities, as a distribution. Returns None for scores that do not compete."""
     if rows.shape[-1] < 2:
         return None
-    wide = rows.astype(dtype)
+    wide = rows.astype(dtype, copy=False)
     if not (wide.min() >= 0 and wide.max() <= 1 and wide.any()):
-        return wide
+        return log_softmax(wide)
     if np.abs(wide.sum(axis=-1) - 1).max() > 0.02:
         return None
     # A probability of 0 is one that was too small for its type.
     least = ml_dtypes.finfo(np.float16 if rows.dtype == np.float16 else np.float32).smallest_subnormal
-    return np.log(np.maximum(wide, float(least)))
+    return log_softmax(np.log(np.maximum(wide, float(least))))
+
+
+@np.errstate(all="ignore")
+def kl_divergence(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """Returns KL(expected || got) in nats for each row of log-probabilities, or NaN where either holds a NaN."""
+    shares = np.exp(expected)
+    return np.maximum(np.vecdot(shares, np.where(shares > 0, expected - got, 0)), 0)
 
 
 def token_weights(shape: tuple[int, ...]) -> np.ndarray:

@@ -6,17 +6,24 @@ import math
 import tempfile
 import weakref
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
 
 class Spilled:
-    """Its file goes when it does."""
+    """An array in a file. A copy in another process only borrows the file."""
 
-    def __init__(self, file: str, dtype: np.dtype, shape: tuple[int, ...]) -> None:
-        self.file, self.dtype, self.shape, self.size = file, dtype, shape, math.prod(shape)
-        weakref.finalize(self, Path(file).unlink, missing_ok=True)
+    def __init__(self, array: np.ndarray, folder: Path) -> None:
+        self.dtype, self.shape, self.size = array.dtype, array.shape, math.prod(array.shape)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            self.file = file.name
+            file.write(array.ravel().view(np.uint8).data)
+
+    def own(self) -> Self:
+        """Ties the file's life to this object's."""
+        weakref.finalize(self, Path(self.file).unlink, missing_ok=True)
+        return self
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         array = np.fromfile(self.file, self.dtype).reshape(self.shape)
@@ -27,15 +34,17 @@ Held: TypeAlias = np.ndarray | Spilled
 
 
 def spill(array: np.ndarray, folder: Path) -> Spilled:
-    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-        spilled = Spilled(file.name, array.dtype, array.shape)
-        file.write(array.ravel().view(np.uint8).data)
-    return spilled
+    return Spilled(array, folder).own()
+
+
+def row_width(array: Held) -> int:
+    """Returns the length of the last axis. A scalar is one row of one number."""
+    return math.prod(array.shape[-1:])
 
 
 def token_rows(array: Held, rows: slice) -> np.ndarray:
-    """Some of its rows along the last axis; the others are not read."""
-    width = array.shape[-1] if array.shape else 1
+    """Reads some of the rows along the last axis, and no others."""
+    width = row_width(array)
     if isinstance(array, np.ndarray):
         return array.reshape(-1, width)[rows]
     start, stop, _ = rows.indices(array.size // width)

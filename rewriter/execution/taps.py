@@ -20,7 +20,7 @@ class Override(NamedTuple):
 
 
 class Taps:
-    """Every tap is float32."""
+    """Edits a model so that a switch puts given float32 inputs in the place of some of its values."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -51,6 +51,8 @@ class Taps:
         return Override(own, self._given[-1])
 
     def feeds(self, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The added inputs: with `given` the switch is on, else off."""
-        switch = {self._switch.name or "": np.array(given is not None)} if self._switch else {}
+        """Makes the added inputs. With `given` the switch is on, else off."""
+        if self._switch is None:
+            return {}
+        switch = {self._switch.name or "": np.array(given is not None)}
         return dict.fromkeys(self._given, np.zeros((), np.float32)) | dict(given or {}) | switch

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.errors import OutputError, UsageError
-from onnx_qmoe.execution.room import MIB
+from onnx_qmoe.execution.memory import MIB
 from onnx_qmoe.exporting.checkpoint import Checkpoint
 from onnx_qmoe.machine import free_memory
 from onnx_qmoe.targets.target import Export

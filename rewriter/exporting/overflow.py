@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from pathlib import Path
 
 import numpy as np
 
-from onnx_qmoe.checks.validation.providers import usable_providers
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
-from onnx_qmoe.execution.cutting import Cutter
 from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
-from onnx_qmoe.execution.memory import Memory, MemoryEstimate
-from onnx_qmoe.execution.room import footprint
+from onnx_qmoe.execution.memory import Memory, estimate_run
+from onnx_qmoe.execution.placement import usable_providers
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Executor, Run
-from onnx_qmoe.execution.tokenizer import encode, find_tokenizer
+from onnx_qmoe.execution.text import encode, find_tokenizer
 from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.targets.target import Target
 
@@ -27,8 +24,7 @@ def overflows(export: Loaded, target: Target, runtime: Runtime, limit: int | Non
     """One short run in segments. The validator would not see it, since it compares only what is finite."""
     model, maker = export.model, FeedMaker(export.model, export.folder)
     provider = usable_providers(runtime, target.providers)[0][0]
-    heaviest = Cutter(model, (), functools.partial(footprint, provider)).heaviest()
-    room = Memory(limit, [export], uses_cupy=False).room(MemoryEstimate(0, provider, heaviest))
+    room = Memory(limit, [export], uses_cupy=False).budget(estimate_run(model, provider))
     tokenizer = find_tokenizer(export.folder)
     tokens = tokenizer and encode(tokenizer, _TEXT, maker.vocabulary)
     ids = np.array([tokens]) if tokens else maker.draw_ids(1, _DRAWN_TOKENS, np.random.default_rng(0))

@@ -11,20 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_qmoe.checks.smoke import SmokeTest, plain_logits, step_errors
 from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.execution.child import ChildFailure
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint
 from onnx_qmoe.exporting.exporter import Exporter, Reference
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
-from onnx_qmoe.genai.plain import plain_logits, step_errors
-from onnx_qmoe.genai.smoke import SmokeTest
 from onnx_qmoe.genai.tokenizer import Prompt
 from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.report import summary
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets import cpu
 from onnx_qmoe.targets.target import Export
 from onnx_qmoe.text import first_line
 
@@ -86,7 +85,7 @@ class Rehearsal:
             raise _Unserved(f"mobius cannot export it ({failure})") from None
         config = GenaiConfig(folder)
         try:
-            logits = plain_logits(self.runtime, config, HOST.providers[0], tokens[:_PROMPT], tokens[_PROMPT:])
+            logits = plain_logits(self.runtime, config, cpu.PROVIDER, tokens[:_PROMPT], tokens[_PROMPT:])
         except RuntimeFailure as failure:
             cause = first_line(re.sub("^Load model from .* failed:", "", str(failure)), 160)
             raise _Unserved(f"mobius's export does not run ({cause})") from None
@@ -115,6 +114,6 @@ class Rehearsal:
             fix_model_type(config, genai.has_type)
             config.keep_to_the_host()
             config.save()
-            result = SmokeTest(genai, self.runtime).run(config, HOST.providers[0], prompt)
+            result = SmokeTest(genai, self.runtime).run(config, cpu.PROVIDER, prompt)
         if result.verdict != "agrees":
             raise _Unserved(f"onnxruntime-genai cannot serve mobius's export ({result.reason})")

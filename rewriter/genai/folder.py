@@ -1,4 +1,4 @@
-"""The last steps for a folder: fix its config, try it in onnxruntime-genai, and write its card."""
+"""The last steps for a folder: fix its config, and write its card."""
 
 from __future__ import annotations
 
@@ -8,28 +8,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnx_qmoe.errors import InputError, ValidationError
-from onnx_qmoe.execution.client import Runtime
-from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.genai import card
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
-from onnx_qmoe.genai.smoke import SmokeTest
-from onnx_qmoe.genai.tokenizer import fix_tokenizer, make_prompt, missing_tokenizer
-from onnx_qmoe.genai.tuning import Tuner, provider_warnings, selected_provider
-from onnx_qmoe.progress import Phase, ProgressCallback
-from onnx_qmoe.report import summary
-from onnx_qmoe.report.records import Failure, Generation, Report
-from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.genai.tokenizer import fix_tokenizer, missing_tokenizer
+from onnx_qmoe.genai.tuning import Tuner, provider_warnings
+from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import first_line
 
-_FAULTS = ("does not load", "does not generate", "differs")  # the worst first
-
 
 class GenaiFolder:
-    """Does nothing for a folder whose genai_config.json names no decoder in it."""
+    """A written folder. `config` is None, and nothing is done, unless its genai_config.json names a decoder in it."""
 
     def __init__(self, folder: Path, target: Target, report: Report, scratch: Path) -> None:
         self.folder, self.target, self.report, self._scratch = folder, target, report, scratch
@@ -44,14 +35,16 @@ class GenaiFolder:
             self.config = self._written
 
     def fix(self, is_ours: bool = False) -> None:
-        """With `is_ours` no setting is the user's."""
+        """Mends the config and the tokenizer's settings. With `is_ours`, no setting is the user's."""
         config, report = self.config, self.report
         if config is not None:
             tuner, changes = Tuner(config, is_ours), list[str]()
             with Genai(self._scratch) as genai:
                 fix_model_type(config, None if genai.obstacle else genai.has_type)
                 missing = missing_tokenizer(self.folder)
-                report.notes += missing if missing or genai.obstacle else fix_tokenizer(genai, self.folder, changes)
+                report.notes += missing
+                if not missing and not genai.obstacle:
+                    report.notes += fix_tokenizer(genai, self.folder, changes)
             tuner.tune(self.target)
             config.save()
             report.config_changes += config.changes + changes
@@ -59,42 +52,10 @@ class GenaiFolder:
         if self._written is not None:
             report.notes += provider_warnings(self._written, self.target)
 
-    def try_out(self, runtime: Runtime, memory: Memory, source: Path | None, progress: ProgressCallback | None) -> None:
-        """Raises for a fault, unless the `source` folder has one as bad. There is none for an export of our own."""
-        config, report, validation = self.config, self.report, self.report.validation
-        if config is None or validation is None:
-            return
-        with Genai(self._scratch) as genai:
-            test = SmokeTest(genai, runtime, memory)
-            provider = test.choose_provider(config, self.target, PROVIDERS[validation.provider])
-            if isinstance(provider, Generation):
-                report.generation = provider
-                return
-            Phase(progress, "validating: generating in onnxruntime-genai")
-            prompt = make_prompt(genai, config, report.notes)
-            result = report.generation = test.run(config, provider, prompt)
-            if result.verdict != "not tried" and selected_provider(config) != provider.name:
-                report.notes.append(f"generation ran on {provider.label}, in place of the provider that {NAME} selects")
-            if result.verdict not in _FAULTS:
-                return
-            before = Generation("agrees")
-            if source is not None:
-                before = Generation("does not load")
-                with contextlib.suppress(OSError, ValueError, InputError):
-                    before = test.run(GenaiConfig(source), provider, prompt)
-        if before.verdict == "not tried":
-            report.notes.append(f"onnxruntime-genai fails on this folder; its input was not tried: {before.reason}")
-        elif before.verdict in _FAULTS[: _FAULTS.index(result.verdict) + 1]:
-            report.notes.append("onnxruntime-genai fails on this folder, as it does on the input")
-        else:
-            validation.failures.append(Failure("generation", summary.generated(result)))
-            validation.verdict = "failed"
-            raise ValidationError(f"validation failed: {summary.generated(result)}", report)
-
     def write_card(
         self, origin: card.Origin | None, options: Mapping[str, Any], is_taken: Callable[[str], bool]
     ) -> None:
-        """`is_taken` says whether the output has a file of the user's under a name."""
+        """Writes the model card. `is_taken` says whether the output has a file of the user's under a name."""
         if self.config is None:
             return
         path, notes = self.folder / card.NAME, self.report.notes
@@ -109,11 +70,12 @@ class GenaiFolder:
             text = card.render_card(self.report, origin, options, self.config)
             path.write_text(text, encoding="utf-8", newline="\n")
             known = {"base_model": origin.base_model, "license": origin.licence.get("license")}
-            if unknown := [key for key, value in known.items() if not value]:
+            unknown = [key for key, value in known.items() if not value]
+            if unknown:
                 notes.append(f"the model card lacks the {' and '.join(unknown)}; add that before you upload it")
 
     def _base_model(self, config: GenaiConfig) -> str | None:
-        """As transformers or mobius recorded it."""
+        """Finds the model's name on the Hub, as transformers or the exporter recorded it."""
         graph = config.models["decoder"].model.graph
         names = [(graph.name or "").rpartition("/")[0]]
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

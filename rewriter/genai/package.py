@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.execution.child import Child, ChildFailure
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 
 
@@ -18,11 +17,11 @@ def is_installed() -> bool:
 
 
 def has_provider(provider: Provider) -> bool:
-    """Every build has the host's."""
+    """Whether the installed build has a provider. Every build has the one that needs no device."""
     if provider.serving.package is not None:
         with contextlib.suppress(metadata.PackageNotFoundError):
             return bool(metadata.version(provider.serving.package))
-    return provider in HOST.providers
+    return not provider.needs_device
 
 
 class Genai(Child):

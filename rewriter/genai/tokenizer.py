@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_qmoe.execution.child import ChildFailure
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.text import find_tokenizer
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.package import Genai
 

@@ -12,7 +12,7 @@ from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import Memos
-from onnx_qmoe.rules.moe.layer import Finding, Refusal
+from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal
 
 
 def is_named(pattern: str, *names: str) -> bool:
@@ -30,10 +30,12 @@ class Candidate:
 
     @property
     def refusal(self) -> Refusal | None:
-        return self.finding if isinstance(self.finding, Refusal) and not self.excluded else None
+        if isinstance(self.finding, Refusal) and not self.excluded:
+            return self.finding
+        return None
 
     def matches(self, pattern: str) -> bool:
-        """A pattern names a layer by its number, its name, or the name of one of its weights."""
+        """Whether a pattern names the layer: by its number, its name, or the name of one of its weights."""
         return is_named(pattern, str(self.index), self.finding.name, *self.finding.aliases)
 
     def refuse(self, mismatch: Mismatch) -> None:
@@ -50,3 +52,13 @@ class Analysis:
     notes: list[str]
     why_empty: str
     memos: Memos  # what the rules know of the graph, such as its shapes
+
+    @property
+    def sites(self) -> list[Site]:
+        """Those that are to be rewritten: the layers, and then the others."""
+        return [*(layer.site for layer in self.layers if layer.site), *self.others]
+
+    @property
+    def float_layers(self) -> list[MoeLayer]:
+        """The layers that were recognised, whether or not they are to be rewritten."""
+        return [layer.finding for layer in self.layers if isinstance(layer.finding, MoeLayer)]

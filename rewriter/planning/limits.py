@@ -8,12 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_qmoe.execution.placement import with_fallbacks
 from onnx_qmoe.io.datafile import INLINE_BELOW
 from onnx_qmoe.io.staging import data_paths
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.rules.graph.nodes import attribute, describe, graphs_of, nodes_of, op_of
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import plural, size
 
@@ -21,20 +21,19 @@ _MOST_SHARDS = 100
 
 
 def why_unloadable(target: Target, model: ir.Model) -> str | None:
-    """A node outside the experts that one of the target's providers takes, and then refuses."""
+    """Names a node outside the experts that one of the target's providers takes, and then refuses."""
     for provider in target.providers:
         for operator, name in provider.unusable_attributes:
             for node in nodes_of(model.graph):
                 if op_of(node) == operator and attribute(node, name):
-                    return (
-                        f"{describe(node)} sets {name}, which {provider.label} does not have; "
-                        f"export the model for {provider.label}, or use --target {HOST.name}"
-                    )
+                    fallback = with_fallbacks(provider)[-1]
+                    remedy = f"export the model for {provider.label}, or use --target {fallback.name}"
+                    return f"{describe(node)} sets {name}, which {provider.label} does not have; {remedy}"
     return None
 
 
 def _tensor_sizes(model: ir.Model, replacements: Sequence[Replacement]) -> dict[str, int]:
-    """The bytes of the output's tensors: those that stay by their names, and new ones by their sites'."""
+    """Lists the bytes of the output's tensors: those that stay by their names, and new ones by their sites'."""
     sizes: dict[str, int] = {}
     for graph in graphs_of(model.graph):
         sizes |= {name: value.const_value.nbytes for name, value in graph.initializers.items() if value.const_value}
@@ -54,8 +53,9 @@ def limit_warnings(
     if not replacements or not (limited or max_shard_size):
         return
     sizes, experts = _tensor_sizes(model, replacements), max(each.experts for each in replacements)
-    if max_shard_size and (large := _above(sizes, max_shard_size, "--max-shard-size")):
-        yield f"{large}; a tensor cannot be split, so each has a larger file to itself"
+    if max_shard_size:
+        consequence = "a tensor cannot be split, so each has a larger file to itself"
+        yield from _above(sizes, max_shard_size, "--max-shard-size", consequence)
     for label, limits in limited.items():
         if experts > limits.experts:
             yield (
@@ -63,22 +63,22 @@ def limit_warnings(
                 f"{limits.experts}; a smaller GPU will refuse the model"
             )
         limit = f"the buffer limit of {limits.tensor_bytes >> 20} MiB that {label} promises"
-        if large := _above(sizes, limits.tensor_bytes, limit):
-            yield f"{large}; a GPU whose maxBufferSize is below that will refuse the model"
+        consequence = "a GPU whose maxBufferSize is below that will refuse the model"
+        yield from _above(sizes, limits.tensor_bytes, limit, consequence)
         if min(sum(sizes.values()), max_shard_size or math.inf) > limits.file_bytes:
             yield f"browsers read no file above {limits.file_bytes >> 30} GiB; use --max-shard-size 2GB for them"
 
 
-def _above(sizes: Mapping[str, int], most_bytes: int, limit: str) -> str | None:
+def _above(sizes: Mapping[str, int], most_bytes: int, limit: str, consequence: str) -> Iterator[str]:
     large = [name for name, nbytes in sizes.items() if nbytes > max(most_bytes, INLINE_BELOW)]
-    if not large:
-        return None
-    largest = max(large, key=sizes.__getitem__)
-    return f"{plural(len(large), 'tensor')} above {limit}, up to '{largest}' with {size(sizes[largest])}"
+    if large:
+        largest = max(large, key=sizes.__getitem__)
+        tensors = f"{plural(len(large), 'tensor')} above {limit}"
+        yield f"{tensors}, up to '{largest}' with {size(sizes[largest])}; {consequence}"
 
 
 def shard_note(model_path: Path) -> str:
-    """For a model that has been written in shards."""
+    """Says how many shards a written model has."""
     count = len(data_paths(model_path, is_sharded=True))
     note = f"the data of {model_path.name} is in {plural(count, 'shard')}"
     if count > _MOST_SHARDS:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.stored_codes import StoredGrid
 from onnx_qmoe.planning.settings import Settings
@@ -15,7 +14,7 @@ from onnx_qmoe.targets.target import Target
 
 
 def grid_to_keep(site: Site, settings: Settings) -> StoredGrid | None:
-    """Asking for the source's own format asks for no other."""
+    """Returns a site's own grid, unless the options ask for another. Naming its own format asks for no other."""
     grid = site.stored_grid
     if grid is None or settings.asked - {"format"}:
         return None
@@ -24,46 +23,39 @@ def grid_to_keep(site: Site, settings: Settings) -> StoredGrid | None:
     return grid
 
 
-def asked_precision(site: Site, settings: Settings) -> Precision:
-    """Where only the format is asked for, the source's block is kept if that keeps its numbers."""
-    grid = site.stored_grid
+def expert_precision(site: Site, settings: Settings) -> Precision:
+    """Returns the precision that the options ask for, or the source's own where they ask for no other."""
+    grid, target, asked = site.stored_grid, settings.target, settings.precision
     if grid is None or "block_size" in settings.asked:
-        return settings.precision
-    in_own_blocks = dataclasses.replace(settings.precision, block=grid.precision.block)
-    if not grid.fits(settings.precision) and grid.fits(in_own_blocks) and settings.target.runs(in_own_blocks):
+        return asked
+    if grid_to_keep(site, settings) is not None:
+        return lossless_precision(grid, target) or _no_narrower(grid, target, asked)
+    in_own_blocks = dataclasses.replace(asked, block=grid.precision.block)
+    if not grid.fits(asked) and grid.fits(in_own_blocks) and target.runs(in_own_blocks):
         return in_own_blocks
-    return settings.precision
+    return asked
 
 
 def lossless_precision(grid: StoredGrid, target: Target) -> Precision | None:
-    """Of the same width, with the largest block that holds the same numbers."""
+    """Finds the largest block of the same width in which the target holds the same numbers."""
     own = grid.precision
     blocks = sorted(target.blocks(own.format, own.zero_points), key=lambda block: -(block or 0))
     return next(filter(grid.fits, (dataclasses.replace(own, block=block) for block in blocks)), None)
 
 
-def precision_for(grid: StoredGrid, target: Target, usual: Precision) -> Precision:
-    """Where the target cannot run the grid, at least no narrower than it."""
+def _no_narrower(grid: StoredGrid, target: Target, usual: Precision) -> Precision:
     same_width = dataclasses.replace(usual, format=grid.precision.format)
     if not target.runs(same_width):
         same_width = dataclasses.replace(same_width, block=target.default_block(same_width.format))
     if grid.bits > usual.format.bits and target.runs(same_width):
-        usual = same_width
-    return lossless_precision(grid, target) or usual
-
-
-def target_for(grids: Sequence[StoredGrid], automatic: Target) -> Target:
-    """`auto` gives up running everywhere if that saves requantizing, as it does for --zero-points."""
-    for target in (automatic, automatic.wider or automatic):
-        if all(lossless_precision(grid, target) for grid in grids):
-            return target
-    return automatic
+        return same_width
+    return usual
 
 
 def _is_scaled(each: Replacement) -> bool:
     """Whether any of its weights are stored with scales, on whatever grid."""
     linears = [linear for projection in each.projections for linear in projection.linears[0]]
-    return isinstance(each.site, MoeSite) and any(linear.operand.scales for linear in linears)
+    return each.site.has_experts and any(linear.operand.scales for linear in linears)
 
 
 def notes_on_sources(replacements: Sequence[Replacement]) -> list[str]:

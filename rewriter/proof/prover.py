@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.execution.client import Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.execution.metrics import token_errors
+from onnx_qmoe.execution.runtime import Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix, routes_sequences
 from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, splat_value
+from onnx_qmoe.rules.graph.inference import Dims
 from onnx_qmoe.rules.graph.nodes import (
     MEASURES,
     attribute,
@@ -24,7 +25,7 @@ from onnx_qmoe.rules.graph.nodes import (
 )
 from onnx_qmoe.rules.graph.plumbing import INDEX_OPS, index_origins, through_moves
 from onnx_qmoe.rules.graph.products import PRODUCTS, operand_of
-from onnx_qmoe.rules.graph.shapes import Dims, dims, size_along, width
+from onnx_qmoe.rules.graph.shapes import dims, size_along, width
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.traces import unread_choice
 

@@ -13,7 +13,7 @@ from limits import LARGEST_THRESHOLD, Editor, draw_limit
 from synthetic import FORMS, Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import RuntimeFailure
+from onnx_qmoe.execution.runtime import RuntimeFailure
 
 EDITS_PER_LAYER = int(os.environ.get("ONNX_QMOE_LIMITS", "3"))
 SPEC = Spec(hidden=32, inner=32, residual=False)

@@ -9,7 +9,8 @@ from helpers import CASES, EXPORTS, change_tensor, errors_by_token, find_nodes, 
 
 import onnx_qmoe
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.models import open_model
+from onnx_qmoe.execution.memory import MemoryBudget
+from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.targets import PROVIDERS
@@ -29,7 +30,7 @@ def first_output(runtime, path, name, provider, scratch):
     feeds = dict(np.load(EXPORTS / name / "feeds.npz"))
     in_place, stand_ins = FeedMaker(model, path.parent).in_place, adapt(model, PROVIDERS[provider])
     where = PROVIDERS[provider]
-    placed = open_model(runtime, model, where, scratch) if stand_ins else runtime.open(path, where)
+    placed = Executor(runtime, MemoryBudget(0), scratch).open_whole(model, None if stand_ins else path, where)
     assert (provider == "cpu" or not stand_ins) and "QMoE" not in placed.fallen
     return next(iter(runtime.run(FeedMaker(model, path.parent).typed(feeds), in_place).values()))
 

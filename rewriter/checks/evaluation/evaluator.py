@@ -6,32 +6,31 @@ import contextlib
 import functools
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from onnx_qmoe.checks.evaluation import speed
 from onnx_qmoe.checks.evaluation.placing import Placer
-from onnx_qmoe.checks.evaluation.running import PERCENT, open_whole, run_in_segments, run_whole
-from onnx_qmoe.checks.evaluation.samples import Data, Sample
+from onnx_qmoe.checks.evaluation.samples import Data, Sample, SampleSet
 from onnx_qmoe.checks.evaluation.scores import LastTokenOnly, Logits, NoDistribution, Score, counted_logits
 from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
-from onnx_qmoe.checks.validation.outputs import Comparison
 from onnx_qmoe.errors import InputError, OutputError, UsageError
-from onnx_qmoe.execution.client import Feeds, Runtime, RuntimeFailure
-from onnx_qmoe.execution.cutting import Cutter
-from onnx_qmoe.execution.memory import Memory, MemoryEstimate
-from onnx_qmoe.execution.room import TooLarge, footprint
-from onnx_qmoe.execution.segments import Executor, LoadFailure
+from onnx_qmoe.execution.comparison import Comparison
+from onnx_qmoe.execution.memory import Memory, TooLarge, estimate_run, whole_footprint
+from onnx_qmoe.execution.placement import first_that_runs, with_fallbacks
+from onnx_qmoe.execution.runtime import Feeds, LoadFailure, Placement, Runtime, RuntimeFailure
+from onnx_qmoe.execution.segments import Caches, Executor, Run
 from onnx_qmoe.execution.spilled import Held
-from onnx_qmoe.io.tensors import tensors_of
+from onnx_qmoe.io.folders import genai_decoder
 from onnx_qmoe.progress import Forecast, Phase
 from onnx_qmoe.report.evaluation import Evaluation
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
 
 _ORIGINAL = "evaluating: running the original"
+_PERCENT = 100
 
 
 class _Results:
@@ -121,21 +120,18 @@ class Evaluator:
             return
         subjects = [self._original, *self._others]
         memory = Memory(limit, [subject.loaded for subject in subjects], uses_cupy=False)
-        room = memory.room(*map(self._needs, subjects))
+        activations = self._data.activations
+        budget = memory.budget(*(estimate_run(each.loaded.model, each.provider, activations) for each in subjects))
         self._progress.expect([(_ORIGINAL, 2.0)])
         for name in self._others.values():
             self._progress.expect([(f"evaluating: timing {name}", 0.4), (f"evaluating: running {name}", 1.0)])
-        with Executor(runtime, room, scratch) as executor, contextlib.ExitStack() as last:
+        with Executor(runtime, budget, scratch) as executor, contextlib.ExitStack() as last:
             last.callback(executor.restart)  # after Ctrl-C too, without waiting for a run to end
             last_token_only = self._original.predicts_tokens and any(s.declares_last_token_only for s in subjects)
             try:
                 self._measure_all(executor, last_token_only)
             except LastTokenOnly:  # its graph did not say so
                 self._measure_all(executor, last_token_only=True)
-
-    def _needs(self, subject: Subject) -> MemoryEstimate:
-        heaviest = Cutter(subject.loaded.model, (), functools.partial(footprint, subject.provider)).heaviest()
-        return MemoryEstimate(0, subject.provider, heaviest, self._data.activations)
 
     def _measure_all(self, executor: Executor, last_token_only: bool) -> None:
         notes = {subject: list(subject.figures.notes) for subject in self._others}
@@ -167,46 +163,50 @@ class Evaluator:
         figures.peak_memory = figures.gpu_memory = None
 
     def _run_original(self, executor: Executor, last_token_only: bool) -> _Results:
-        """On the host, if its provider fails on it."""
-        original = self._original
+        """Runs the original on its provider, or on the fallback if that fails."""
+        original, provider = self._original, self._original.provider
+
+        def place(on: Provider) -> Callable[[SampleSet], _Results]:
+            if on is not provider:
+                self._placer.settle(original, on)
+            return functools.partial(self._try_original, executor)
+
         try:
-            try:
-                return self._first_that_runs(executor, last_token_only)
-            except RuntimeFailure as failure:
-                if original.provider in HOST.providers:
-                    raise
-                original.figures.notes.append(f"{original.provider.label} fails on it: {failure}")
-            self._placer.settle(original, HOST.providers[0])
-            return self._first_that_runs(executor, last_token_only)
+            success = first_that_runs(with_fallbacks(provider), lambda: self._data.attempts(last_token_only), place)
         except TooLarge as failure:
-            raise UsageError(f"there is no room to run {original.label}: {failure}") from None
+            raise UsageError(f"there is not enough memory to run {original.label}: {failure}") from None
         except LoadFailure as failure:
             raise InputError(f"{original.label} does not load in ONNX Runtime: {failure}") from None
         except RuntimeFailure as failure:
             raise InputError(f"{original.label} fails on the inputs: {failure}; pass valid ones as --inputs") from None
         except Unmeasurable as problem:
             raise InputError(f"{original.label} cannot be the original: {problem}") from None
+        if success.provider is not provider:
+            original.figures.notes.append(f"{provider.label} fails on it: {success.failures[-1]}")
+        self._result.inputs, self._result.notes = success.attempt.origin, success.attempt.notes
+        self._result.tokens, self._result.sequences = success.result.tokens, len(success.attempt.samples)
+        return success.result
 
-    def _first_that_runs(self, executor: Executor, last_token_only: bool) -> _Results:
-        failures = []
-        for attempt in self._data.attempts(last_token_only):
-            reference = _Results(self._original, attempt.samples, self._data, executor.scratch)
-            for subject in self._others:  # a model whose inputs cannot be made is refused before the work
-                self._data.feeds(subject, attempt.samples[0])
-            self._require_disk(attempt.samples, executor.scratch)
-            try:
-                phase = Phase(self._progress, _ORIGINAL, PERCENT, "%")
-                run_in_segments(self._original, reference.feeds, executor, reference.take, phase)
-            except (LoadFailure, TooLarge):
-                raise
-            except RuntimeFailure as failure:
-                failures.append(failure)
-                continue
-            reference.record()
-            self._result.inputs, self._result.notes = attempt.origin, attempt.notes
-            self._result.tokens, self._result.sequences = reference.tokens, len(attempt.samples)
-            return reference
-        raise failures[-1]
+    def _try_original(self, executor: Executor, attempt: SampleSet) -> _Results:
+        reference = _Results(self._original, attempt.samples, self._data, executor.scratch)
+        for subject in self._others:  # a model whose inputs cannot be made is refused before the work
+            self._data.feeds(subject, attempt.samples[0])
+        self._require_disk(attempt.samples, executor.scratch)
+        _run_in_segments(reference, executor, self._phase(_ORIGINAL))
+        reference.record()
+        return reference
+
+    def _phase(self, name: str) -> Callable[[float], None]:
+        """Starts a phase, and returns the function that advances it by a share."""
+        phase, done = Phase(self._progress, name, _PERCENT, "%"), 0.0
+
+        def advance(share: float) -> None:
+            nonlocal done
+            before, done = done, done + _PERCENT * share
+            if round(done) > round(before):
+                phase.advance(round(done) - round(before))
+
+        return advance
 
     def _require_disk(self, samples: Sequence[Sample], scratch: Path) -> None:
         tokens = sum(int(sample.counted.sum()) for sample in samples if sample.counted is not None)
@@ -223,18 +223,17 @@ class Evaluator:
         why_untimed = why_untimed or self._time(subject, results.feeds[0], executor)
         if why_untimed:
             subject.figures.notes.append(f"speed and memory were not measured: {why_untimed}")
-        phase = Phase(self._progress, f"evaluating: running {self._others[subject]}", PERCENT, "%")
-        try:
-            (run_in_segments if why_untimed else run_whole)(subject, results.feeds, executor, results.take, phase)
-        finally:
-            if not why_untimed:
-                executor.restart()
+        advance = self._phase(f"evaluating: running {self._others[subject]}")
+        if why_untimed:
+            _run_in_segments(results, executor, advance)
+        else:
+            _run_whole(results, executor, advance)
         results.record()
 
     def _why_too_large(self, subject: Subject, executor: Executor) -> str | None:
-        room = executor.room
-        needed = sum(map(room.footprint(subject.provider), tensors_of(subject.loaded.model)))
-        if (lacking := needed - room.for_weights(subject.provider)) <= 0:
+        needed = whole_footprint(subject.provider, subject.loaded.model)
+        lacking = needed - executor.budget.for_weights(subject.provider)
+        if lacking <= 0:
             return None
         return f"it ran in segments, since loading it whole may take {size(lacking)} more than --max-memory allows"
 
@@ -244,15 +243,55 @@ class Evaluator:
         free_memory = subject.provider.free_memory
         executor.restart()  # the peak is that of a process that has done nothing else
         free = free_memory() if free_memory else 0
+        loaded, runtime = subject.loaded, executor.runtime
         try:
-            runtime = open_whole(subject, executor)
+            _require_placed(executor.open_whole(loaded.model, loaded.path, subject.provider, _session_entries(subject)))
         except RuntimeFailure as failure:
             return f"it ran in segments, since ONNX Runtime does not load it whole: {failure}"
         if self._original.predicts_tokens:
-            speed.time_generation(subject, runtime, self._data.ids, self._data.longest)
+            speed.time_generation(subject, runtime, self._data.text.ids, self._data.longest)
         else:
             speed.time_one_run(subject, runtime, feeds)
         subject.figures.peak_memory = runtime.peak_memory()
         if free_memory:
             subject.figures.gpu_memory = max(0, free - free_memory())
         return None
+
+
+def _require_placed(placement: Placement) -> None:
+    if "QMoE" in placement.fallen:
+        raise Unmeasurable(f"{placement.fallen.count('QMoE')} of its QMoE nodes fell back to the CPU")
+
+
+def _run_in_segments(results: _Results, executor: Executor, advance: Callable[[float], None]) -> None:
+    subject = results.subject
+    model, in_place = subject.loaded.model, subject.maker.in_place
+    wanted = [value for value in model.graph.outputs if value.name in subject.compared or value.name in in_place]
+    runs = [Run(feeds, wanted) for feeds in results.feeds]
+
+    def finish(run: Run) -> None:
+        results.take(runs.index(run), {value.name or "": run.values[value] for value in wanted if value in run.values})
+        run.values.clear()
+
+    _require_placed(executor.run(model, subject.provider, runs, Caches(in_place=in_place), advance, finish))
+
+
+def _run_whole(results: _Results, executor: Executor, advance: Callable[[float], None]) -> None:
+    """Runs the samples in the session that was timed."""
+    subject = results.subject
+    try:
+        for number, feeds in enumerate(results.feeds):
+            results.take(number, executor.run_whole(subject.loaded.model, feeds, subject.maker.in_place))
+            advance(1 / len(results.feeds))
+    finally:
+        executor.restart()
+
+
+def _session_entries(subject: Subject) -> dict[str, str]:
+    """Returns ONNX Runtime's defaults, and genai_config.json's choices of kernel. Its other entries may write files."""
+    entries = {"session.intra_op.allow_spinning": "1"}
+    configured = genai_decoder(subject.loaded.folder).get("session_options")
+    if isinstance(configured, dict):
+        prefixes = f"ep.{subject.provider.name}.", "mlas."
+        entries |= {name: str(value) for name, value in configured.items() if name.startswith(prefixes)}
+    return entries

@@ -9,20 +9,17 @@ from collections.abc import Iterator, Sequence
 from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
 from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes
 from onnx_qmoe.checks.validation.pairing import pair_layers
-from onnx_qmoe.checks.validation.providers import looks_prepacked
+from onnx_qmoe.checks.validation.providers import looks_prepacked, prepacking_target, recorded_target
 from onnx_qmoe.errors import InputError, UsageError
-from onnx_qmoe.execution.client import Runtime
-from onnx_qmoe.execution.models import why_unusable
-from onnx_qmoe.io.metadata import recorded_options
+from onnx_qmoe.execution.placement import why_unusable, with_fallbacks
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand, remembering
-from onnx_qmoe.targets import HOST, PORTABLE, PREPACKING, TARGETS
+from onnx_qmoe.targets import PORTABLE, cpu
 from onnx_qmoe.targets.target import Provider
-
-_HOST = HOST.providers[0]
 
 
 def _readable_nodes(subject: Subject) -> list[QmoeNode]:
@@ -35,18 +32,19 @@ def _readable_nodes(subject: Subject) -> list[QmoeNode]:
 
 
 def _faults(subject: Subject, nodes: Sequence[QmoeNode], provider: Provider) -> Iterator[str]:
-    prepacks = provider in PREPACKING.providers
     for found in nodes:
         yield from found.provider_faults([provider])
         if attribute(found.node, "use_sparse_mixer"):
             yield f"{provider.label} ignores use_sparse_mixer=1"
-        if provider is not _HOST and optional_operand(found.node, ROUTER_WEIGHTS) is not None:
+        if provider.needs_device and optional_operand(found.node, ROUTER_WEIGHTS) is not None:
             yield f"{provider.label} ignores QMoE's router_weights input"
-        if prepacks and found.layout_is_unmarked and found.layout == "raw":
+        if provider.prepacks and found.layout_is_unmarked and found.layout == "raw":
             yield f"{provider.label} takes raw weights for prepacked ones unless they have weights_prepacked=0"
-    for node in () if prepacks else nodes_of(subject.loaded.model.graph):
+    if provider.prepacks:
+        return
+    for node in nodes_of(subject.loaded.model.graph):
         if node.op_type == "MatMulNBits" and attribute(node, "weight_prepacked"):
-            yield f"its MatMulNBits weights are packed for {PREPACKING.providers[0].label}"
+            yield f"its MatMulNBits weights are packed for {prepacking_target().providers[0].label}"
 
 
 class Placer:
@@ -54,7 +52,7 @@ class Placer:
 
     def __init__(self, original: Subject, analysis: Analysis, asked: Provider | None, runtime: Runtime) -> None:
         self._original, self._analysis, self._asked = original, analysis, asked
-        self._why_unusable = functools.cache(lambda each: None if each is _HOST else why_unusable(runtime, each))
+        self._why_unusable = functools.cache(functools.partial(why_unusable, runtime))
         self._nodes = functools.cache(self._read_nodes)
         if asked is not None and (why := self._why_unusable(asked)):
             raise UsageError(f"--provider {asked.name} does not run here: {why}")
@@ -70,7 +68,9 @@ class Placer:
                 subject.figures.error = str(problem)
         provider = subjects[0].provider
         try:
-            self.settle(self._original, _HOST if self._fault(self._original, provider) else provider)
+            if self._fault(self._original, provider):
+                provider = with_fallbacks(provider)[-1]
+            self.settle(self._original, provider)
         except Unmeasurable as problem:
             raise InputError(f"{self._original.label} cannot be the original: {problem}") from None
 
@@ -86,22 +86,23 @@ class Placer:
         with remembering():
             pairs = pair_layers(sites, nodes, TrustedNamesakes(self._original.loaded.model, subject.loaded.model))
             for pair in pairs:
-                if isinstance(pair.found, QmoeNode) and pair.found.layout_is_unmarked:
+                if pair.found.layout_is_unmarked:
                     return looks_prepacked(pair.site, pair.found)
-        reader = self._asked or _HOST
+        reader = self._asked or cpu.PROVIDER
         subject.figures.notes.append(
             f"nothing shows the layout of its QMoE weights, so they were taken to be for {reader.label}; "
             "--provider names another"
         )
-        return reader in PREPACKING.providers
+        return reader.prepacks
 
     def _fault(self, subject: Subject, provider: Provider) -> str | None:
         return next(_faults(subject, self._nodes(subject), provider), None)
 
     def _meant_for(self, subject: Subject) -> list[Provider]:
-        if recorded := TARGETS.get(str(recorded_options(subject.loaded.model).get("target"))):
+        recorded = recorded_target(subject.loaded.model)
+        if recorded is not None:
             return list(recorded.providers)
-        return [each for each in PORTABLE.providers if not self._fault(subject, each)] or [_HOST]
+        return [each for each in PORTABLE.providers if not self._fault(subject, each)] or [cpu.PROVIDER]
 
     def _place(self, subject: Subject, providers: Sequence[Provider]) -> None:
         provider = next((each for each in providers if not self._why_unusable(each)), None)
@@ -111,14 +112,16 @@ class Placer:
             self.settle(subject, provider)
             return
         subject.why_untimed = f"it is for {providers[0].label}, and {self._why_unusable(providers[0])}"
-        if fault := self._fault(subject, _HOST):
-            subject.figures.notes.append(f"do not run the file itself on {_HOST.label}: {fault}")
-        self.settle(subject, _HOST)
+        fallback = with_fallbacks(providers[0])[-1]
+        fault = self._fault(subject, fallback)
+        if fault:
+            subject.figures.notes.append(f"do not run the file itself on {fallback.label}: {fault}")
+        self.settle(subject, fallback)
 
     def settle(self, subject: Subject, provider: Provider) -> None:
         """Changes the model, where the provider needs another form of the same function."""
         for found in self._nodes(subject):
-            if provider is _HOST and found.layout_is_unmarked and found.layout != "raw":
+            if not provider.needs_device and found.layout_is_unmarked and found.layout != "raw":
                 found.marked(prepacked=True)
         stand_ins = adapt(subject.loaded.model, provider)
         remaining = _readable_nodes(subject) if stand_ins else self._nodes(subject)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onnx_qmoe.checks.evaluation.speed import PROMPT
 from onnx_qmoe.checks.evaluation.subject import Subject
-from onnx_qmoe.checks.validation.samples import Samples, built_in_text, bytes_a_token
 from onnx_qmoe.datasets.documents import read_documents
-from onnx_qmoe.datasets.sequences import TokenizedText
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.execution.client import Feeds
-from onnx_qmoe.execution.feeds import CannotMakeInput, read_npz
+from onnx_qmoe.execution.feeds import CannotMakeInput
+from onnx_qmoe.execution.memory import ATTENTION_BYTES_A_TOKEN, BYTES_A_LOGIT, bytes_a_token
 from onnx_qmoe.execution.metrics import USUAL_LENGTH
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.runtime import Feeds
+from onnx_qmoe.execution.samples import ShortSamples, read_given, split_rows
+from onnx_qmoe.execution.text import TokenizedText, find_tokenizer, tokenize, tokenize_built_in
 from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Analysis
 
@@ -30,7 +28,6 @@ _MOST_TOKENS, _DRAWN_TOKENS = 8192, 2048
 _LENGTHS = (USUAL_LENGTH, 128, 32, 16)  # the shorter ones are for an original that fails on the longer
 _LAST_TOKENS, _THEIR_CONTEXT = 256, 32  # for models that give logits for the last token only
 _BYTES_A_RUN = 2 << 30  # of activations, unless the shortest sequence needs more
-_ATTENTION_BYTES_A_TOKEN = 256 << 10
 
 
 @dataclasses.dataclass
@@ -78,18 +75,22 @@ class Data:
     ) -> None:
         self._subjects, self._original, self._analysis = subjects, subjects[0], analysis
         self._maker = self._original.maker
-        logits = 12 * (self._maker.vocabulary or 0) * (self._original.logits is not None)
-        self._bytes_a_token = max(bytes_a_token(self._original.loaded, analysis), logits) + _ATTENTION_BYTES_A_TOKEN
+        self._bytes_a_token = bytes_a_token(self._original.loaded.model, analysis.float_layers)
+        if self._original.logits is not None:
+            self._bytes_a_token = max(self._bytes_a_token, BYTES_A_LOGIT * (self._maker.vocabulary or 0))
+        self._bytes_a_token += ATTENTION_BYTES_A_TOKEN
         self.longest = next((n for n in _LENGTHS if n * self._bytes_a_token <= _BYTES_A_RUN), _LENGTHS[-1])
         self._notes: list[str] = []
         self._given: list[Sample] = []
-        self._start: list[int] = []
-        self.ids: list[int] = []  # empty unless the model predicts tokens, or reads the user's text
+        self.text = TokenizedText([], [])  # empty unless the model predicts tokens, or reads the user's text
         if inputs is not None:
             self._read_feeds(inputs)
         elif text is not None:
             folder = self._tokenizer_folder()
-            self._tokenize(read_documents(Path(text), text_column, folder), os.fspath(text), folder)
+            self._origin = os.fspath(text)
+            self.text = tokenize(read_documents(Path(text), text_column, folder), self._origin, self._maker, folder)
+            if len(self.text.row(0, 2)) < 2:
+                raise InputError(f"{self._origin} has only {len(self.text)} tokens; add more text")
         elif self._original.predicts_tokens:
             self._read_our_text()
         else:
@@ -115,47 +116,29 @@ class Data:
         folders = [subject.loaded.folder for subject in self._subjects]
         return next((folder for folder in folders if find_tokenizer(folder)), folders[0])
 
-    def _tokenize(self, documents: Sequence[str], label: str, folder: Path | None) -> None:
-        text = TokenizedText(documents, label, self._maker, folder)
-        if len(text.start) + len(text) < 2 or not len(text):
-            raise InputError(f"{label} has only {len(text)} tokens; add more text")
-        self._origin, self._start, self.ids = label, text.start, text.ids
-
     def _read_our_text(self) -> None:
-        with contextlib.suppress(InputError):
-            self._tokenize([built_in_text()], "the built-in text", self._tokenizer_folder())
+        text = tokenize_built_in("comparison", self._maker, self._tokenizer_folder())
+        if text is not None:
+            self._origin, self.text = "the built-in text", text
             return
         self._origin = "random tokens"
         vocabulary = self._maker.vocabulary or self._original.width or 2
-        self.ids = np.random.default_rng(0).integers(vocabulary, size=_DRAWN_TOKENS).tolist()
+        self.text = TokenizedText([], np.random.default_rng(0).integers(vocabulary, size=_DRAWN_TOKENS).tolist())
         self._notes.append(
             "no tokenizer.json beside the models gives their tokens, so these are random and the figures say little "
             "about text; add the tokenizer, or pass --inputs FEEDS.npz"
         )
 
     def _read_feeds(self, inputs: PathLike | FeedMap) -> None:
-        self._origin = "the given inputs" if isinstance(inputs, Mapping) else os.fspath(inputs)
-        given: Mapping[str, Any] = inputs if isinstance(inputs, Mapping) else read_npz(inputs)
-        feeds = {name: np.asarray(array) for name, array in given.items()}
+        self._origin, feeds = read_given(inputs, "the given inputs")
         complete = self._maker.complete(feeds, self._origin)
         if not self._maker.token_count(complete):
             raise InputError(f"{self._origin} holds no tokens")
         if not self._original.predicts_tokens:
             self._given = [Sample(feeds)]
             return
-        self._given = [self._of_tokens(rows) for rows in self._in_runs(feeds)]
-        self.ids = complete[self._maker.ids_name or ""].ravel().tolist()
-
-    def _in_runs(self, feeds: Feeds) -> Iterator[Feeds]:
-        """A sequence at a time, where every input has a row for each."""
-        ids = feeds[self._maker.ids_name or ""]
-        leads = [array.shape[:1] == ids.shape[:1] and self._maker.leads_with_the_batch(n) for n, array in feeds.items()]
-        if ids.ndim < 2 or not all(leads):
-            yield feeds
-            return
-        rows = self._maker.batch_shape(1, 1)[0]
-        for first in range(0, len(ids), rows):
-            yield {name: array[first : first + rows] for name, array in feeds.items()}
+        self._given = [self._of_tokens(rows) for rows in split_rows(feeds, self._maker, 1)]
+        self.text = TokenizedText([], self._maker.leading(complete).ravel().tolist())
 
     def _of_tokens(self, feeds: Feeds) -> Sample:
         ids = np.atleast_2d(feeds[self._maker.ids_name or ""]).astype(np.int64)
@@ -169,10 +152,11 @@ class Data:
     @property
     def activations(self) -> int:
         """The bytes that one run needs."""
-        tokens = min(self.longest, max(PROMPT, len(self._start) + len(self.ids)))
+        tokens = min(self.longest, max(PROMPT, len(self.text.start) + len(self.text)))
         if self._given:
             tokens = self._maker.token_count(self.feeds(self._original, self._given[0]))
-            tokens = max(tokens, min(self.longest, PROMPT)) if self.ids else tokens
+            if self.text:
+                tokens = max(tokens, min(self.longest, PROMPT))
         return self._bytes_a_token * tokens
 
     def feeds(self, subject: Subject, sample: Sample) -> Feeds:
@@ -189,7 +173,7 @@ class Data:
         if self._given:
             samples = [_last_of(each) for each in self._given] if last_token_only else self._given
             yield SampleSet(samples, self._origin, list(self._notes))
-        elif not self.ids:
+        elif not self.text:
             yield from self._made_up()
         elif last_token_only:
             yield self._last_tokens()
@@ -200,7 +184,7 @@ class Data:
 
     def _made_up(self) -> Iterator[SampleSet]:
         try:
-            for attempt in Samples(self._original.loaded, self._analysis, None).attempts():
+            for attempt in ShortSamples(self._original.loaded, self._analysis.float_layers).attempts():
                 yield SampleSet([Sample(feeds) for feeds in attempt.prefills], self._origin, list(self._notes))
         except CannotMakeInput as error:
             raise InputError(f"{self._original.label}: {error}; pass --inputs FEEDS.npz") from None
@@ -209,14 +193,14 @@ class Data:
         """The text in order; of a long one, evenly spread parts."""
         if length < 2:
             raise InputError("a model takes one token a run, which gives it no context; pass --inputs FEEDS.npz")
-        new, notes = length - len(self._start), list(self._notes)
-        firsts = np.arange(0, len(self.ids), new)
-        if len(firsts) > (most := _MOST_TOKENS // length):
-            firsts = np.linspace(0, len(self.ids) - new, most).astype(int)
+        text, notes, most = self.text, list(self._notes), _MOST_TOKENS // length
+        if len(text) > most * text.step(length):
+            rows = text.spread(length, most).tolist()
             notes.append(f"the text is longer than {_MOST_TOKENS:,} tokens, so evenly spread parts of it were used")
-        if length < min(_LENGTHS[0], len(self.ids)):
+        else:
+            rows = [text.row(first, length) for first in range(0, len(text), text.step(length))]
+        if length < min(_LENGTHS[0], len(text)):
             notes.append(f"the sequences have {length} tokens, since a model cannot take {_LENGTHS[0]} at once")
-        rows = [self._start + self.ids[first : first + new] for first in firsts]
         samples = [_passage(self._maker.ids_name or "", row) for row in rows if len(row) > 1]
         if len(samples) > 1 and samples[-1].given[self._maker.ids_name or ""].size < length:
             samples[-1].is_remainder = True
@@ -226,13 +210,13 @@ class Data:
 
     def _last_tokens(self) -> SampleSet:
         fixed = {subject.maker.batch_shape(1, 0)[1] for subject in self._subjects} - {0}
-        context = min(fixed, default=min(_THEIR_CONTEXT, self.longest)) - len(self._start)
+        context = min(fixed, default=min(_THEIR_CONTEXT, self.longest)) - len(self.text.start)
         first = context if fixed else 1  # padding would take the last token's place
-        if len(fixed) > 1 or not 0 < first < len(self.ids):
+        if len(fixed) > 1 or not 0 < first < len(self.text.ids):
             raise InputError("a model gives the last token's logits only, and its fixed length fits no passage")
-        count = min(_LAST_TOKENS, len(self.ids) - first)
+        count = min(_LAST_TOKENS, len(self.text.ids) - first)
         samples = []
-        for end in map(math.floor, np.linspace(first, len(self.ids) - 1, count)):
-            row = self._start + self.ids[max(0, end - context) : end]
-            samples.append(_last_of(_passage(self._maker.ids_name or "", row), self.ids[end]))
+        for end in map(math.floor, np.linspace(first, len(self.text.ids) - 1, count)):
+            row = self.text.start + self.text.ids[max(0, end - context) : end]
+            samples.append(_last_of(_passage(self._maker.ids_name or "", row), self.text.ids[end]))
         return SampleSet(samples, self._origin, list(self._notes))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +11,9 @@ import numpy as np
 
 from onnx_qmoe.checks.evaluation.samples import NO_TOKEN, Sample
 from onnx_qmoe.checks.evaluation.subject import Unmeasurable
-from onnx_qmoe.execution.metrics import as_logits, kl_divergence, log_softmax
+from onnx_qmoe.execution.metrics import in_blocks, kl_divergence, log_probabilities
 from onnx_qmoe.execution.spilled import Held, spill, token_rows
-from onnx_qmoe.machine import thread_count
 from onnx_qmoe.report.evaluation import ModelFigures
-
-_NUMBERS_AT_ONCE = 1 << 17
-_MOST_THREADS = 8
 
 
 class LastTokenOnly(Exception):
@@ -83,10 +78,9 @@ class NoDistribution(Exception):
 
 def _log_probabilities(logits: Logits, part: slice) -> np.ndarray:
     # In float32, rounding alone would give a KL of about 1e-7, which is what int8 costs a small model.
-    rows = as_logits(logits.read(part), np.float64)
-    if rows is None:
+    result = log_probabilities(logits.read(part), np.float64)
+    if result is None:
         raise NoDistribution
-    result = log_softmax(rows)
     if np.isnan(result).any():
         raise Unmeasurable("its logits hold NaN or infinite values")
     return result
@@ -122,10 +116,7 @@ class Score:
         if expected is not None and (len(got.rows), width) != (len(expected.rows), expected.array.shape[-1]):
             shapes = f"{list(got.array.shape)}, and the original's {list(expected.array.shape)}"
             raise Unmeasurable(f"its logits have the shape {shapes}")
-        step = max(1, _NUMBERS_AT_ONCE // width)
-        parts = [slice(first, first + step) for first in range(0, len(got.rows), step)]
-        with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
-            self._blocks += pool.map(functools.partial(_block, got, expected), parts)
+        self._blocks += in_blocks(functools.partial(_block, got, expected), len(got.rows), width)
         self._has_context += got.has_context.tolist()
         self._in_second_half += got.in_second_half.tolist()
 

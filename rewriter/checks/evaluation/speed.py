@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_qmoe.checks.evaluation.subject import Subject
-from onnx_qmoe.execution.client import Feeds, Runtime, RuntimeCrash, RuntimeFailure
+from onnx_qmoe.execution.decoding import Decoder
 from onnx_qmoe.execution.feeds import CannotMakeInput
+from onnx_qmoe.execution.runtime import Feeds, Runtime, RuntimeCrash, RuntimeFailure
 
 PROMPT, DECODED = 256, 64
 _SHORT_PROMPT, _FEW_DECODED = 32, 16  # for a model with few positions
@@ -35,12 +36,12 @@ def _shared_caches(subject: Subject) -> dict[str, str]:
 def _steps(subject: Subject, ids: Sequence[int], prompt: int, decoded: int, shared: dict[str, str]) -> list[Feeds]:
     """Every model decodes the same tokens, those of the text, so that each meets the same experts."""
     maker, tokens = subject.maker, np.resize(ids, prompt + decoded)
-    first = maker.make(subject.fitted(tokens[:prompt]))
+    decoder = Decoder(maker)
+    first = decoder.feeds(subject.fitted(tokens[:prompt]))
     for past in shared.values():
         batch, heads, length, width = first[past].shape
         first[past] = np.zeros((batch, heads, length or prompt + decoded, width), first[past].dtype)
-    places = range(prompt, prompt + decoded)
-    return [first, *(maker.make(subject.fitted(tokens[at : at + 1]), at, with_caches=False) for at in places)]
+    return [first, *(decoder.feeds(subject.fitted(token)) for token in tokens[prompt:, None])]
 
 
 def _time(subject: Subject, runtime: Runtime, steps: Sequence[Feeds], shared: dict[str, str]) -> None:

@@ -43,7 +43,6 @@ from onnx_qmoe.rules.graph.nodes import (
     operand,
     operands,
 )
-from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.text import first_line
 
 _MAY_DO_NOTHING = RESHAPES | CASTS | op_set("Expand Dropout")
@@ -72,8 +71,7 @@ def check_kept(
     if not differences:
         return 0.0
     cost = _format_cost(pairs)
-    layers = [pair.site.match for pair in pairs if isinstance(pair.site.match, MoeLayer)]
-    replaced = {node for layer in layers if layer.region for node in layer.region.nodes}
+    replaced = {node for pair in pairs for node in pair.site.replaced_nodes}
     result.failures += [
         Failure("model", f"the bias '{name}' is gone") for name in list(lost_biases(before, after, replaced))[:_LISTED]
     ]

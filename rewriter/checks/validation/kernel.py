@@ -14,8 +14,7 @@ from onnx_qmoe.checks.validation.diagnosis import first_rows
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.scheme import E4M3, Scheme
 from onnx_qmoe.editing.builder import MICROSOFT
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
-from onnx_qmoe.execution.models import in_float32
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Executor, Run
 from onnx_qmoe.numerics.reference import top_k_softmax
 from onnx_qmoe.ops.qmoe.emit import INPUTS, format_attributes
@@ -23,6 +22,7 @@ from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.site import QuantizedNode
+from onnx_qmoe.ops.widening import in_float32
 from onnx_qmoe.rules.graph.constants import stored, stored_before_cast
 from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.targets.formats import Format
@@ -111,7 +111,7 @@ def why_unsupported(chosen: Format, provider: Provider, executor: Executor) -> s
     }
     found = read_qmoe(ir.node("QMoE", list(map(inputs.get, range(max(inputs) + 1))), attributes, domain=MICROSOFT))
     try:
-        run_alone(found, KernelProbe.covering(found), provider, executor, executor.runtimes(1)[0])
+        run_alone(found, KernelProbe.covering(found), provider, executor, executor.runtime)
     except RuntimeFailure as failure:
         return str(failure)
     return None

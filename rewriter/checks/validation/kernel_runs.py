@@ -7,14 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from onnx_qmoe.checks.validation.kernel import KernelProbe, run_alone, why_unsupported
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
-from onnx_qmoe.execution.room import TooLarge
+from onnx_qmoe.execution.memory import TooLarge
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.ops.qmoe.fallbacks import host_has_kernel
 from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.progress import Phase
 from onnx_qmoe.report.records import Validation
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.formats import Format
 from onnx_qmoe.targets.target import Provider
 
@@ -41,7 +40,7 @@ def run_kernels(
 ) -> None:
     """Gives each probe its outputs, or its failure."""
     idle = queue.SimpleQueue[Runtime]()
-    for runtime in executor.started:
+    for runtime in executor.runtimes:
         idle.put(runtime)
 
     def run(found: QmoeNode) -> None:
@@ -53,7 +52,7 @@ def run_kernels(
             idle.put(runtime)
         phase.advance()
 
-    pool = ThreadPoolExecutor(len(executor.started))
+    pool = ThreadPoolExecutor(len(executor.runtimes))
     try:
         list(pool.map(run, probes))
     finally:
@@ -69,7 +68,7 @@ def _run(
     result: Validation,
 ) -> None:
     for provider in providers:
-        if provider in HOST.providers and not host_has_kernel(found):
+        if not provider.needs_device and not host_has_kernel(found):
             continue
         try:
             probe.outputs[provider] = run_alone(found, probe, provider, executor, runtime)

@@ -11,7 +11,7 @@ from onnx_qmoe.checks.validation.kept import check_kept
 from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes
 from onnx_qmoe.checks.validation.pairing import Opaque, Pair, pair_layers, pair_others
 from onnx_qmoe.checks.validation.providers import declared_providers
-from onnx_qmoe.ops.qmoe.node import qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.node import QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.report.records import Failure, Validation
@@ -23,6 +23,7 @@ from onnx_qmoe.targets.target import Provider
 @dataclasses.dataclass
 class Matching:
     pairs: list[Pair]  # those whose node is of the right kind and size
+    layers: list[Pair[QmoeNode]]  # those of them that have experts
     opaque: list[Opaque]
     is_complete: bool  # whether every quantized node is among those
     providers: Sequence[Provider]  # that the model is meant for
@@ -45,7 +46,8 @@ def match_models(
         result.failures += [pair.failure("node", fault) for fault in faults]
         if not differences:
             pairs.append(pair)
-    return Matching(pairs, opaque, len(pairs) == result.qmoe_nodes + len(others), providers, leeway)
+    fitting = [pair for pair in layers if pair in pairs]
+    return Matching(pairs, fitting, opaque, len(pairs) == result.qmoe_nodes + len(others), providers, leeway)
 
 
 def _original_layers(before: ir.Model, analysis: Analysis, result: Validation) -> list[MoeSite]:
@@ -59,7 +61,7 @@ def _original_layers(before: ir.Model, analysis: Analysis, result: Validation) -
     return sites
 
 
-def _pair_layers(before: ir.Model, analysis: Analysis, after: ir.Model, result: Validation) -> list[Pair]:
+def _pair_layers(before: ir.Model, analysis: Analysis, after: ir.Model, result: Validation) -> list[Pair[QmoeNode]]:
     sites, nodes, found = _original_layers(before, analysis, result), qmoe_nodes(after), []
     result.qmoe_nodes = len(nodes)
     for index, node in enumerate(nodes):

@@ -9,7 +9,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from onnx_qmoe.io.arrays import read_bytes
+from onnx_qmoe.io.tensors import read_bytes
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import graphs_of, op_of
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import onnx_ir as ir
 
@@ -37,17 +37,20 @@ _LONGEST_GLUE = 12
 _LOOKUP = "com.microsoft.GatherBlockQuantized"
 
 
+Found = TypeVar("Found", bound=QuantizedNode)
+
+
 @dataclasses.dataclass(eq=False)
-class Pair:
+class Pair(Generic[Found]):
     site: Site
-    found: QuantizedNode
+    found: Found
     output: ir.Value | None  # what stands for the site's y, if that can be told
     is_by_weights: bool = False  # whether only they showed the site
 
     @property
     def layer(self) -> int | None:
         """Its number in the report."""
-        return self.site.index if isinstance(self.site, MoeSite) else None
+        return self.site.index if self.site.has_experts else None
 
     def failure(self, check: Any, message: str, expert: int | None = None) -> Failure:
         if self.layer is not None:
@@ -75,7 +78,7 @@ def _qmoe_behind(value: ir.Value | None) -> ir.Node | None:
     return None
 
 
-def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: Namesakes) -> list[Pair]:
+def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: Namesakes) -> list[Pair[QmoeNode]]:
     """By the name of each layer's output, which we keep; then by order, for tools that do not."""
     unpaired, pairs, left = {found.node: found for found in nodes}, [], []
     for site in sites:

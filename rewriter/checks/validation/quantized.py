@@ -19,14 +19,14 @@ import onnx_ir as ir
 
 from onnx_qmoe.checks.validation.matching import Matching
 from onnx_qmoe.checks.validation.original import Step
-from onnx_qmoe.checks.validation.outputs import Comparison
 from onnx_qmoe.checks.validation.pairing import Opaque, Pair
-from onnx_qmoe.checks.validation.samples import Samples
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.execution.client import Placement, RuntimeFailure
+from onnx_qmoe.execution.comparison import Comparison
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.room import TooLarge
+from onnx_qmoe.execution.memory import TooLarge, whole_footprint
+from onnx_qmoe.execution.runtime import Placement, RuntimeFailure
+from onnx_qmoe.execution.samples import ShortSamples
 from onnx_qmoe.execution.segments import Caches, Executor, Run
 from onnx_qmoe.execution.spilled import Held
 from onnx_qmoe.execution.taps import Override, Taps
@@ -37,7 +37,6 @@ from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, remembering
 from onnx_qmoe.rules.graph.shapes import dtype_of
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
 
@@ -45,7 +44,7 @@ _UNGUIDED_LIMIT = 0.75
 _OPAQUE_LIMIT = 0.6
 _LARGEST_SEARCHED = 1 << 22  # numbers of a tensor
 
-Outputs = Mapping[str | None, Held]
+Outputs = Mapping[str, Held]
 Guide = Mapping[ir.Value, ir.Value]  # from each replaced value to what stands for it
 
 
@@ -92,7 +91,7 @@ class QuantizedModel:
     def __init__(
         self,
         after: Loaded,
-        samples: Samples,
+        samples: ShortSamples,
         matching: Matching,
         provider: Provider,
         executor: Executor,
@@ -169,10 +168,10 @@ class QuantizedModel:
         return Run({**step.feeds, **self.taps.feeds(given)}, wanted | {each.own for each in overrides.values()})
 
     def _outputs(self, run: Run) -> Outputs:
-        return {value.name: run.values[value] for value in self.after.model.graph.outputs if value in run.values}
+        return {value.name or "": run.values[value] for value in self.after.model.graph.outputs if value in run.values}
 
     def _check_placement(self, placement: Placement) -> None:
-        if self.provider not in HOST.providers:
+        if self.provider.needs_device:
             self.result.qmoe_nodes_on_gpu = max(self.result.qmoe_nodes_on_gpu, placement.taken.count("QMoE"))
         if fallen := placement.fallen.count("QMoE"):
             self.fail(f"{fallen} of its QMoE nodes fell back to the CPU")
@@ -183,10 +182,11 @@ class QuantizedModel:
         for step, got in zip(steps, outputs, strict=True):
             if (expected := step.values.get(value)) is None:
                 continue
-            if value.name not in got or got[value.name].shape != expected.shape:
+            name = value.name or ""
+            if name not in got or got[name].shape != expected.shape:
                 raise RuntimeFailure(f"its output '{value.name}' is missing, or differs in shape from the original's")
             got_part, expected_part = (
-                self.maker.defined_part(value.name, x, step.feeds) for x in (got[value.name], expected)
+                self.maker.defined_part(value.name, x, step.feeds) for x in (got[name], expected)
             )
             pairs += [(got_part, expected_part)] if expected_part.size else []
         return Comparison(pairs, "logits" in (value.name or "")) if pairs else None
@@ -234,21 +234,22 @@ class QuantizedModel:
 
     def _run_whole(self, steps: Sequence[Step], in_segments: Sequence[Outputs], is_the_file: bool) -> None:
         """As a user loads it, with the optimizer on: the first step and the last."""
-        model, room = self.after.model, self.executor.room
-        needed = sum(map(room.footprint(self.provider), tensors_of(model)))
-        if needed > room.for_weights(self.provider):
-            why = f"whole, it takes {size(needed + room.activations)} of memory (see --max-memory)"
+        model, budget = self.after.model, self.executor.budget
+        if not budget.holds_whole(self.provider, model):
+            needed = size(whole_footprint(self.provider, model) + budget.activations)
+            why = f"whole, it takes {needed} of memory (see --max-memory)"
             self.result.stand_ins.append(f"the quantized model ran in segments; {why}")
             return
-        self.executor.release()
         chosen = sorted({0, len(steps) - 1})
-        file = self.after.path if is_the_file else None
-        added = {} if file else self.taps.feeds()
-        runs = [Run({**steps[index].feeds, **added}, model.graph.outputs) for index in chosen]
-        self._check_placement(self.executor.run_whole(model, file, self.provider, runs, self.maker.in_place))
-        self.result.ran_whole = True
         some_steps, value = [steps[index] for index in chosen], self.original_outputs[0]
-        whole = self._comparison(value, some_steps, list(map(self._outputs, runs)))
+        file, added = None, self.taps.feeds()
+        if is_the_file and self.after.path is not None:
+            file, added = self.after.path, {}
+        self._check_placement(self.executor.open_whole(model, file, self.provider))
+        outputs = [self.executor.run_whole(model, {**step.feeds, **added}, self.maker.in_place) for step in some_steps]
+        self.executor.release()
+        self.result.ran_whole = True
+        whole = self._comparison(value, some_steps, outputs)
         parts = self._comparison(value, some_steps, [in_segments[index] for index in chosen])
         if whole is not None and parts is not None:
             ours, theirs = np.median(whole.errors), np.median(parts.errors)

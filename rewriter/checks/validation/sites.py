@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.decoding import Decoded, DecodingPool, Tokens, collect
+from onnx_qmoe.checks.validation.dequantizing import Decoded, DecodingPool, Tokens, collect
 from onnx_qmoe.checks.validation.kernel import KernelProbe, noise_floor
 from onnx_qmoe.checks.validation.matching import Matching
 from onnx_qmoe.checks.validation.pairing import Pair
@@ -18,7 +18,6 @@ from onnx_qmoe.checks.validation.weights import check_weights
 from onnx_qmoe.execution.metrics import channel_error, token_errors
 from onnx_qmoe.execution.spilled import Held, token_rows
 from onnx_qmoe.numerics.reference import Traffic
-from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.site import MOST_INPUT_ERROR, ROUNDING
 from onnx_qmoe.report.records import Failure, LayerCheck
 from onnx_qmoe.targets.target import Provider
@@ -49,8 +48,7 @@ class SiteChecker:
         pool: DecodingPool,
     ) -> None:
         self.pair, self.found, self.site, self.probe, self.provider = pair, pair.found, pair.site, probe, provider
-        structure = self.site.proof.error if isinstance(self.site, MoeSite) else None
-        self.result = SiteResult(LayerCheck(self.site.index, self.site.match.name, structure))
+        self.result = SiteResult(LayerCheck(self.site.index, self.site.match.name, self.site.structure_error))
         self.observed, self.traffic = self._read(observed)
         width, sets = self.found.projections[0].shape[1], []
         if self.traffic is not None and not self.site.looks_up:
@@ -145,7 +143,7 @@ class SiteChecker:
         if tied.sum() > 1 + 0.7 * count:
             message = f"its logits tie for {tied.sum()} of {count} tokens, and the providers break ties differently"
             self.fail("wiring", message)
-        if isinstance(self.site, MoeSite) and self.site.match.routing.kind == "logits":
+        if self.site.routes_by_logits:
             # A dropped token has every logit at the floor: the node may pick any experts, and counts for nothing.
             usable = usable & ~(guided.max(axis=1) <= _FLOOR)
         return usable & ((same & ~tied) | ~np.isfinite(guided.max(axis=1)))

@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.decoding import DecodingPool
+from onnx_qmoe.checks.validation.dequantizing import DecodingPool
 from onnx_qmoe.checks.validation.kernel import KernelProbe
 from onnx_qmoe.checks.validation.kernel_runs import lacking_formats, run_kernels
 from onnx_qmoe.checks.validation.matching import Matching, match_models
-from onnx_qmoe.checks.validation.needs import uncut_bytes, validation_needs
 from onnx_qmoe.checks.validation.original import Reference, run_original
 from onnx_qmoe.checks.validation.pairing import Opaque, Pair
-from onnx_qmoe.checks.validation.providers import usable_providers
 from onnx_qmoe.checks.validation.quantized import Observed, QuantizedModel
-from onnx_qmoe.checks.validation.samples import Samples
 from onnx_qmoe.checks.validation.sites import SiteChecker, SiteResult
 from onnx_qmoe.checks.validation.weights import HEADROOM, HEADROOM_WITH_FEEDBACK
-from onnx_qmoe.execution.client import Runtime
 from onnx_qmoe.execution.cutting import reachable_graphs
-from onnx_qmoe.execution.memory import Memory
-from onnx_qmoe.execution.room import MemoryBudget
+from onnx_qmoe.execution.memory import MemoryBudget, MemoryEstimate, Resources, estimate_run, uncut_bytes
+from onnx_qmoe.execution.placement import usable_providers, with_fallbacks
+from onnx_qmoe.execution.samples import ShortSamples
 from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.io.metadata import recorded_options
-from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.site import QuantizedNode, Replacement, Site
-from onnx_qmoe.progress import Phase, ProgressCallback
-from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.options import FeedMap, PathLike
+from onnx_qmoe.planning.candidates import Analysis
+from onnx_qmoe.progress import Phase
 from onnx_qmoe.report.records import Validation
+from onnx_qmoe.targets import TARGETS
 from onnx_qmoe.targets.target import Provider
 
 _STANDS_OUT = 50  # times the median layer's worst token
@@ -42,23 +40,48 @@ _RUNNING, _SITES = "validating: running both models", "validating: kernels and w
 PHASES = ((_RUNNING, 0.6), (_SITES, 0.5))  # and how long each takes, beside quantizing
 
 
-class Validator:
-    """Checks one model against `before`, which it leaves as it is."""
+class Original(NamedTuple):
+    """A float model that others are checked against, and what it is run on."""
 
-    def __init__(
-        self,
-        samples: Samples,
-        memory: Memory,
-        device: Device,
-        runtime: Runtime,
-        scratch: Path,
-        progress: ProgressCallback | None,
-    ) -> None:
-        self.before, self.analysis, self.samples = samples.loaded, samples.analysis, samples
-        self.memory, self.device, self.runtime, self.progress = memory, device, runtime, progress
+    analysis: Analysis
+    samples: ShortSamples
+
+    @classmethod
+    def of(cls, loaded: Loaded, analysis: Analysis, inputs: PathLike | FeedMap | None) -> Original:
+        return cls(analysis, ShortSamples(loaded, analysis.float_layers, inputs))
+
+
+class Validated(NamedTuple):
+    validation: Validation
+    too_narrow: set[int]  # the layers whose activations do not fit float16
+
+
+def estimate_validation(
+    samples: ShortSamples, nodes: Sequence[Replacement | QuantizedNode], providers: Sequence[Provider]
+) -> list[MemoryEstimate]:
+    """Estimates the memory for the original's run and for each provider's, before any weight is read."""
+    estimates = [estimate_run(samples.loaded.model, providers[0], samples.activations, host=uncut_bytes(nodes))]
+    for provider in providers:
+        heaviest = max((_node_bytes(node, provider) for node in nodes), default=0)
+        estimates.append(MemoryEstimate(0, provider, heaviest, samples.activations))
+    return estimates
+
+
+def _node_bytes(node: Replacement | QuantizedNode, provider: Provider) -> float:
+    has_kernel = TARGETS[with_fallbacks(provider)[-1].name].runs(node.precision)
+    if provider.free_memory is None and not has_kernel:  # it runs as a float32 decode
+        return 8 * node.experts * sum(math.prod(each.shape) for each in node.projections)
+    return 3 * sum(each.scheme.nbytes(node.experts, each.shape) for each in node.projections)
+
+
+class Validator:
+    """Checks one model against its original, which it leaves as it is."""
+
+    def __init__(self, original: Original, resources: Resources) -> None:
+        self.before, self.analysis, self.samples = original.samples.loaded, original.analysis, original.samples
+        self._resources, self.progress = resources, resources.progress
         self.result = Validation()
-        self.beyond_float16: set[int] = set()
-        self._executor = Executor(runtime, MemoryBudget(0), scratch)
+        self._executor = Executor(resources.runtime, MemoryBudget(0), resources.scratch)
         self._background = ThreadPoolExecutor(1)
         self._reference: Future[Reference] | None = None
         self._runs_on: list[Provider] = []
@@ -74,20 +97,20 @@ class Validator:
         self._executor.release()
 
     def begin(self, replacements: Sequence[Replacement]) -> None:
-        """A provider with memory of its own can run the original while the replacements are being written."""
+        """Starts to run the original while the replacements are being written, if the provider has its own memory."""
         self._prepare(replacements[0].target.providers, replacements)
         if self._runs_on[0].free_memory is not None:
             watched = self._watched([each.site for each in replacements], [])
             self._reference = self._background.submit(self._run_original, watched)
 
-    def _prepare(self, claimed: Sequence[Provider], nodes: Sequence[Replacement | QuantizedNode]) -> None:
-        self._runs_on, notes = usable_providers(self.runtime, claimed)
+    def _prepare(self, declared: Sequence[Provider], nodes: Sequence[Replacement | QuantizedNode]) -> None:
+        self._runs_on, notes = usable_providers(self._resources.runtime, declared)
         self.result.provider = self._runs_on[0].name
         self.result.stand_ins += notes
-        self._executor.room = self.memory.room(*validation_needs(self.samples, nodes, self._runs_on))
+        self._executor.budget = self._resources.memory.budget(*estimate_validation(self.samples, nodes, self._runs_on))
 
-    def run(self, after: Loaded, provider: str | None = None) -> Validation:
-        """Changes `after`, which must be a private copy."""
+    def run(self, after: Loaded, provider: str | None = None) -> Validated:
+        """Runs every check. It changes `after`, which must be a private copy."""
         Phase(self.progress, "validating: matching the models")
         matching = match_models(self.before.model, self.analysis, after.model, provider, self.result)
         if not self._runs_on:
@@ -95,13 +118,17 @@ class Validator:
         if self._reference is not None:  # it has the runtime
             Phase(self.progress, "validating: running the original")
             self._reference.result()
-
         formats = {pair.found.precision.format for pair in matching.pairs}
         lacking = lacking_formats(formats, self._runs_on[0], self._executor, self.result)
-        observed = self._run_models(after, matching, decode=bool(lacking)) if matching.is_complete else {}
+        observed: Mapping[Pair, Sequence[Observed]] = {}
+        if matching.is_complete:
+            observed = self._run_models(after, matching, decode=bool(lacking))
         calibrated = bool(recorded_options(after.model).get("calibration"))
         sites = self._check_sites(matching, observed, lacking, HEADROOM_WITH_FEEDBACK if calibrated else HEADROOM)
-        return self._conclude(sites, calibrated)
+        too_narrow = {
+            each.check.index for pair, each in sites.items() if pair.layer is not None and each.beyond_float16
+        }
+        return Validated(self._conclude(sites, calibrated), too_narrow)
 
     def _watched(self, sites: Sequence[Site], opaque: Sequence[Opaque]) -> set[ir.Value]:
         """Empty unless every replaced value can be seen, and so put into the quantized model."""
@@ -127,7 +154,7 @@ class Validator:
         self._running = Phase(self.progress, _RUNNING, after.nbytes + self.before.nbytes * (not is_ready), "B")
         if reference is None or not is_ready:
             reference = self._run_original(watched)
-        self.result.stand_ins += reference.stand_ins
+        self.result.stand_ins += reference.fallbacks
         self.result.skipped += reference.skipped
         self.result.inputs = self.samples.kind
         if not reference.steps:
@@ -143,12 +170,14 @@ class Validator:
         self, matching: Matching, observed: Mapping[Pair, Sequence[Observed]], lacking: set[str], headroom: float
     ) -> dict[Pair, SiteResult]:
         """Only QMoE nodes run alone: every token of a run reaches all of any other node's weights."""
-        nodes = [pair.found for pair in matching.pairs if isinstance(pair.found, QmoeNode)]
+        nodes = [pair.found for pair in matching.layers]
         probes = {found: KernelProbe.covering(found) for found in nodes}
         phase, results = Phase(self.progress, _SITES, len(nodes) + len(matching.pairs), "checks"), {}
         run_kernels(probes, self._runs_on, lacking, self._executor, self.result, phase)
         self._executor.release()  # processes that share a GPU take turns, and the comparison would wait at every chunk
-        with DecodingPool(self.device, self._executor.room, uncut_bytes(pair.found for pair in matching.pairs)) as pool:
+        with DecodingPool(
+            self._resources.device, self._executor.budget, uncut_bytes(pair.found for pair in matching.pairs)
+        ) as pool:
             probe_of: dict[QuantizedNode, KernelProbe] = dict(probes.items())
             checkers = (
                 SiteChecker(pair, probe_of.get(pair.found), observed.get(pair, ()), self._runs_on[0], pool)
@@ -168,7 +197,6 @@ class Validator:
         result.stand_ins = list(dict.fromkeys(result.stand_ins))
         result.skipped = list(dict.fromkeys(result.skipped))
         result.verdict = "failed" if result.failures else "partial" if result.skipped else "passed"
-        self.beyond_float16 = {layer.check.index for layer in layers if layer.beyond_float16}
         usual = float(np.median([layer.worst_token for layer in layers] or [0]))
         standing_out = [layer for layer in layers if layer.worst_token > max(_STANDS_OUT * usual, 1)]
         for layer in standing_out if not result.failures and not calibrated else ():

@@ -15,13 +15,13 @@ import onnx_ir as ir
 from onnx_qmoe.cupy_kernels.layout import pack, unpack
 from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
-from onnx_qmoe.execution.models import has_bfloat16, widen_bfloat16
 from onnx_qmoe.io.arrays import read_mlp
 from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.ops.qmoe.emit import INPUTS
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.site import StoredProjection
+from onnx_qmoe.ops.widening import has_bfloat16, widen_bfloat16
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, operands, optional_operand, remembering
 from onnx_qmoe.rules.moe.activations import match_activation

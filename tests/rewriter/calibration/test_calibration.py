@@ -3,21 +3,21 @@ import re
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from helpers import EXPORTS, change_tensor, errors_by_token, save, snapshot
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, experts, matrices, sampling, workspace
+from onnx_qmoe.calibration import data, experts, matrices, workspace
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.models import open_model
+from onnx_qmoe.execution.memory import MemoryBudget
+from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.planning.budget import Budget
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets import PROVIDERS
 
 SPEC = Spec("gathered-weights", hidden=128, inner=64, bias=True, residual=False)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -115,14 +115,12 @@ def language_model(export, tmp_path):
 @pytest.mark.parametrize("origin", ["the built-in text", "text that the model wrote", "random inputs"])
 def test_auto_makes_do_with_what_there_is(origin, device, language_model, out, monkeypatch):
     monkeypatch.setattr(data, "MOST_TOKENS", 1024)
-    monkeypatch.setattr(sampling, "_SEQUENCES", 8)
-    monkeypatch.setattr(sampling, "_LENGTH", 32)
+    monkeypatch.setattr(data, "_SAMPLED_ROWS", 8)
+    monkeypatch.setattr(data, "_SAMPLED_LENGTH", 32)
     if origin != "the built-in text":
         language_model.with_name("tokenizer.json").unlink()
     if origin == "random inputs":  # as if the model did not fit whole
-        monkeypatch.setattr(
-            sampling, "tensors_of", lambda model: [ir.LazyTensor(None, ir.DataType.FLOAT, ir.Shape([1 << 40]))]
-        )
+        monkeypatch.setattr(MemoryBudget, "holds_whole", lambda *_: False)
     report = onnx_qmoe.rewrite(language_model, out, calibration="auto", device=device)
     assert any(origin in note for note in report.notes) and report.validation.verdict == "passed"
 
@@ -152,8 +150,8 @@ def test_the_sites_see_what_they_see_in_the_model(name, device, export, runtime,
     options = {"format": "int8", "dense": "int8", "device": device, "target": "cpu", "no_validate": True}
     onnx_qmoe.rewrite(export(name), out, calibration=[feeds, feeds], **options)
     original = load(export(name)).model
-    adapt(original, HOST.providers[0])
-    open_model(runtime, original, HOST.providers[0], out.parent)
+    adapt(original, PROVIDERS["cpu"])
+    Executor(runtime, MemoryBudget(0), out.parent).open_whole(original, None, PROVIDERS["cpu"])
     maker = FeedMaker(original, None)
     expected = next(iter(runtime.run(maker.typed(feeds), maker.in_place).values()))
     assert np.median(errors_by_token(outputs[0], expected[: len(outputs[0])])) < 0.04

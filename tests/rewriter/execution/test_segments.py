@@ -5,11 +5,11 @@ import pytest
 from helpers import EXPORTS
 from synthetic import Spec, write_model
 
-from onnx_qmoe.execution import room
-from onnx_qmoe.execution.client import Runtime
+from onnx_qmoe.execution import memory
 from onnx_qmoe.execution.cutting import Cutter
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.room import MemoryBudget
+from onnx_qmoe.execution.memory import MemoryBudget
+from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.execution.segments import Caches, Executor, Run
 from onnx_qmoe.io.load import load
 from onnx_qmoe.targets import PROVIDERS
@@ -28,8 +28,8 @@ KINDS = [
 
 @pytest.fixture
 def executor(runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(room, "_USUAL_SEGMENT", 150_000)
-    monkeypatch.setattr(room, "_USUAL_GPU_SEGMENT", 150_000 // 2)  # a weight counts twice on the host
+    monkeypatch.setattr(memory, "_USUAL_SEGMENT", 150_000)
+    monkeypatch.setattr(memory, "_USUAL_GPU_SEGMENT", 150_000 // 2)  # a weight counts twice on the host
     with Executor(runtime, MemoryBudget(8 << 30, 8 << 30), tmp_path) as made:
         yield made
 

@@ -20,7 +20,7 @@ from onnx import numpy_helper
 from synthetic import FORMS, Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.io.tensors import FileTensor
 
 EDITS_PER_FORM = int(os.environ.get("ONNX_QMOE_EDITS", "40"))

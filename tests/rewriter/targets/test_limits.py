@@ -9,7 +9,7 @@ from helpers import attributes_of, change_tensor, find_nodes, inputs_for, set_at
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.targets import PROVIDERS, cuda
 
 SMALL = Spec("gathered-weights", hidden=256, inner=256, dtype="fp16")

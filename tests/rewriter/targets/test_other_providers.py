@@ -9,7 +9,7 @@ from helpers import errors_by_token, find_nodes, inputs_for
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import RuntimeCrash, RuntimeFailure
+from onnx_qmoe.execution.runtime import RuntimeCrash, RuntimeFailure
 from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.guards import is_guard
 from onnx_qmoe.targets import PROVIDERS, TARGETS

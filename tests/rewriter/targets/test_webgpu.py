@@ -13,9 +13,9 @@ from helpers import errors_by_token, find_nodes, inputs_for, save, set_attribute
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
 from onnx_qmoe.execution.feeds import FeedMaker
-from onnx_qmoe.execution.tokenizer import find_tokenizer
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
+from onnx_qmoe.execution.text import find_tokenizer
 from onnx_qmoe.io.load import load
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.targets import PROVIDERS, webgpu

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import string
-from importlib import resources
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,10 +15,10 @@ from onnx import TensorProto, helper, numpy_helper
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.checks.evaluation import evaluator, running, speed
+from onnx_qmoe.checks.evaluation import evaluator, speed
 from onnx_qmoe.checks.evaluation.subject import Subject
-from onnx_qmoe.checks.validation.samples import built_in_text
 from onnx_qmoe.execution.segments import Executor
+from onnx_qmoe.execution.text import built_in_text
 from onnx_qmoe.io.load import load
 from onnx_qmoe.targets import PROVIDERS
 
@@ -186,7 +185,7 @@ def test_only_the_choices_of_kernel_are_taken_from_the_genai_config(tmp_path):
     bigram(tmp_path)
     options = {"mlas.disable_kleidiai": 1, "ep.cpu.a": "b", "ep.cuda.a": "b", "ep.context_file_path": "x"}
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"session_options": options}}}))
-    entries = running._session_entries(Subject(load(tmp_path / "model.onnx"), ""))
+    entries = evaluator._session_entries(Subject(load(tmp_path / "model.onnx"), ""))
     assert {name: entries[name] for name in options if name in entries} == {
         "mlas.disable_kleidiai": "1",
         "ep.cpu.a": "b",
@@ -316,5 +315,5 @@ def test_a_report_replaces_only_a_report(tmp_path):
 
 
 def test_the_built_in_text_is_not_the_one_that_calibration_uses():
-    ours, theirs = built_in_text(), resources.files("onnx_qmoe.calibration").joinpath("builtin.txt").read_text("utf-8")
+    ours, theirs = built_in_text("comparison"), built_in_text("calibration")
     assert [line for line in ours.splitlines() if len(line) > 40 and line in theirs] == []

@@ -22,7 +22,7 @@ from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
 from onnx_qmoe.checks.validation import kernel_runs
-from onnx_qmoe.execution.client import Runtime, RuntimeFailure
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.report import summary
 from onnx_qmoe.targets import PROVIDERS
 

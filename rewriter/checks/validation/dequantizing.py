@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.scheme import Array, Decoder
-from onnx_qmoe.execution.room import MemoryBudget
+from onnx_qmoe.execution.memory import MemoryBudget
 from onnx_qmoe.io.handles import keeping_open
 from onnx_qmoe.numerics.reference import rounded_to_int8
 from onnx_qmoe.ops.site import QuantizedNode, Site
@@ -48,13 +48,13 @@ class _Group(NamedTuple):
 class DecodingPool:
     """Threads that each keep a decoder, so that reading, transfers and kernels overlap."""
 
-    def __init__(self, device: Device, room: MemoryBudget, least: float) -> None:
+    def __init__(self, device: Device, budget: MemoryBudget, least: float) -> None:
         """`least` is what one thread needs for matrices that cannot be cut."""
         self._device, self._local = device, threading.local()
         self._limit = _CHUNK_BYTES if device.gpu is None else _GPU_CHUNK_BYTES
-        nbytes = room.host
-        if device.gpu is not None and room.gpu:
-            nbytes = min(room.gpu, 3 * room.host)  # the decoded weights, two thirds of it, stay on the GPU
+        nbytes = budget.host
+        if device.gpu is not None and budget.gpu:
+            nbytes = min(budget.gpu, 3 * budget.host)  # the decoded weights, two thirds of it, stay on the GPU
         fitting = nbytes // max(least, HELD_FOR_A_CHUNK * self._limit)
         self._pool = ThreadPoolExecutor(int(max(1, min(device.threads, fitting))))
 

@@ -6,7 +6,7 @@ import pytest
 from genai_folder import read_config, write_config, write_folder
 
 import onnx_qmoe
-from onnx_qmoe.genai import smoke
+from onnx_qmoe.checks import smoke
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.tuning import Tuner
 

@@ -1,10 +1,14 @@
-"""A segment as a model of its own, whose weights stay in their files."""
+"""A segment as a model of its own, whose weights stay in their files.
+
+The runtime finds those by UTF-8 paths below one folder.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from pathlib import Path
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path, PurePath
 from typing import cast
 
 import onnx
@@ -12,8 +16,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnx_qmoe.execution.cutting import Segment
-from onnx_qmoe.execution.locations import is_mappable, out_of_reach, shared_folder
-from onnx_qmoe.io.datafile import DataFile
+from onnx_qmoe.io.datafile import INLINE_BELOW, DataFile
 from onnx_qmoe.io.tensors import FileTensor
 
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
@@ -38,7 +41,8 @@ class SegmentModel:
     def _fill(self, graph: onnx.GraphProto, nodes: list[ir.Node], weights: list[ir.Value]) -> None:
         for value in weights:
             assert value.const_value is not None
-            self._tensor(tensor := graph.initializer.add(), value.const_value)
+            tensor = graph.initializer.add()
+            self._tensor(tensor, value.const_value)
             tensor.name = value.name or ""
         for node in nodes:
             proto = graph.node.add(
@@ -74,7 +78,7 @@ class SegmentModel:
             ir.serde.serialize_tensor_into(proto, tensor)
 
     def _locate(self) -> Path | None:
-        """The runtime wants all data below one folder, so the files are named from the folder that they share."""
+        """Writes the spill, and names each file from the folder that they share, which it returns."""
         strays = out_of_reach({tensor.file for _, tensor in self._external}, self._spill.path)
         for index, (proto, tensor) in enumerate(self._external):
             if tensor.file in strays:
@@ -92,3 +96,30 @@ class SegmentModel:
             for key, value in place.items():
                 proto.external_data.add(key=key, value=str(value))
         return root
+
+
+def shared_folder(files: Iterable[PurePath]) -> Path:
+    return Path(os.path.commonpath([file.parent for file in files]))
+
+
+def _can_be_named_together(files: Collection[PurePath]) -> bool:
+    try:
+        depth = len(shared_folder(files).parts)
+        "".join(part for file in files for part in file.parts[depth:]).encode()
+    except ValueError:  # two drives, or a name that is not UTF-8
+        return False
+    return True
+
+
+def out_of_reach(files: Collection[PurePath], spill: PurePath) -> set[PurePath]:
+    """Finds the files whose tensors must be copied to `spill`, so that the rest can be named together with it."""
+    if _can_be_named_together(files):
+        return set()
+    return {file for file in files if not _can_be_named_together([file, spill])}
+
+
+def is_mappable(tensor: object) -> bool:
+    """Whether the runtime can map it. Inside a graph file it may start at any byte, and kernels need it aligned."""
+    if not isinstance(tensor, FileTensor) or tensor.nbytes < INLINE_BELOW:
+        return False
+    return (tensor.offset or 0) % max(1, tensor.dtype.bitwidth // 8) == 0

@@ -11,7 +11,7 @@ from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
 from onnx_qmoe import machine
-from onnx_qmoe.execution import memory, room
+from onnx_qmoe.execution import memory
 
 
 def least_for(function, *arguments, **options):
@@ -40,7 +40,7 @@ def test_the_figures_do_not_depend_on_the_cuts(export, out, monkeypatch):
     whole = onnx_qmoe.rewrite(
         source := export("mixtral-mobius-fp32"), out, target="cpu", block_size="channel"
     ).validation
-    monkeypatch.setattr(room, "_USUAL_SEGMENT", 100_000)
+    monkeypatch.setattr(memory, "_USUAL_SEGMENT", 100_000)
     cut = onnx_qmoe.validate(source, out).validation
     for ours, theirs in zip(cut.outputs, whole.outputs, strict=True):
         got, expected = ([figure or 0 for figure in dataclasses.astuple(each)[2:]] for each in (ours, theirs))

@@ -5,27 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.execution.metrics import (
-    as_logits,
     capped_norms,
+    in_blocks,
     kl_divergence,
-    log_softmax,
+    log_probabilities,
     masked_alike,
     relative_errors,
     token_weights,
 )
-from onnx_qmoe.execution.spilled import Held, token_rows
-from onnx_qmoe.machine import thread_count
+from onnx_qmoe.execution.spilled import Held, row_width, token_rows
 from onnx_qmoe.report.records import OutputCheck
-
-_NUMBERS_AT_ONCE = 1 << 18
-_MOST_THREADS = 8
 
 
 class _Figures(NamedTuple):
@@ -44,12 +39,13 @@ class _Figures(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _block(are_logits: bool, task: tuple[Held, Held, slice]) -> _Figures:
-    *sides, rows = task
+def _block(are_logits: bool, sides: tuple[Held, Held], rows: slice) -> _Figures:
     stored = [token_rows(side, rows) for side in sides]
     got, expected = (widen(each) for each in stored)
     capped = capped_norms(got, expected, are_logits)
-    kl, same_top = _agreement(*stored) if are_logits else np.full((2, len(got)), np.nan)
+    kl, same_top = np.full((2, len(got)), np.nan)
+    if are_logits:
+        kl, same_top = _agreement(*stored)
     is_masked = masked_alike(got, expected, are_logits)
     non_finite = np.zeros(len(got))
     squares = np.vecdot(got, got), np.vecdot(expected, expected)
@@ -64,41 +60,37 @@ def _block(are_logits: bool, task: tuple[Held, Held, slice]) -> _Figures:
 
 
 def _agreement(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """[2, T]: the KL, and whether the likeliest entry is the same. A row that is not finite agrees in nothing."""
-    logits, wanted = as_logits(got, np.float32), as_logits(expected, np.float32)
-    if logits is None or wanted is None:
+    """Returns [2, T]: the KL, and whether the likeliest entry is the same. A row with a NaN agrees in nothing."""
+    ours, theirs = log_probabilities(got, np.float32), log_probabilities(expected, np.float32)
+    if ours is None or theirs is None:
         return np.full((2, len(got)), np.nan)
-    is_finite = np.isfinite(logits.max(axis=1)) & np.isfinite(wanted.max(axis=1))
-    kl = np.where(is_finite, kl_divergence(log_softmax(wanted), logits), np.inf)
-    return np.stack([kl, is_finite & (logits.argmax(axis=1) == wanted.argmax(axis=1))])
+    is_finite = np.isfinite(ours.max(axis=1)) & np.isfinite(theirs.max(axis=1))
+    kl = np.where(is_finite, kl_divergence(theirs, ours), np.inf)
+    return np.stack([kl, is_finite & (ours.argmax(axis=1) == theirs.argmax(axis=1))])
 
 
 class Comparison:
-    """`pairs` hold what each run got and what it should have, in equal shapes that are not empty."""
+    """Compares what each run got with what it should have. Each pair has one shape, and is not empty."""
 
     def __init__(self, pairs: Sequence[tuple[Held, Held]], are_logits: bool = False) -> None:
-        tasks = []
-        for got, expected in pairs:
-            width = got.shape[-1] if got.shape else 1
-            step = max(1, _NUMBERS_AT_ONCE // width)
-            tasks += [(got, expected, slice(first, first + step)) for first in range(0, got.size // width, step)]
-        measure = functools.partial(_block, are_logits)
-        if len(tasks) == len(pairs):
-            blocks = list(map(measure, tasks))
-        else:
-            with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
-                blocks = list(pool.map(measure, tasks))
+        blocks = []
+        for pair in pairs:
+            width = row_width(pair[0])
+            blocks += in_blocks(functools.partial(_block, are_logits, pair), pair[0].size // width, width)
         self._shapes = [expected.shape for _, expected in pairs]
         self._tokens = _Figures(*(np.concatenate(each).astype(np.float64) for each in zip(*blocks, strict=True)))
         self.errors = relative_errors(self._tokens.capped_lost, self._tokens.capped_whole)  # what verdicts go by
 
     def check(self, step: str, name: str, of_short_rows: bool = False) -> OutputCheck:
-        """`of_short_rows` says that the rows stand for sequences of the usual length."""
+        """Sums the figures up. `of_short_rows` says that the rows stand for sequences of the usual length."""
         tokens = self._tokens
         errors = relative_errors(np.sqrt(tokens.lost_squares), np.sqrt(tokens.expected_squares))
         sizes = tokens.got_squares * tokens.expected_squares
         cosines = np.where(sizes > 0, tokens.products / np.sqrt(np.maximum(sizes, 1e-300)), errors == 0)
         total = np.sqrt(tokens.got_squares.sum() * tokens.expected_squares.sum())
+        cosine = float(not errors.any())
+        if total:
+            cosine = min(1.0, float(tokens.products.sum() / total))
         check = OutputCheck(
             step=step,
             name=name,
@@ -106,7 +98,7 @@ class Comparison:
             relative_error=float(np.sqrt(tokens.lost_squares.sum() / (tokens.expected_squares.sum() or 1))),
             median_token_error=float(np.median(errors)),
             worst_token_error=float(errors.max()),
-            cosine=min(1.0, float(tokens.products.sum() / total)) if total else float(not errors.any()),
+            cosine=cosine,
             worst_token_cosine=min(1.0, float(cosines.min())),
             largest_difference=float(tokens.largest_difference.max()),
             non_finite=int(tokens.non_finite.sum()),
@@ -116,7 +108,9 @@ class Comparison:
             check.median_token_error = float(np.median(np.where(tokens.non_finite, np.inf, errors)))
             check.cosine = check.worst_token_cosine = math.nan
         if not np.isnan(tokens.kl).any():
-            weights = np.concatenate(list(map(token_weights, self._shapes))) if of_short_rows else None
+            weights = None
+            if of_short_rows:
+                weights = np.concatenate(list(map(token_weights, self._shapes)))
             check.kl, check.worst_token_kl = float(np.average(tokens.kl, weights=weights)), float(tokens.kl.max())
             check.top1_agreement = float(np.average(tokens.same_top, weights=weights))
         return check
