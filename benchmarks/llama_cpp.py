@@ -138,7 +138,7 @@ class Bench:
         divergences, agreements = [], []
         for file, got in zip(self.references, logits, strict=True):
             expected = np.load(file)
-            divergences.append(kl_divergence(expected, got))
+            divergences.append(kl_divergence(expected, log_softmax(got)))
             agreements.append(expected.argmax(axis=1) == got.argmax(axis=1))
         kl = np.array(divergences, np.float64)
         by_kind = np.split(kl, np.cumsum([len(rows) for rows in self.kinds.values()])[:-1])

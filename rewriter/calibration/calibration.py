@@ -85,9 +85,14 @@ class Calibration:
         self._models: dict[ir.Model, _Model] = {}
         for plan in plans:
             if plan.may_round or _is_measured(plan):
-                maker = FeedMaker(plan.loaded.model, plan.loaded.folder)
-                self._models[plan.loaded.model] = _Model(len(self._models), maker, data.load_batches(plan, maker))
+                self._model(plan)
         self._checkpoint: checkpoint.Checkpoint | None = None
+
+    def _model(self, plan: Plan) -> _Model:
+        if plan.loaded.model not in self._models:
+            maker = FeedMaker(plan.loaded.model, plan.loaded.folder)
+            self._models[plan.loaded.model] = _Model(len(self._models), maker, data.load_batches(plan, maker))
+        return self._models[plan.loaded.model]
 
     @functools.cached_property
     def _providers(self) -> list[Provider]:
@@ -98,9 +103,9 @@ class Calibration:
         return [provider for provider in providers if why_unusable(self._runtime, provider) is None]
 
     def estimate_memory(self, plan: Plan) -> list[MemoryEstimate]:
-        if plan.loaded.model not in self._models:
+        if not plan.may_round and not _is_measured(plan):
             return []
-        _, maker, attempts = self._models[plan.loaded.model]
+        _, maker, attempts = self._model(plan)
         tokens, probed, longest_run = 0, data.SAMPLED_RUN, data.SAMPLED_RUN
         if attempts:
             counts, probed = list(map(maker.token_count, attempts[0].feeds)), maker.token_count(attempts[0].probe)
@@ -165,7 +170,7 @@ class Calibration:
         except (RuntimeFailure, CannotMakeInput) as failure:
             cause = f"the model did not run, so what int8 activations cost is not known: {failure}"
             return Calibrated(plan, [f"slower kernels are used, since {cause}; --inputs FEEDS.npz gives it inputs"])
-        if not plan.layers and self._models[plan.loaded.model].maker.ids_name is None:
+        if not plan.layers and self._model(plan).maker.ids_name is None:
             # Noise says little of what pictures or sound do to it.
             errors = {site: each._replace(inputs={}) for site, each in errors.items()}
         return Calibrated(plan.with_errors(errors))
@@ -179,7 +184,7 @@ class Calibration:
         except (RuntimeFailure, CannotMakeInput) as failure:
             note = f"the formats follow a rule and no measurement, since the model did not run: {failure}"
             return Calibrated(budget.spend({}), [f"{note}; --calibration FEEDS.npz gives it inputs"])
-        count = self._models[plan.loaded.model].maker.token_count(success.attempt.probe)
+        count = self._model(plan).maker.token_count(success.attempt.probe)
         note = f"the formats follow each site's sensitivity on {count} tokens of {success.attempt.origin}"
         return Calibrated(budget.spend(success.result), [f"{note}; --calibration does better still"])
 
@@ -209,7 +214,7 @@ class Calibration:
     def _first_that_runs(
         self, plan: Plan, resources: Resources, work: Callable[[Setup], Result], needs_data: bool = False
     ) -> Success[Batches, Result]:
-        _, maker, attempts = self._models[plan.loaded.model]
+        _, maker, attempts = self._model(plan)
         budget = resources.memory.budget(*self.estimate_memory(plan))
 
         def run(partitioned: PartitionedGraph, batches: Batches) -> Result:
@@ -226,7 +231,7 @@ class Calibration:
 
     def _store(self, plan: Plan, setup: Setup) -> Store:
         """Opens the store of one attempt, with one set of formats to start from."""
-        number, batches = self._models[plan.loaded.model].number, checkpoint.data_digest([setup.batches])
+        number, batches = self._model(plan).number, checkpoint.data_digest([setup.batches])
         name = f"model{number}-{plan.settings.target.name}{len(plan.wide)}-on-{setup.partitioned.provider.name}"
         name += f"-{batches[:12]}-{checkpoint.formats_digest(plan.replacements)[:12]}"
         if self._checkpoint is None:

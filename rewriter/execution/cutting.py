@@ -105,7 +105,7 @@ class Cutter:
         return max((self._gather([step], {}, {}) for step in steps), default=0.0)
 
     def cut(self, limit: float, together: Mapping[ir.Value, ir.Value] | None = None) -> list[Segment]:
-        """Cuts segments up to a footprint. Where it can, it keeps each input of `together` in one segment with its output."""
+        """Cuts segments up to a footprint. Where it can, each input of `together` stays with its output."""
         steps = self._needed(self._steps(self._model.graph, (), limit))
         last_read = {value: index for index, step in enumerate(steps) for value in _reads(step)}
         crossing = _crossing(steps, last_read, together or {})
