@@ -4,10 +4,12 @@ python .ci/compile_kernels.py FOLDER    # a folder that holds libnvrtc somewhere
 """
 
 import ctypes
+import itertools
 import sys
 from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, Variant, text_of
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, Variant
+from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
 
 VARIANTS = [
@@ -27,8 +29,8 @@ VARIANTS = [
 ]
 
 
-def compile_source(nvrtc: ctypes.CDLL, source: str, architecture: str) -> str | None:
-    """The compiler's log if it failed."""
+def compile_source(nvrtc: ctypes.CDLL, name: object, source: str, architecture: str) -> None:
+    """Compile the source, and exit with the compiler's log if that fails."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
@@ -37,18 +39,17 @@ def compile_source(nvrtc: ctypes.CDLL, source: str, architecture: str) -> str | 
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return f"status {status}\n{log.value.decode()}" if status else None
+    if status:
+        sys.exit(f"{name} does not compile (status {status}):\n{log.value.decode()}")
 
 
 def main() -> None:
     library = next(Path(sys.argv[1]).rglob("libnvrtc.so.*"))
     ctypes.CDLL(str(next(library.parent.glob("libnvrtc-builtins.so.*"))), ctypes.RTLD_GLOBAL)
     nvrtc = ctypes.CDLL(str(library))
-    for index, variant in enumerate(VARIANTS):
-        if log := compile_source(nvrtc, variant.source(), ("sm_75", "sm_90")[index % 2]):
-            sys.exit(f"{variant} does not compile:\n{log}")
-    if log := compile_source(nvrtc, text_of("decode.cu"), "sm_75"):
-        sys.exit(f"decode.cu does not compile:\n{log}")
+    for variant, architecture in zip(VARIANTS, itertools.cycle(("sm_75", "sm_90"))):
+        compile_source(nvrtc, variant, variant.source(), architecture)
+    compile_source(nvrtc, "decode.cu", cuda_file("cuda/decode.cu"), "sm_75")
     print(f"{library.name}: {len(VARIANTS)} kernel variants compile")
 
 

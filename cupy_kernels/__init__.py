@@ -1,1 +1,1 @@
-"""Arrays in, bytes out: the quantizing kernels, their launcher and their NumPy twin. Internal to onnx_qmoe."""
+"""Arrays in, bytes out: the quantizing kernels, their launcher and their NumPy reference. Internal to onnx_qmoe."""

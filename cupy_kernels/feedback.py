@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.cpu.integer import reciprocal
+from onnx_qmoe.cupy_kernels.arrays import reciprocal
 from onnx_qmoe.cupy_kernels.cuda.source import PANEL
-from onnx_qmoe.cupy_kernels.grids import Grid, Rounded, nearest_steps
+from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, block_codec
 from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
 
 _FACTORED_ROWS = 64  # that are factorised at a time
@@ -33,7 +33,7 @@ def _reordered(matrices: Array, order: Array) -> Array:
 
 
 def factorize(hessians: Array) -> Feedback:
-    """`hessians` are the inputs' positive definite [B, K, K] second moments."""
+    """Order the columns and factorise the inputs' positive definite [B, K, K] second moments."""
     energy = hessians.diagonal(axis1=1, axis2=2)
     order = np.argsort(energy, axis=1)
     spread = np.sqrt(_reordered(energy, order))
@@ -51,7 +51,7 @@ def factorize(hessians: Array) -> Feedback:
 
 
 def _cholesky(matrices: Array) -> None:
-    """Puts R, of RᵀR, in the upper triangles. By blocks, since NumPy's own widens to float64 and CuPy's is slow."""
+    """Put R, of RᵀR, in the upper triangles. By blocks, since NumPy's own widens to float64 and CuPy's is slow."""
     for first in range(0, matrices.shape[1], _FACTORED_ROWS):
         some = slice(first, first + _FACTORED_ROWS)
         rows = matrices[:, some, first:]
@@ -68,22 +68,25 @@ class Sweep(NamedTuple):
     errors: Array  # [B, K, N]: the weights; once rounded, minus their decoded values
     shares: Array
     blocks: Array  # [B, K]: the block that each column is in
-    grid: Grid
+    scaling: Scaling
     scheme: Scheme
 
 
 def round_panel(sweep: Sweep, first: int, stop: int) -> None:
-    """feedback.cu in NumPy: rounds these columns one by one, each with the errors of those that went before."""
-    targets, errors, shares, blocks, grid, scheme = sweep
-    scales = _reordered(grid.scales, blocks[:, first:stop])
+    """Round these columns one by one, each with the errors of those that went before, as feedback.cu does."""
+    targets, errors, shares, blocks, scaling, scheme = sweep
+    codec, zero = block_codec(scheme), np.float32(scheme.codec.zero_code)
+    scales = _reordered(scaling.scales, blocks[:, first:stop])
     ratios = reciprocal(scales)
-    zeros = _reordered(grid.zeros, blocks[:, first:stop]) if scheme.zero_points else None
+    if scheme.zero_points:
+        zeros = _reordered(scaling.zeros, blocks[:, first:stop])
     for column in reversed(range(first, stop)):
         target, done = targets[:, column], slice(column + 1, stop)
         if column + 1 < stop:
             target += (shares[:, column, None, done] @ errors[:, done])[:, 0]
-        zero = np.float32(scheme.middle_code) if zeros is None else zeros[:, column - first]
-        nearest_steps(target, ratios[:, column - first], zero, scheme, out=target)
+        if scheme.zero_points:
+            zero = zeros[:, column - first]
+        codec.nearest_steps(target, ratios[:, column - first], zero, out=target)
         errors[:, column] -= target * scales[:, column - first]
 
 
@@ -95,12 +98,12 @@ def _panel_rounder(weights: Array) -> tuple[Callable[[Sweep, int, int], None], i
     return launch.round_panel, PANEL
 
 
-def round_with_feedback(weights: Array, feedback: Feedback, grid: Grid, scheme: Scheme) -> Rounded:
+def round_with_feedback(weights: Array, feedback: Feedback, scaling: Scaling, scheme: Scheme) -> Rounded:
     """Round column by column, and let the later ones make up for the errors."""
     columns = weights.shape[1]
     targets = _reordered(weights, feedback.order)
     errors = targets.copy()
-    sweep = Sweep(targets, errors, feedback.shares, feedback.order // (scheme.block or columns), grid, scheme)
+    sweep = Sweep(targets, errors, feedback.shares, feedback.order // (scheme.block or columns), scaling, scheme)
     round_thin_panel, thin = _panel_rounder(weights)
 
     def take_errors(first: int, stop: int, end: int) -> None:
@@ -113,4 +116,4 @@ def round_with_feedback(weights: Array, feedback: Feedback, grid: Grid, scheme: 
         for first in reversed(range(wide_first, wide_stop, thin)):
             take_errors(first, first + thin, wide_stop)
             round_thin_panel(sweep, first, first + thin)
-    return Rounded(_reordered(targets, np.argsort(feedback.order, axis=1)), grid)
+    return Rounded(_reordered(targets, np.argsort(feedback.order, axis=1)), scaling)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.cpu.integer import block_sums
+from onnx_qmoe.cupy_kernels.arrays import block_sums, to_host
 from onnx_qmoe.cupy_kernels.feedback import Feedback, factorize, round_with_feedback
-from onnx_qmoe.cupy_kernels.grids import Rounded, fit_grid, round_to_nearest, to_host
+from onnx_qmoe.cupy_kernels.rounding import Rounded, fit_scales, round_to_nearest
 from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
 
 F = np.float32
 # An attention sink's token has millions of times the energy of others, and would have its expert fitted to it alone.
-_LOUDEST_TOKEN = 300  # times the energy that nine in ten stay below
+_MOST_TOKEN_ENERGY = 300  # times the energy that nine in ten stay below
 _SHRINKAGE = 0.5  # of a typical input's energy, with as many tokens as inputs; it falls with the root of their number
 _LEAST_DAMPING = 1e-3  # of each input's own energy, which keeps a Hessian positive definite in float32
 _JUDGED_ROWS = 128  # a sample of at least so many decides for its matrix
@@ -36,17 +36,17 @@ class Fitted(NamedTuple):
 
 
 def weighted(inputs: Array, weights: Array) -> Array:
-    """The [T, K] inputs times their [T] weights, with the loudest turned down."""
+    """Multiply [T, K] inputs by their [T] weights, and cap the energy of outlier tokens."""
     if not len(inputs):
         return inputs
     energy = block_sums(inputs.T, inputs.T, None) * np.square(weights)
-    ceiling = np.sort(energy)[len(energy) * 9 // 10] * F(_LOUDEST_TOKEN)
-    is_loud = (energy > ceiling) & (ceiling > 0)
-    return inputs * np.where(is_loud, weights * np.sqrt(ceiling / energy), weights)[:, None]
+    ceiling = np.sort(energy)[len(energy) * 9 // 10] * F(_MOST_TOKEN_ENERGY)
+    is_outlier = (energy > ceiling) & (ceiling > 0)
+    return inputs * np.where(is_outlier, weights * np.sqrt(ceiling / energy), weights)[:, None]
 
 
 def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], with_feedback: bool) -> Statistics:
-    """Overwrites the [B, K, K] second moments, which were taken over that many `tokens` each.
+    """Damp and factorise, in place, [B, K, K] second moments that were taken over that many `tokens` each.
 
     Correlations seen in few tokens are mostly noise, so the diagonal is raised. It goes by a typical input, since
     the mean belongs to a few massive ones.
@@ -69,25 +69,25 @@ def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], with_
 
 
 def plain_rounding(weights: Array, scheme: Scheme) -> Fitted:
-    """What the encoders give."""
-    rounded = round_to_nearest(weights, fit_grid(weights, scheme), scheme)
+    """Round [B, K, N] weights as the encoders do."""
+    rounded = round_to_nearest(weights, fit_scales(weights, scheme), scheme)
     return Fitted(rounded, rounded.weights(), np.zeros(len(weights), bool))
 
 
 def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics) -> Fitted:
-    """For [B, K, N] NumPy or CuPy weights."""
-    grid = fit_grid(weights, scheme, statistics.importance)
+    """Round [B, K, N] weights with their inputs' statistics, or plainly where that does better."""
+    scaling = fit_scales(weights, scheme, statistics.importance)
     if statistics.feedback is None:
-        rounded = round_to_nearest(weights, grid, scheme)
+        rounded = round_to_nearest(weights, scaling, scheme)
     else:
-        rounded = round_with_feedback(weights, statistics.feedback, grid, scheme)
+        rounded = round_with_feedback(weights, statistics.feedback, scaling, scheme)
     decoded = rounded.weights()
     wins = _beats_plain_search(decoded, weights, scheme, statistics.judges)
     if not wins.all():
         losers = np.asarray(np.flatnonzero(~wins), like=weights)
         plain = plain_rounding(weights[losers], scheme)
         decoded[losers], rounded.steps[losers] = plain.decoded, plain.rounded.steps
-        for array, plain_array in zip(grid, plain.rounded.grid, strict=True):
+        for array, plain_array in zip(scaling, plain.rounded.scaling, strict=True):
             if array is not None:
                 array[losers] = plain_array
     return Fitted(rounded, decoded, wins)

@@ -4,49 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 
-import ml_dtypes
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import E4M3, Array, Packed, Scheme, Shape
-
-E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+from onnx_qmoe.cupy_kernels.arrays import Array, Packed, Shape, pack_bits, unpack_bits
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 # CUTLASS's SM80 layout is one permutation of these axes: rows interleave every 64 columns, and
 # columns follow the order in which a tensor core's threads load them.
 _SM80_ORDER = (0, 2, 1, 3, 5, 6, 4)
+_SM80_COLUMNS = 64
 
 
 def _sm80_axes(bits: int, columns: int) -> tuple[int, ...]:
-    return (-1, 4, columns // 64, 2, 4, 4, 2) if bits == 4 else (-1, 2, columns // 64, 4, 2, 4, 2)
+    return -1, 16 // bits, columns // _SM80_COLUMNS, bits // 2, 16 // bits, 4, 2
 
 
-def pack_bits(codes: Array, bits: int) -> Array:
-    """Join the codes of the last axis into bytes, low bits first, with zeros to fill the last byte."""
-    if bits == 8:
-        return codes
-    *leading, count = codes.shape
-    if bits == 4 and count % 2 == 0:
-        pairs = codes.ravel().view(np.uint16).reshape(*leading, count // 2)
-        return (pairs | pairs >> 4).astype(np.uint8)
-    eights = np.zeros((*leading, -(-count // 8), 8), np.uint8, like=codes)
-    eights.reshape(*leading, -1)[..., :count] = codes
-    words: Array = sum(eights[..., place, None].astype(np.uint32) << (bits * place) for place in range(8))
-    return words.view(np.uint8)[..., :bits].reshape(*leading, -1)[..., : -(-count * bits // 8)].copy()
-
-
-def unpack_bits(data: np.ndarray, bits: int, count: int) -> np.ndarray:
-    if bits == 8:
-        return data[..., :count]
-    if bits == 4:
-        wide = data.astype("<u2", order="C")
-        return ((wide | wide << 4) & 0x0F0F).view(np.uint8)[..., :count]
-    planes = np.unpackbits(data, axis=-1, count=count * bits, bitorder="little")
-    return np.packbits(planes.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
+def sm80_multiples(bits: int) -> Shape:
+    """Return what N and K must be multiples of in the SM80 layout."""
+    return 16 // bits, _SM80_COLUMNS
 
 
 def pack(codes: Array, scheme: Scheme) -> Array:
-    """[..., N, K] unsigned codes as the scheme's bytes."""
+    """Lay [..., N, K] unsigned codes out as the scheme's bytes."""
     if scheme.layout == "n-packed":
         codes = codes.swapaxes(-1, -2)
     elif scheme.layout == "sm80":
@@ -55,7 +34,7 @@ def pack(codes: Array, scheme: Scheme) -> Array:
 
 
 def unpack(data: np.ndarray, shape: Shape, scheme: Scheme) -> np.ndarray:
-    """The [count, N, K] codes in the scheme's bytes, whatever shape those are declared with."""
+    """Return the [count, N, K] codes in the scheme's bytes, whatever shape those are declared with."""
     rows, columns = shape
     data = data.view(np.uint8)
     if scheme.layout == "n-packed":
@@ -68,38 +47,25 @@ def unpack(data: np.ndarray, shape: Shape, scheme: Scheme) -> np.ndarray:
     return codes
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def decode(packed: Packed, shape: Shape, scheme: Scheme) -> np.ndarray:
-    """The [count, N, K] float32 weights that the operator computes with."""
-    rows, columns = shape
-    codes = unpack(packed.codes, shape, scheme)
-    if scheme.grid == "int":
-        weights = codes.astype(np.float32)
-    else:
-        weights = np.ascontiguousarray((E4M3_VALUES if scheme.grid == "fp8" else E2M1_VALUES)[codes])
-    with np.errstate(invalid="ignore", over="ignore"):
-        if packed.scales is not None and scheme.grid == "fp8":
-            assert scheme.block is not None
-            weights *= packed.scales.repeat(scheme.block, 1).repeat(scheme.block, 2)[:, :rows, :columns]
-        elif packed.scales is not None:
-            blocks = weights.reshape(len(weights), rows, -1, scheme.block or columns)
-            if packed.zero_points is not None:
-                blocks -= unpack_bits(packed.zero_points, scheme.bits, blocks.shape[2])[..., None]
-            elif scheme.grid == "int":
-                blocks -= scheme.middle_code
-            blocks *= packed.scales.astype(np.float32).reshape(*blocks.shape[:3], 1)
-        if packed.global_scales is not None:
-            weights *= packed.global_scales.reshape(-1, 1, 1)
+    """Return the [count, N, K] float32 weights that the operator computes with."""
+    weights = scheme.codec.decode(unpack(packed.codes, shape, scheme), packed)
+    if packed.global_scales is not None:
+        weights *= packed.global_scales.reshape(-1, 1, 1)
     return weights
 
 
 def largest_magnitudes(bits: Array, dtype: np.dtype) -> Array:
-    """The bits of each matrix's largest scale. Magnitudes order as their bits do, with NaN on top."""
-    sign = 0 if dtype.itemsize == 1 else 1 << (8 * dtype.itemsize - 1)  # one-byte scales are never negative
-    return (bits.reshape(len(bits), -1) & ~bits.dtype.type(sign)).max(axis=1)
+    """Return the bits of each matrix's largest scale. Magnitudes order as their bits do, with NaN on top."""
+    bits = bits.reshape(len(bits), -1)
+    if dtype.itemsize > 1:  # one-byte scales are never negative
+        bits = bits & ~bits.dtype.type(1 << (8 * dtype.itemsize - 1))
+    return bits.max(axis=1)
 
 
 def largest_scales(packed: Packed) -> np.ndarray:
-    """Of each matrix; NaN if one is spoilt."""
+    """Return the largest scale of each matrix, or NaN where a scale is NaN."""
     largest = np.ones(len(packed.codes))
     for scales in (packed.scales, packed.global_scales):
         if scales is not None:
@@ -110,9 +76,11 @@ def largest_scales(packed: Packed) -> np.ndarray:
 
 
 def rearranged(packed: Packed, parts: int, old: Scheme, old_shape: Shape, scheme: Scheme, shape: Shape) -> Packed:
-    """One matrix with the same codes in another layout, padding and order of its gate and up rows."""
-    if scheme.grid == "fp8":
-        return packed if packed.scales is None else dataclasses.replace(packed, scales=packed.scales.astype(np.float32))
+    """Move the codes of one matrix to another layout, padding and order of its gate and up rows."""
+    if packed.scales is None:
+        return packed
+    if scheme.codec.has_tiles:  # these have only the one layout
+        return dataclasses.replace(packed, scales=packed.scales.astype(np.float32))
     rows, columns = shape
 
     def moved(array: np.ndarray, width: int, fill: np.ndarray | float) -> np.ndarray:
@@ -124,15 +92,14 @@ def rearranged(packed: Packed, parts: int, old: Scheme, old_shape: Shape, scheme
         return result
 
     blocks, old_blocks = (size // (scheme.block or size) for size in (columns, old_shape[1]))
-    zero: np.ndarray | float = scheme.middle_code if scheme.grid == "int" else 0
+    zero: np.ndarray | float = scheme.codec.zero_code
     zero_points = None
     if packed.zero_points is not None:
         loose = moved(unpack_bits(packed.zero_points[0], scheme.bits, old_blocks), blocks, zero)
         zero, zero_points = loose.repeat(columns // blocks, axis=1), pack_bits(loose, scheme.bits)[None]
     codes = pack(moved(unpack(packed.codes, old_shape, old)[0], columns, zero), scheme)
-    assert packed.scales is not None
     scales = packed.scales.reshape(old_shape[0], -1)
-    if scheme.grid == "int":
+    if scheme.codec.is_integer:
         with np.errstate(over="ignore"):
             scales = moved(scales.astype(scheme.scale_type), blocks, 0)
     else:

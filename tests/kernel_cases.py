@@ -1,4 +1,4 @@
-"""Schemes and weights that the twin's tests and the kernels' tests share."""
+"""Schemes and weights that the tests of the NumPy reference and of the kernels share."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def gaussian(shape, dtype=np.float32, seed=0):
 
 
 def awkward(shape, dtype):
-    """With an all-zero row, a tiny one, an outlier, and peaks that tie."""
+    """Draw weights with an all-zero row, a tiny one, an outlier, and peaks that tie."""
     weights = gaussian(shape, np.float32)
     weights[..., 1, :] = 0
     weights[..., 2, :] *= 1e-5

@@ -1,1 +1,1 @@
-"""The kernels' NumPy twin."""
+"""The encoder and the decoder in NumPy: the reference for the kernels, and their fallback without a GPU."""

@@ -1,4 +1,4 @@
-"""decode.cu in NumPy."""
+"""Decodes stored weights and compares them with their originals in NumPy, as decode.cu does."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Packed, Parts, Scheme,
 
 
 def row_sums(decoded: np.ndarray, original: np.ndarray) -> np.ndarray:
-    """For each row of `decoded`, which may be padded: the original's squares, the difference's, and their products."""
+    """Sum the original's squares, the difference's, and their products, for each row of the padded `decoded`."""
     (rows, columns), sums = original.shape, np.zeros((len(decoded), 3))
     step = max(1, CACHED_WEIGHTS // columns)
     with np.errstate(all="ignore"):

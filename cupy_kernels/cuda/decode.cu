@@ -1,16 +1,15 @@
-// Reads stored weights back, and compares them with their originals. layout.py's `decode` is its oracle.
+// Reads stored weights back, and compares them with their originals. layout.py's `decode` is its reference.
 //
 // It shares no code with the quantizing kernels, which it checks. Files set the pace, so it is plain: one thread
-// block a row, and every format in one kernel.
+// block a row, and every grid in one kernel, which looks codes and one-byte scales up in tables.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef long long i64;
 
-enum Grid { INT, MXFP4, NVFP4, FP8 };
 enum Layout { RAW, SM80, N_PACKED };
-enum Type { F32, F16, BF16, E4M3, E8M0 };
+enum Type { F32, F16, BF16 };
 
 constexpr int THREADS = 128;
 
@@ -21,29 +20,12 @@ struct Piece {
 
 struct Stored {
   i64 codes, scales, zero_points, global_scales;  // addresses; 0 where there is none
-  i64 rows, columns, piece_rows, grid, bits, block, layout, scale_type, original_type;
+  i64 code_values, scale_values;                  // addresses of float tables; the second is 0 for wider scales
+  i64 rows, columns, piece_rows, bits, block, block_rows, zero_code, layout, scale_type, original_type;
 };
-
-__device__ float e4m3(u32 code) {
-  const int exponent = code >> 3 & 15, mantissa = code & 7;
-  if ((code & 127) == 127) return __uint_as_float(0x7FC00000u);
-  const float size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
-  return code & 128 ? -size : size;
-}
-
-__device__ float e2m1(u32 code) {
-  const int exponent = code >> 1 & 3, mantissa = code & 1;
-  const float size = exponent ? ldexpf(2 + mantissa, exponent - 2) : 0.5f * mantissa;
-  return code & 8 ? -size : size;
-}
 
 __device__ float number(i64 address, i64 index, i64 type) {
   if (type == F32) return ((const float*)address)[index];
-  if (type == E4M3) return e4m3(((const u8*)address)[index]);
-  if (type == E8M0) {
-    const int code = ((const u8*)address)[index];
-    return code == 255 ? __uint_as_float(0x7FC00000u) : ldexpf(1.f, code - 127);
-  }
   const u16 bits = ((const u16*)address)[index];
   float value = __uint_as_float(u32(bits) << 16);
   if (type == F16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -69,19 +51,20 @@ __device__ i64 place(const Stored& stored, int row, int column) {
 }
 
 __device__ float weight(const Stored& stored, i64 matrix, int row, int column) {
-  const int bits = stored.bits, block = stored.block;
+  const int bits = stored.bits, block = stored.block, block_rows = stored.block_rows;
   const u32 code = field((const u8*)stored.codes + matrix * stored.rows * stored.columns * bits / 8,
                          place(stored, row, column), bits);
   const int blocks = (int(stored.columns) + block - 1) / block;
-  float value = stored.grid == INT ? code : stored.grid == FP8 ? e4m3(code) : e2m1(code);
-  i64 line = matrix * stored.rows + row;
-  if (stored.grid == FP8) line = matrix * ((stored.rows + block - 1) / block) + row / block;
+  float value = ((const float*)stored.code_values)[code];
+  const i64 line = matrix * ((int(stored.rows) + block_rows - 1) / block_rows) + row / block_rows;
   if (stored.zero_points) {
     value -= field((const u8*)stored.zero_points + line * ((blocks * bits + 7) / 8), column / block, bits);
-  } else if (stored.grid == INT) {
-    value -= 1 << (bits - 1);
+  } else {
+    value -= int(stored.zero_code);
   }
-  if (stored.scales) value *= number(stored.scales, line * blocks + column / block, stored.scale_type);
+  const i64 scale = line * blocks + column / block;
+  if (stored.scale_values) value *= ((const float*)stored.scale_values)[((const u8*)stored.scales)[scale]];
+  else if (stored.scales) value *= number(stored.scales, scale, stored.scale_type);
   if (stored.global_scales) value *= number(stored.global_scales, matrix, F32);
   return value;
 }

@@ -9,19 +9,21 @@ from typing import Any
 import cupy
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, text_of
+from onnx_qmoe.cupy_kernels.arrays import values_of
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS
 from onnx_qmoe.cupy_kernels.cuda.workspace import Workspace, compiling, piece_table
-from onnx_qmoe.cupy_kernels.scheme import E4M3, E8M0, SOURCE_TYPES, Array, Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
+from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Array, Packed, Parts, Scheme, Shape
 
 _THREADS = 128
-# In the order of decode.cu's enums.
-_GRIDS, _LAYOUTS, _TYPES = ("int", "mxfp4", "nvfp4", "fp8"), ("raw", "sm80", "n-packed"), (*SOURCE_TYPES, E4M3, E8M0)
+_LAYOUTS = ("raw", "sm80", "n-packed")  # in the order of decode.cu's enum
+_ADDRESSES = ("codes", "scales", "zero_points", "global_scales", "code_values", "scale_values")  # as in its `Stored`
 
 
 @functools.cache
 def _kernel(device: int) -> Any:
     with compiling, cupy.cuda.Device(device):
-        return cupy.RawModule(code=text_of("decode.cu"), options=OPTIONS).get_function("compare")
+        return cupy.RawModule(code=cuda_file("cuda/decode.cu"), options=OPTIONS).get_function("compare")
 
 
 class CudaDecoder(Workspace):
@@ -35,14 +37,23 @@ class CudaDecoder(Workspace):
     ) -> tuple[Array, np.ndarray]:
         uploaded, on_device = self.upload(originals)
         pieces = piece_table(on_device, shape[0], scheme)
-        stored = {name: cupy.asarray(array.reshape(-1).view(np.uint8)) for name, array in packed.arrays().items()}
-        piece_rows = shape[0] // len(originals[0])
+        codec, piece_rows = scheme.codec, shape[0] // len(originals[0])
+        arrays, scale_type = packed.arrays() | {"code_values": codec.values}, 0
+        if packed.scales is not None and packed.scales.itemsize == 1:
+            arrays["scale_values"] = values_of(packed.scales.dtype)
+        elif packed.scales is not None:
+            scale_type = SOURCE_TYPES.index(packed.scales.dtype)
+        stored = {name: cupy.asarray(array.reshape(-1).view(np.uint8)) for name, array in arrays.items()}
+        addresses = {name: array.data.ptr for name, array in stored.items()}
+        block_rows = 1
+        if codec.has_tiles:
+            block_rows = scheme.block or shape[0]
         description = [  # a `Stored` of decode.cu
-            *(stored[name].data.ptr if name in stored else 0 for name in vars(packed)),
-            *(*shape, piece_rows, _GRIDS.index(scheme.grid), scheme.bits, scheme.block or shape[1]),
+            *(addresses.get(name, 0) for name in _ADDRESSES),
+            *(*shape, piece_rows, scheme.bits, scheme.block or shape[1], block_rows, codec.zero_code),
             _LAYOUTS.index(scheme.layout),
-            0 if packed.scales is None else _TYPES.index(packed.scales.dtype),
-            _TYPES.index(originals[0][0].dtype),
+            scale_type,
+            SOURCE_TYPES.index(originals[0][0].dtype),
         ]
         decoded = cupy.empty((len(originals), *shape), np.float32)
         sums = cupy.empty((len(originals), shape[0], 3), np.float64)

@@ -19,12 +19,14 @@ class Driver:
 
 
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    if sys.platform == "win32":
+        return ctypes.CDLL("nvcuda.dll")
+    return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.cache
 def find_driver() -> Driver | None:
-    """The driver and its visible GPUs, or None where there is none."""
+    """Return the driver and its visible GPUs, or None where there is none."""
     try:
         cuda = _library()
     except OSError:
@@ -55,7 +57,7 @@ def start_context(index: int) -> None:
 
 
 def free_gpu_memory() -> int:
-    """On the first card, which is the one that ONNX Runtime takes; 0 if it has no room even for a context."""
+    """Return the free bytes of the first GPU, which ONNX Runtime takes, or 0 if not even a context fits."""
     cuda, context, free = _library(), ctypes.c_void_p(), ctypes.c_size_t()
     if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
         cuda.cuCtxPushCurrent_v2(context)

@@ -1,15 +1,9 @@
-// GPTQ's inner loop. `round_panel` of feedback.py is its oracle, and says what the arrays hold.
+// GPTQ's inner loop. `round_panel` of feedback.py is its reference, and says what the arrays hold.
 //
 // Rows do not depend on each other, so a thread takes one row through a panel's columns, with their errors in registers.
+// The launcher puts the grid's `nearest_step` above this text.
 
 typedef long long i64;
-
-__device__ __forceinline__ float nearest_step(float units, float zero) {
-  if (!FP4) return fminf(fmaxf(rintf(units), -zero), float((1 << BITS) - 1) - zero);
-  const float magnitude = fminf(fabsf(units), 6.f);
-  const float spacing = magnitude < 2.f ? 0.5f : magnitude < 4.f ? 1.f : 2.f;
-  return copysignf(rintf(magnitude / spacing) * spacing, units);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 round_panel(float* targets, float* errors, const float* shares, const i64* blocks, const float* scales,

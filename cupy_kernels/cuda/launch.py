@@ -15,7 +15,7 @@ from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compi
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
 
-MOST_PIECES = 65535  # the grid's second dimension
+MOST_PIECES = 65535  # the second dimension of a CUDA launch
 
 
 @functools.cache
@@ -49,53 +49,42 @@ class Launch:
         }
 
     def run(self) -> None:
-        if self._variant.scheme.grid == "int":
-            self._run_integer()
-        else:
-            self._run_minifloat()
+        scheme = self._variant.scheme
+        if scheme.layout != "n-packed":
+            scheme.codec.launch(self, self.outputs)
+            return
+        k_packed = cupy.empty_like(self.outputs["codes"])
+        scheme.codec.launch(self, self.outputs | {"codes": k_packed})
+        self.over_bytes("pack_along_rows", k_packed, self._shape, self.outputs["codes"])
 
-    def _over_tiles(self, name: str, *arrays: Any, whole_rows: bool = False) -> None:
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
+        return cupy.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Any:
+        return cupy.zeros(shape, dtype)
+
+    def over_tiles(self, name: str, *arrays: Any, whole_rows: bool = False) -> None:
         rows, columns = self._variant.tile
-        tiles = -(-self._piece_rows // rows) * (1 if whole_rows else -(-self._shape[1] // columns))
+        tiles = -(-self._piece_rows // rows)
+        if not whole_rows:
+            tiles *= -(-self._shape[1] // columns)
         arguments = (self._pieces, *map(np.int32, (self._piece_rows, *self._shape)), *arrays)
         kernel = _kernel(self._variant, name, self._pieces.device.id)
         kernel((tiles, len(self._pieces)), (THREADS,), arguments)
 
-    def _over_bytes(self, name: str, source: Any, sizes: Sequence[int], out: Any) -> None:
+    def over_bytes(self, name: str, source: Any, sizes: Sequence[int], out: Any) -> None:
         kernel = _kernel(self._variant, name, out.device.id)
         kernel((-(-out.size // 256),), (256,), (source, *map(np.int32, sizes), np.int64(out.size), out))
 
-    def _run_integer(self) -> None:
-        scheme, out = self._variant.scheme, self.outputs
-        blocks = self.specs["scales"][0]
-        loose = cupy.empty(blocks if scheme.zero_points else 0, cupy.uint8)
-        self._over_tiles("quantize", out["codes"], out["scales"], loose, whole_rows=scheme.block is None)
-        if scheme.zero_points:
-            self._over_bytes("pack_zero_points", loose, blocks[-1:], out["zero_points"])
-
-    def _run_minifloat(self) -> None:
-        scheme, out = self._variant.scheme, self.outputs
-        region_scales = out["global_scales"] if "global_scales" in out else out["scales"]
-        peaks = cupy.zeros(region_scales.size // 4, cupy.uint32)
-        errors = cupy.zeros((len(peaks), len(scheme.candidates)), cupy.uint64)
-        if scheme.grid != "mxfp4":
-            self._over_tiles("find_peaks", peaks)
-        if scheme.grid == "fp8" and scheme.search:
-            self._over_tiles("score_regions", peaks, errors)
-        codes = cupy.empty_like(out["codes"]) if scheme.layout == "n-packed" else out["codes"]
-        self._over_tiles("quantize", peaks, errors, codes, out.get("scales", region_scales), region_scales)
-        if scheme.layout == "n-packed":
-            self._over_bytes("pack_along_rows", codes, self._shape, out["codes"])
-
 
 def resident_matrices(stack: Any) -> list[list[DeviceMatrix]]:
-    """The matrices of an [E, N, K] CuPy array, with any strides."""
+    """Describe the matrices of an [E, N, K] CuPy array, with any strides."""
     addresses = (stack.data.ptr + index * stack.strides[0] for index in range(len(stack)))
     return [[DeviceMatrix(address, stack.strides[1:], stack.shape[1:])] for address in addresses]
 
 
 def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: Scheme) -> Packed | None:
-    """Quantize an array where it is. None if a scale is not finite. Types that CuPy lacks come as their bits."""
+    """Quantize an array on its GPU, or return None if a scale is not finite. Types that CuPy lacks come as bits."""
     with stack.device:
         launch = Launch(resident_matrices(stack), source_type, shape, scheme)
         launch.run()
@@ -104,18 +93,21 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
             bits = launch.outputs[name].view(f"u{dtype.itemsize}").reshape(dims)
             if name.endswith("scales") and not np.isfinite(largest_magnitudes(bits, dtype).get().view(dtype)).all():
                 return None
-            arrays[name] = bits.view(dtype) if dtype.type in (np.float16, np.float32) else bits
+            arrays[name] = bits
+            if dtype.type in (np.float16, np.float32):
+                arrays[name] = bits.view(dtype)
         return Packed(**arrays)
 
 
 def round_panel(sweep: Any, first: int, stop: int) -> None:
-    """Runs feedback.cu on `PANEL` columns of a `Sweep` of contiguous arrays."""
-    grid, (count, columns, rows) = sweep.grid, sweep.targets.shape
-    zeros = grid.scales if grid.zeros is None else grid.zeros
-    arrays = (sweep.targets, sweep.errors, sweep.shares, sweep.blocks, grid.scales, zeros)
+    """Run feedback.cu on `PANEL` columns of a `Sweep` of contiguous arrays."""
+    (scales, zeros, _), (count, columns, rows) = sweep.scaling, sweep.targets.shape
+    if zeros is None:
+        zeros = scales  # the kernel does not read them
+    arrays = (sweep.targets, sweep.errors, sweep.shares, sweep.blocks, scales, zeros)
     assert stop - first == PANEL and all(array.flags.c_contiguous for array in arrays)
     kernel = _kernel(FeedbackVariant(sweep.scheme), "round_panel", sweep.targets.device.id)
-    sizes = map(np.int32, (columns, rows, grid.scales.shape[1], first))
+    sizes = map(np.int32, (columns, rows, scales.shape[1], first))
     kernel((-(-rows // THREADS), count), (THREADS,), (*arrays, *sizes))
 
 

@@ -1,6 +1,6 @@
 // What every quantizing kernel shares: a thread owns 32 consecutive weights of one row.
 //
-// The launcher puts its constants above this text and one format's file below it. No header is
+// The launcher puts its constants above this text and one grid's source below it. No header is
 // included, so NVRTC alone compiles it.
 
 typedef unsigned char u8;

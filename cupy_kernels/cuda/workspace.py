@@ -28,7 +28,7 @@ class DeviceMatrix(NamedTuple):
 
 
 def piece_table(matrices: Sequence[Sequence[DeviceMatrix]], rows: int, scheme: Scheme) -> np.ndarray:
-    """One `Piece` of the kernels a row."""
+    """Describe each part of each matrix as one row, which the kernels read as a `Piece`."""
     table = []
     for index, parts in enumerate(matrices):
         for number, part in enumerate(parts):
@@ -38,7 +38,7 @@ def piece_table(matrices: Sequence[Sequence[DeviceMatrix]], rows: int, scheme: S
 
 
 def _pinned(size: int) -> np.ndarray:
-    """NumPy asks for huge pages, which are quicker to pin and to fill than the pages of CUDA's own allocator."""
+    """Allocate page-locked bytes through NumPy, whose huge pages are quicker to pin and to fill than CUDA's."""
     memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
     aligned = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
     aligned[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while every other encoder waits
@@ -61,7 +61,7 @@ class _PinnedBytes:
 
 
 class Workspace:
-    """Raises MemoryError when the GPU has no room."""
+    """A stream, a memory pool and pinned buffers. Its methods raise MemoryError when the GPU is full."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -86,7 +86,7 @@ class Workspace:
             yield
 
     def upload(self, matrices: Sequence[Parts]) -> tuple[Any, list[list[DeviceMatrix]]]:
-        """Starts copying the staging bytes. The array must be kept while the matrices in it are in use."""
+        """Start copying the staging bytes. The array must be kept while the matrices in it are in use."""
         uploaded = cupy.empty(len(self._staged), cupy.uint8)
         shift = uploaded.data.ptr - self._staged.ctypes.data
         on_device = [[self._mirror(part, shift) for part in parts] for parts in matrices]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
-from onnx_qmoe.cupy_kernels.cpu.minifloat import FP4, FP8
+from onnx_qmoe.cupy_kernels.grids.minifloat import FP4, FP8
 from onnx_qmoe.cupy_kernels.layout import decode, pack, pack_bits, unpack, unpack_bits
 from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Scheme
 
@@ -98,9 +98,11 @@ def test_any_shape_round_trips_with_exact_zero_padding(name, dtype, search, part
     for index, part in enumerate(weights.astype(np.float32)):
         got = decoded[scheme.rows_of_part(index, parts, shape[0])]
         assert not got[rows:].any() and not got[:, columns:].any() and not got[1].any()
-        step = 2.0 ** -(scheme.bits - 1) if scheme.grid == "int" else {4: 0.34, 8: 0.07}[scheme.bits]
-        peaks = np.abs(weights.astype(np.float32)).max(axis=-1 if scheme.grid == "int" else None, keepdims=True)
-        clipping = 1 + 2 ** (scheme.bits - 2) * search  # the search may clip a block's peak
-        allowed = 1.2 * step * clipping * (peaks[index] if scheme.grid == "int" else peaks[0])
-        assert (np.abs(got[:rows, :columns] - part) <= allowed + scheme.middle_code * scheme.smallest_scale).all()
+        clipping = 1 + 2 ** (scheme.bits - 2) if search else 1  # the search may clip a block's peak
+        if scheme.codec.is_integer:
+            step = np.abs(part).max(axis=1, keepdims=True) / scheme.middle_code
+            underflow = scheme.middle_code * scheme.codec.smallest_scale
+        else:
+            step, underflow = {4: 0.34, 8: 0.07}[scheme.bits] * np.abs(weights.astype(np.float32)).max(), 0
+        assert (np.abs(got[:rows, :columns] - part) <= 1.2 * step * clipping + underflow).all()
         assert np.vdot(got[:rows, :columns], part) > 0.5 * np.vdot(part, part)

@@ -1,4 +1,4 @@
-"""The CUDA kernels against their twin."""
+"""The CUDA kernels against their NumPy reference."""
 
 import dataclasses
 
@@ -41,7 +41,7 @@ ARRANGEMENTS = [
 @pytest.mark.parametrize("search", [False, True], ids=["rtn", "search"])
 @pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_kernel_agrees_with_the_twin(encoder, name, transposed, search):
+def test_kernel_agrees_with_the_reference(encoder, name, transposed, search):
     scheme = dataclasses.replace(SCHEMES[name], search=search)
     dtype = (FLOAT16, BFLOAT16, FLOAT32)[(list(SCHEMES).index(name) + transposed + 2 * search) % 3]
     for dims, offset, shape in ARRANGEMENTS:
@@ -54,8 +54,8 @@ def test_kernel_agrees_with_the_twin(encoder, name, transposed, search):
         else:  # the sums are taken in another order, so near ties may fall the other way
             assert (got.codes == expected.codes).mean() > 0.99
             weights = np.stack([assemble(parts, shape, scheme) for parts in matrices])
-            ours, twins = (relative_error(decode(packed, shape, scheme), weights) for packed in (got, expected))
-            assert ours == pytest.approx(twins, rel=0.01)
+            ours, reference = (relative_error(decode(packed, shape, scheme), weights) for packed in (got, expected))
+            assert ours == pytest.approx(reference, rel=0.01)
 
 
 def test_search_reaches_its_error_on_gaussian_weights(encoder):
@@ -142,7 +142,7 @@ def test_arrays_on_the_gpu_stay_there(format):
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["nk", "kn"])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_the_decoder_agrees_with_its_twin_on_any_bytes(name, transposed):
+def test_the_decoder_agrees_with_its_reference_on_any_bytes(name, transposed):
     from onnx_qmoe.cupy_kernels.cuda.decoder import CudaDecoder
 
     decoder, scheme, random = CudaDecoder(0), SCHEMES[name], np.random.default_rng(0)

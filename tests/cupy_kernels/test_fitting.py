@@ -7,11 +7,12 @@ from kernel_cases import SCHEMES, gaussian
 from onnx_qmoe.cupy_kernels import fitting
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.feedback import factorize, round_with_feedback
-from onnx_qmoe.cupy_kernels.grids import Grid, fit_grid, to_host
-from onnx_qmoe.cupy_kernels.layout import E2M1_VALUES, decode
-from onnx_qmoe.cupy_kernels.scheme import FLOAT32, Scheme
+from onnx_qmoe.cupy_kernels.grids.minifloat import E2M1_VALUES
+from onnx_qmoe.cupy_kernels.layout import decode
+from onnx_qmoe.cupy_kernels.rounding import Scaling, fit_scales
+from onnx_qmoe.cupy_kernels.scheme import FLOAT32, Scheme, to_host
 
-FITTED = [name for name, scheme in SCHEMES.items() if scheme.grid != "fp8"]
+FITTED = [name for name, scheme in SCHEMES.items() if scheme.codec.can_be_calibrated]
 
 
 @pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -37,12 +38,12 @@ def test_feedback_equals_gptq_as_published(xp, scheme, steps):
     x = correlated(400, 160) * np.linspace(30, 1, 160) ** 2
     weights, hessian = gaussian((160, 12))[None], x.T @ x
     feedback = factorize(xp.asarray(hessian[None], np.float32))
-    grid = fit_grid(xp.asarray(weights), scheme)
-    got = to_host(round_with_feedback(xp.asarray(weights), feedback, grid, scheme).steps)[0]
+    scaling = fit_scales(xp.asarray(weights), scheme)
+    got = to_host(round_with_feedback(xp.asarray(weights), feedback, scaling, scheme).steps)[0]
 
     order = np.argsort(-np.diag(hessian))
     upper = np.linalg.cholesky(np.linalg.inv(hessian[np.ix_(order, order)])).T
-    left, scales = weights[0][order].astype(np.float64), to_host(grid.scales)[0].repeat(scheme.block, axis=0)[order]
+    left, scales = weights[0][order].astype(np.float64), to_host(scaling.scales)[0].repeat(scheme.block, axis=0)[order]
     for column in range(160):
         nearest = steps[np.abs((left[column] / scales[column])[:, None] - steps).argmin(axis=1)]
         assert (nearest == got[order[column]]).all()
@@ -100,13 +101,13 @@ def test_inputs_that_teach_nothing_give_sound_weights(xp, value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FITTED)
-def test_the_feedback_kernel_agrees_with_its_twin(name):
+def test_the_feedback_kernel_agrees_with_its_reference(name):
     import cupy
 
     scheme, x = dataclasses.replace(SCHEMES[name], layout="raw"), correlated(600, 512)
     weights = np.stack([gaussian((512, 300)) * size for size in (1, 2, 3)])
-    feedback, grid = statistics_of(np, x, 3).feedback, fit_grid(weights, scheme)
-    expected = round_with_feedback(weights, feedback, grid, scheme).steps
-    on_gpu = Grid(*(array if array is None else cupy.asarray(array) for array in grid))
+    feedback, scaling = statistics_of(np, x, 3).feedback, fit_scales(weights, scheme)
+    expected = round_with_feedback(weights, feedback, scaling, scheme).steps
+    on_gpu = Scaling(*(array if array is None else cupy.asarray(array) for array in scaling))
     got = round_with_feedback(cupy.asarray(weights), type(feedback)(*map(cupy.asarray, feedback)), on_gpu, scheme).steps
     assert (got.get() == expected).all(axis=1).mean() > 0.95  # one flipped tie changes the rest of its row

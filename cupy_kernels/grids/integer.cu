@@ -1,4 +1,4 @@
-// Quantizes to 2, 3, 4 or 8 bit integers and packs them, in one pass. cpu/integer.py is its oracle:
+// Quantizes to 2, 3, 4 or 8 bit integers and packs them, in one pass. integer.py is its reference:
 // the _rn intrinsics keep the compiler from fusing operations that NumPy rounds one by one.
 
 constexpr bool PER_CHANNEL = BLOCK == 0;
