@@ -10,9 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.grids import to_host
-from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.layout import decode, sm80_multiples
+from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Scheme, Shape, to_host
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.ops.qmoe.emit import format_attributes
 from onnx_qmoe.ops.qmoe.site import declared_shape
@@ -21,7 +20,7 @@ from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.quantization.jobs import Job, declare
 from onnx_qmoe.quantization.stream import stream
 from onnx_qmoe.rules.graph.views import View, Weight
-from onnx_qmoe.targets import HOST, LAYOUT_NAMES, PREPACKING, LayoutName
+from onnx_qmoe.targets import LAYOUT_NAMES, LayoutName, target_for_layout
 from onnx_qmoe.targets.formats import FORMATS, FormatName, Precision
 
 _CUDA_DLPACK_DEVICES = (2, 13)  # device and managed memory
@@ -45,7 +44,7 @@ class Quantized:
     _shape: tuple[int, ...] = dataclasses.field(repr=False)
 
     def dequantize(self) -> np.ndarray:
-        """The float32 weights that the operator computes with, in the input's shape, on the host."""
+        """Return the float32 weights that the operator computes with, in the input's shape, on the host."""
         (rows, columns), arrays = self._shape[-2:], {}
         for name, (dims, dtype) in self._scheme.arrays(math.prod(self._shape[:-2]), self._padded).items():
             array = np.ascontiguousarray(to_host(getattr(self, name)))
@@ -73,68 +72,92 @@ def quantize(
     if format not in FORMATS or method not in ("rtn", "search") or layout not in LAYOUT_NAMES:
         raise UsageError(f"format must be one of {', '.join(FORMATS)}; method rtn or search; layout raw or cuda")
     chosen = FORMATS[format]
-    precision = Precision(chosen, chosen.default_block if block_size is None else parse_block(block_size), zero_points)
-    target = HOST if layout == "raw" and HOST.layout(chosen) else PREPACKING
-    require(target, precision)
+    block = chosen.default_block
+    if block_size is not None:
+        block = parse_block(block_size)
+    target = target_for_layout(chosen, layout)
+    require(target, Precision(chosen, block, zero_points))
     on_gpu = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _CUDA_DLPACK_DEVICES
     array, dtype = _import(array, on_gpu)
     stored_as = target.layout(chosen) or "raw"
-    scheme = Scheme(chosen.grid, chosen.bits, precision.block, zero_points, method == "search", dtype, stored_as)
+    scheme = Scheme(chosen.grid, chosen.bits, block, zero_points, method == "search", dtype, stored_as)
     padded = _padded_shape(array.shape, scheme, operator)
     stack = array.reshape(-1, *array.shape[-2:])
     packed = _on_gpu(stack, padded, scheme) if on_gpu else _on_host(stack, padded, scheme, device)
-    arrays = dict.fromkeys(("scales", "zero_points", "global_scales")) | _for_operator(
-        packed, array.shape, padded, scheme, operator
-    )
-    attributes = format_attributes(chosen, scheme)
-    if operator == "MatMulNBits":
-        attributes = {"N": padded[0], "K": array.shape[-1], "bits": scheme.bits, "block_size": scheme.block}
-        attributes |= {"weight_prepacked": 1} if scheme.layout == "sm80" else {}
-    return Quantized(**arrays, attributes=attributes, _scheme=scheme, _padded=padded, _shape=tuple(array.shape))
+    if operator == "QMoE":
+        packed, attributes = _for_qmoe(packed, array.shape, padded, scheme), format_attributes(chosen, scheme)
+    else:
+        packed, attributes = _for_matmul_nbits(packed, array.shape, padded, scheme)
+    return Quantized(**vars(packed), attributes=attributes, _scheme=scheme, _padded=padded, _shape=tuple(array.shape))
 
 
 def _import(array: Any, on_gpu: bool) -> tuple[Array, np.dtype]:
-    """The array without a copy, as integers if it is bfloat16 on a GPU, and its float type."""
+    """Return the array as NumPy's or CuPy's, and its float type. On a GPU, bfloat16 comes as its bits."""
     is_bfloat16 = str(getattr(array, "dtype", "")).endswith("bfloat16")
-    if (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor):
-        array = array.detach().view(torch.int16) if is_bfloat16 else array.detach()  # NumPy's DLPack has no bfloat16
-    if on_gpu:
-        choose_device(f"cuda:{array.__dlpack_device__()[1]}")  # says what to install
-        import cupy
-
-        array = array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
-    else:
-        array = (
-            np.asarray(array)
-            if hasattr(array, "__array__") or not hasattr(array, "__dlpack__")
-            else np.from_dlpack(array)
-        )
-    array = array.view(np.uint16 if on_gpu else BFLOAT16) if is_bfloat16 else array
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        array = array.detach()
+        if is_bfloat16:  # NumPy's DLPack has no bfloat16
+            array = array.view(torch.int16)
+    array = _as_cupy(array) if on_gpu else _as_numpy(array)
     if not is_bfloat16 and array.dtype.kind != "f":
         raise InputError(f"the array must hold floats, not {array.dtype}")
     if array.ndim not in (2, 3) or not array.size:
         raise InputError(f"the array must be [N, K] or [E, N, K] and not empty, not {list(array.shape)}")
-    if is_bfloat16 or array.dtype in SOURCE_TYPES:
-        return array, BFLOAT16 if is_bfloat16 else array.dtype
+    if is_bfloat16 and on_gpu:
+        return array.view(np.uint16), BFLOAT16
+    if is_bfloat16:
+        return array.view(BFLOAT16), BFLOAT16
+    if array.dtype in SOURCE_TYPES:
+        return array, array.dtype
     return array.astype(FLOAT32), FLOAT32
 
 
+def _as_cupy(array: Any) -> Array:
+    choose_device(f"cuda:{array.__dlpack_device__()[1]}")  # says what to install
+    import cupy
+
+    if isinstance(array, cupy.ndarray):
+        return array
+    return cupy.from_dlpack(array)
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        return np.from_dlpack(array)
+    return np.asarray(array)
+
+
 def _padded_shape(shape: tuple[int, ...], scheme: Scheme, operator: str) -> Shape:
-    rows, columns = shape[-2:]
+    """Check that the operator takes such an array, and return the shape that the kernels pad it to."""
     if operator not in ("QMoE", "MatMulNBits"):
         raise UsageError(f"operator must be QMoE or MatMulNBits, not '{operator}'")
-    if operator == "MatMulNBits" and (len(shape) != 2 or scheme.grid != "int" or scheme.bits == 3 or not scheme.block):
+    fits_matmul_nbits = len(shape) == 2 and scheme.codec.is_integer and scheme.bits != 3 and scheme.block
+    if operator == "MatMulNBits" and not fits_matmul_nbits:
         raise UsageError("MatMulNBits takes one [N, K] matrix as int2, int4 or int8, in blocks")
-    block = 1 if scheme.grid == "fp8" else scheme.block or 1
-    needed = 1 if operator == "MatMulNBits" else math.lcm(block, 8 // math.gcd(8, scheme.bits))
-    needed = math.lcm(block, PREPACKING.providers[0].multiple) if scheme.layout == "sm80" else needed
-    row_multiple = {"sm80": 16 // scheme.bits}.get(scheme.layout, 2 if scheme.grid.endswith("fp4") else 1)
-    if columns % needed or rows % row_multiple:
+    rows, columns = shape[-2:]
+    row_multiple, column_multiple = _required_multiples(scheme, operator)
+    if rows % row_multiple or columns % column_multiple:
         raise InputError(
-            f"N and K must be multiples of {row_multiple} and {needed}, not {rows} and {columns}; pad with zeros"
+            f"N and K must be multiples of {row_multiple} and {column_multiple}, not {rows} and {columns}; "
+            "pad with zeros"
         )
-    multiple = math.lcm(GROUP, block)
-    return rows, -(-columns // multiple) * multiple
+    return rows, columns + -columns % math.lcm(GROUP, scheme.codec.column_multiple)
+
+
+def _required_multiples(scheme: Scheme, operator: str) -> Shape:
+    """Return what N and K must be multiples of."""
+    block = scheme.codec.column_multiple
+    if scheme.layout == "sm80":
+        rows, columns = sm80_multiples(scheme.bits)
+        return rows, math.lcm(block, columns)
+    if operator == "MatMulNBits":  # it pads the last block itself
+        return 1, 1
+    codes_in_whole_bytes = 8 // math.gcd(8, scheme.bits)
+    columns = math.lcm(block, codes_in_whole_bytes)
+    if scheme.codec.packed_layout == "n-packed":  # the codes are declared so even if they are raw
+        return codes_in_whole_bytes, columns
+    return 1, columns
 
 
 def _on_host(stack: np.ndarray, padded: Shape, scheme: Scheme, device: str) -> Packed:
@@ -159,25 +182,34 @@ def _on_gpu(stack: Array, padded: Shape, scheme: Scheme) -> Packed:
     return packed
 
 
-def _for_operator(
-    packed: Packed, shape: tuple[int, ...], padded: Shape, scheme: Scheme, operator: str
-) -> dict[str, Array]:
-    """Cuts off the kernels' own padding, and the expert axis of a single matrix."""
-    arrays, (rows, columns) = packed.arrays(), shape[-2:]
-    blocks = -(-columns // (scheme.block or columns))
-    kept = columns if operator == "QMoE" else blocks * (scheme.block or 1)
-    if kept != padded[1]:
-        widths = {"codes": kept * scheme.bits // 8, "zero_points": -(-blocks * scheme.bits // 8)}
-        widths |= {"scales": blocks} if scheme.grid != "fp8" else {}
-        arrays = {
-            name: array[..., : widths[name]].copy() if name in widths else array for name, array in arrays.items()
-        }
-    if operator == "MatMulNBits":
-        return {
-            name: array[0].reshape(rows, blocks, -1) if name == "codes" else array[0] for name, array in arrays.items()
-        }
-    arrays = {
-        name: array.reshape(declared_shape(name, array.shape, (rows, columns), scheme))
-        for name, array in arrays.items()
-    }
-    return {name: array[0] if len(shape) == 2 and name != "global_scales" else array for name, array in arrays.items()}
+def _without_padding(packed: Packed, columns: int, padded: Shape, scheme: Scheme) -> dict[str, Array]:
+    """Cut off the columns that only the kernels needed."""
+    arrays = packed.arrays()
+    if columns == padded[1]:
+        return arrays
+    for name, (dims, _) in scheme.arrays(len(packed.codes), (padded[0], columns)).items():
+        arrays[name] = arrays[name][..., : dims[-1]].copy()
+    return arrays
+
+
+def _for_qmoe(packed: Packed, shape: tuple[int, ...], padded: Shape, scheme: Scheme) -> Packed:
+    rows, columns = shape[-2:]
+    arrays = _without_padding(packed, columns, padded, scheme)
+    for name, array in arrays.items():
+        arrays[name] = array.reshape(declared_shape(name, array.shape, (rows, columns), scheme))
+        if len(shape) == 2 and name != "global_scales":  # a single matrix has no axis of experts
+            arrays[name] = arrays[name][0]
+    return Packed(**arrays)
+
+
+def _for_matmul_nbits(
+    packed: Packed, shape: tuple[int, ...], padded: Shape, scheme: Scheme
+) -> tuple[Packed, dict[str, Any]]:
+    (rows, columns), block = shape, scheme.codec.column_multiple
+    blocks = -(-columns // block)
+    arrays = {name: array[0] for name, array in _without_padding(packed, blocks * block, padded, scheme).items()}
+    arrays["codes"] = arrays["codes"].reshape(rows, blocks, -1)
+    attributes = {"N": rows, "K": columns, "bits": scheme.bits, "block_size": block}
+    if scheme.layout == "sm80":
+        attributes["weight_prepacked"] = 1
+    return Packed(**arrays), attributes

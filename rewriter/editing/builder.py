@@ -16,7 +16,7 @@ MICROSOFT = "com.microsoft"
 
 
 def unused_prefix(model: ir.Model, stem: str) -> str:
-    """A prefix that no name in the model starts with."""
+    """Return a prefix that no name in the model starts with."""
     names: list[str | None] = []
     for graph in graphs_of(model.graph):
         nodes = list(graph)
@@ -42,23 +42,31 @@ class Builder:
         self._dims: dict[ir.Value, Dims | None] = {}
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
-        return self._types[value] if value in self._types else dtype_of(value)
+        if value in self._types:
+            return self._types[value]
+        return dtype_of(value)
 
     def dims(self, value: ir.Value) -> Dims | None:
-        return self._dims.get(value) if value in self._types else dims(value)
+        if value in self._types:  # it is one of ours
+            return self._dims.get(value)
+        return dims(value)
 
     def ops(
         self, op: str, *inputs: ir.Value | None, outputs: int, domain: str = "", **attributes: Any
     ) -> list[ir.Value]:
+        """Record a node, and return its outputs. They are taken to have the first input's type."""
         name = f"{self.prefix}{op}_{next(self._numbers)}"
         sources = [value and self._copies.get(value, value) for value in inputs]
         results = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
         self._tape.op_multi_out(op, sources, attributes, outputs=results, domain=domain, name=name)
-        self._types |= dict.fromkeys(results, self.dtype(inputs[0]) if inputs and inputs[0] else None)
+        dtype = None
+        if inputs and inputs[0] is not None:
+            dtype = self.dtype(inputs[0])
+        self._types |= dict.fromkeys(results, dtype)
         return results
 
     def op(self, op: str, *inputs: ir.Value | None, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
-        """`dtype` is the result's, where that is not the first input's."""
+        """Record a node with one output. `dtype` is the output's, where that is not the first input's."""
         [result] = self.ops(op, *inputs, outputs=1, **attributes)
         self._types[result] = dtype or self._types[result]
         return result
@@ -70,7 +78,7 @@ class Builder:
         return self.constant(contents, ir.DataType.FLOAT)
 
     def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        """In the main graph, where every branch of an If can share it."""
+        """Add a tensor to the main graph, where every branch of an If can share it."""
         tensor.name = self.prefix + name
         return ir.tape.Tape(self.model.graph).initializer(tensor)
 
@@ -82,7 +90,7 @@ class Builder:
         return result
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        """`shape` holds one -1, or none."""
+        """Reshape to sizes with at most one -1, unless the value is known to have them."""
         wanted = tuple(None if size == -1 else size for size in shape)
         known = self.dims(value)
         if known and len(known) == len(wanted) and all(w in (None, k) for w, k in zip(wanted, known, strict=True)):
@@ -95,7 +103,7 @@ class Builder:
         return self.op("ReduceSum", value, self.constant([axis]), keepdims=int(keepdims))
 
     def take_nodes(self) -> Sequence[ir.Node]:
-        """Those recorded since the last call, for the caller to insert."""
+        """Hand over the nodes recorded since the last call, for the caller to insert."""
         tape, self._tape = self._tape, ir.tape.Tape()
         for domain in {domain for domain, _ in tape.used_opsets} - {""}:
             self.model.opset_imports.setdefault(domain, 1)

@@ -17,22 +17,26 @@ _MODEL_FIELDS = (
 
 
 def live_nodes(model: ir.Model, cuts: Cuts | None = None) -> set[ir.Node]:
-    """The nodes that the model's outputs depend on."""
+    """Find the nodes that the model's outputs depend on."""
+    cuts = cuts or {}
     live: set[ir.Node] = set()
     pending: list[ir.Value | None] = list(model.graph.outputs)
     while pending:
         value = pending.pop()
-        node = None if value is None else value.producer()
-        if node is not None and node not in live:
-            live.add(node)
-            pending += cuts[node] if cuts and node in cuts else node.inputs
-            if node.attributes.data:
-                pending += [output for graph in subgraphs_of(node) for output in graph.outputs]
+        if value is None:
+            continue
+        node = value.producer()
+        if node is None or node in live:
+            continue
+        live.add(node)
+        pending += cuts.get(node, node.inputs)
+        if node.attributes.data:
+            pending += [output for graph in subgraphs_of(node) for output in graph.outputs]
     return live
 
 
 def _made_dead(were_live: Iterable[ir.Node], live: set[ir.Node]) -> set[ir.Node]:
-    """With the dead nodes that hang on them."""
+    """Find the nodes that are no longer live, and the dead nodes that use their outputs."""
     doomed = {node for node in were_live if node not in live}
     pending = list(doomed)
     while pending:
@@ -65,7 +69,7 @@ def remove_made_dead(model: ir.Model, were_live: Iterable[ir.Node]) -> None:
 
 
 class ModelCopy:
-    """Leaves out whatever only the cut nodes need, which is most of a graph. The tensors are shared."""
+    """A copy of a model without whatever only the cut nodes need. It shares the original's tensors."""
 
     def __init__(self, original: ir.Model, cuts: Cuts) -> None:
         self.values: dict[ir.Value, ir.Value] = {}  # the copy of each of the original's

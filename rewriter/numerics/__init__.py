@@ -1,1 +1,1 @@
-"""What sites compute, and how far two results are apart, in NumPy."""
+"""What sites compute, in NumPy."""

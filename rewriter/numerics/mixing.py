@@ -16,8 +16,9 @@ Arrays = Mapping[ir.Value, np.ndarray]
 
 
 def mixing_matrix(routing: Routing, arrays: Arrays, tokens: int, experts: int, wraps: bool = False) -> np.ndarray:
-    """`arrays` has the routing's values. Ids that name no expert reach none, unless they are negative and wrap.
+    """Compute the [tokens, experts] weights from the routing's values in `arrays`.
 
+    Ids that name no expert reach none, unless they are negative and wrap.
     Raises ValueError if the values do not have the shapes that the routing says.
     """
     if routing.kind == "logits":
@@ -35,10 +36,14 @@ def routes_sequences(routing: Routing, arrays: Arrays, tokens: int, experts: int
 
 
 def _parts(routing: Routing, arrays: Arrays, experts: int, wraps: bool) -> list[np.ndarray]:
-    """Each is [rows, slots or 1, experts or 1]."""
+    """List the arrays whose product is the weights. Each is [rows, slots or 1, experts or 1]."""
     first = routing.skipped_before
-    parts = [_factor(factor, arrays) for factor in routing.factors]
-    parts = [part[..., first : first + experts] if part.shape[-1] > 1 else part for part in parts]
+    parts = []
+    for factor in routing.factors:
+        part = _factor(factor, arrays)
+        if factor.classes > 1:
+            part = part[..., first : first + experts]
+        parts.append(part)
     if routing.kind == "ids":
         ids = arrays[routing.choice].reshape(-1, routing.k, 1)
         if wraps:
@@ -76,7 +81,7 @@ def _for_each_token(part: np.ndarray, tokens: int) -> np.ndarray:
 
 
 def from_elsewhere(layer: MoeLayer, arrays: Arrays, mixing: np.ndarray) -> np.ndarray:
-    """The part of y that no expert gives, a row a token."""
+    """Compute the part of y that no expert gives, a row a token."""
     y = arrays[layer.y]
     total = np.broadcast_to(sum((arrays[value] for value in layer.addends), np.zeros_like(y)), y.shape)
     total = total.reshape(-1, layer.hidden)

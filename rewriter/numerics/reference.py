@@ -19,24 +19,29 @@ def _erf(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * (1 - series * np.exp(-values * values))
 
 
+def _function(activation: Activation, g: Array) -> Array:
+    match activation.function:
+        case "silu":
+            return g / (1 + np.exp(-activation.alpha * g))
+        case "gelu":
+            return 0.5 * g * (1 + _erf(g * math.sqrt(0.5)))
+        case "gelu_tanh":
+            return 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g * g * g)))
+        case "relu":
+            return np.maximum(g, 0)
+        case "relu2":
+            return np.square(np.maximum(g, 0))
+        case "identity":
+            return g
+
+
+@np.errstate(over="ignore", invalid="ignore")
 def activate(activation: Activation, gate: np.ndarray | None, up: np.ndarray) -> np.ndarray:
-    """Uses only what CuPy's arrays also answer to."""
-    g = up if gate is None else np.minimum(gate, activation.limit)
-    with np.errstate(over="ignore", invalid="ignore"):
-        match activation.function:
-            case "silu":
-                result = g / (1 + np.exp(-activation.alpha * g))
-            case "gelu":
-                result = 0.5 * g * (1 + _erf(g * math.sqrt(0.5)))
-            case "gelu_tanh":
-                result = 0.5 * g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g * g * g)))
-            case "relu":
-                result = np.maximum(g, 0)
-            case "relu2":
-                result = np.square(np.maximum(g, 0))
-            case "identity":
-                result = g
-        return result if gate is None else result * (np.clip(up, -activation.limit, activation.limit) + activation.beta)
+    """Apply an activation to NumPy or CuPy arrays. `gate` is None for a plain one."""
+    if gate is None:
+        return _function(activation, up)
+    limit = activation.limit
+    return _function(activation, np.minimum(gate, limit)) * (np.clip(up, -limit, limit) + activation.beta)
 
 
 class Affine(NamedTuple):
@@ -44,8 +49,14 @@ class Affine(NamedTuple):
     bias: np.ndarray | None = None
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        product = rows @ self.matrix.T
-        return product if self.bias is None else product + self.bias
+        if self.bias is None:
+            return rows @ self.matrix.T
+        return rows @ self.matrix.T + self.bias
+
+    def rows(self, some: slice) -> Affine:
+        if self.bias is None:
+            return Affine(self.matrix[some])
+        return Affine(self.matrix[some], self.bias[some])
 
 
 class Mlp(NamedTuple):
@@ -57,7 +68,9 @@ class Mlp(NamedTuple):
     activation: Activation
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return self.down(activate(self.activation, self.gate and self.gate(rows), self.up(rows)))
+        if self.gate is None:
+            return self.down(activate(self.activation, None, self.up(rows)))
+        return self.down(activate(self.activation, self.gate(rows), self.up(rows)))
 
 
 class Traffic(NamedTuple):
@@ -80,20 +93,26 @@ def add_share(
     tokens = np.flatnonzero(weights)
     factor = weights[tokens, None]
     with np.errstate(over="ignore", invalid="ignore"):
-        total[tokens] += expert(x[tokens] * factor) if scales_input else expert(x[tokens]) * factor
+        if scales_input:
+            total[tokens] += expert(x[tokens] * factor)
+        else:
+            total[tokens] += expert(x[tokens]) * factor
 
 
 def top_k_softmax(logits: np.ndarray, k: int, normalized: bool) -> np.ndarray:
+    """Compute the [T, E] softmax weights of the top k experts, which sum to 1 if `normalized`."""
     with np.errstate(invalid="ignore"):
         scores = np.exp(logits - logits.max(axis=1, keepdims=True))
         kept = np.zeros_like(scores)
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, :k]
         np.put_along_axis(kept, chosen, np.take_along_axis(scores, chosen, 1), 1)
-        return kept / (kept if normalized else scores).sum(axis=1, keepdims=True)
+        if normalized:
+            return kept / kept.sum(axis=1, keepdims=True)
+        return kept / scores.sum(axis=1, keepdims=True)
 
 
 def rounded_to_int8(rows: Array, block: int) -> Array:
-    """[T, K] activations as a kernel with int8 dot products takes them: each block has a scale of its own."""
+    """Round [T, K] activations as a kernel with int8 dot products does: each block has a scale of its own."""
     count, columns = rows.shape
     blocks = np.pad(rows, ((0, 0), (0, -columns % block))).reshape(count, -(-columns // block), block)
     steps = np.maximum(np.abs(blocks).max(axis=2, keepdims=True) / 127, 1e-37)

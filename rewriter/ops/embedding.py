@@ -20,7 +20,7 @@ from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, operand, optional_operand, producer_of
 from onnx_qmoe.rules.moe.layer import Linear
-from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.formats import Precision, integer_format
 from onnx_qmoe.targets.target import Target
 
 
@@ -78,17 +78,20 @@ class EmbeddingReplacement(Replacement):
         codes, scales, ids = tensors[0]["codes"], tensors[0]["scales"], self.site.x
         padded = self.projections[0].shape[1]
         # A head's codes have an axis of blocks. Reshaping them instead of the result would make the runtime copy them.
-        has_blocks = codes.shape is not None and len(codes.shape) == 3
-        if has_blocks:
-            scales = build.op("Unsqueeze", scales, build.constant([2]))
-        attributes: dict[str, Any] = {"bits": self.precision.format.bits, "block_size": self.precision.block}
-        attributes |= {"gather_axis": 0, "quantize_axis": 1 + has_blocks}
-        rows = build.op("GatherBlockQuantized", codes, ids, scales, dtype=self.dtype, domain=MICROSOFT, **attributes)
-        if has_blocks:
+        if codes.shape is not None and len(codes.shape) == 3:
+            rows = self._gather(build, codes, build.op("Unsqueeze", scales, build.constant([2])), quantize_axis=2)
             rows = build.op("Reshape", rows, _shape_of_rows(build, ids, padded))
+        else:
+            rows = self._gather(build, codes, scales, quantize_axis=1)
         if padded == self.width:
             return rows
         return build.op("Slice", rows, *map(build.constant, ([0], [self.width], [-1])))
+
+    def _gather(self, build: Builder, codes: ir.Value, scales: ir.Value, quantize_axis: int) -> ir.Value:
+        attributes: dict[str, Any] = {"bits": self.precision.format.bits, "block_size": self.precision.block}
+        attributes |= {"gather_axis": 0, "quantize_axis": quantize_axis}
+        inputs = codes, self.site.x, scales
+        return build.op("GatherBlockQuantized", *inputs, dtype=self.dtype, domain=MICROSOFT, **attributes)
 
 
 def _shape_of_rows(build: Builder, ids: ir.Value, width: int) -> ir.Value:
@@ -113,11 +116,13 @@ class GatherNode(QuantizedNode):
 
 
 def read_gather(node: ir.Node) -> GatherNode:
-    """Raises Mismatch for any form but the plain one: bytes in blocks along the last axis, with no zero points."""
+    """Read a node of bytes in blocks along the last axis, with no zero points. Any other raises Mismatch."""
     unread = Mismatch("it is not in GatherBlockQuantized's plain form", "its output alone is judged", node)
-    reshape = producer_of(operand(node, 2), "Unsqueeze")
-    codes, scales = stored(operand(node, 0)), stored(operand(reshape, 0) if reshape else operand(node, 2))
-    chosen, block = FORMATS.get(f"int{attribute(node, 'bits', 4)}"), attribute(node, "block_size")
+    scales_input = operand(node, 2)
+    if unsqueeze := producer_of(scales_input, "Unsqueeze"):
+        scales_input = operand(unsqueeze, 0)
+    codes, scales = stored(operand(node, 0)), stored(scales_input)
+    chosen, block = integer_format(attribute(node, "bits", 4)), attribute(node, "block_size")
     if codes is None or scales is None or not chosen or not block or optional_operand(node, 3) is not None:
         raise unread
     rank = len(codes.shape)
@@ -129,6 +134,6 @@ def read_gather(node: ir.Node) -> GatherNode:
     shape = rows, math.prod(others) * 8 // chosen.bits
     if shape[1] % block or scales.size * block != math.prod(shape):
         raise unread
-    scheme = Scheme("int", chosen.bits, block, False, False, scales.dtype.numpy())
+    scheme = Scheme(chosen.grid, chosen.bits, block, False, False, scales.dtype.numpy())
     projection = StoredProjection({"codes": codes, "scales": scales}, 1, shape, scheme)
     return GatherNode(node, Precision(chosen, block), scales.dtype, (projection,), None)

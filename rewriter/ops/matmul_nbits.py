@@ -20,7 +20,7 @@ from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.matmuls import MatMul
 from onnx_qmoe.rules.moe.layer import Linear
-from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.formats import Precision, integer_format
 from onnx_qmoe.targets.target import Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
@@ -36,8 +36,9 @@ class MatMulSite(Site):
 
     @property
     def freed_bytes(self) -> int:
-        """A head that shares the embedding's table leaves it in the file."""
-        return 0 if self.match.is_tied else self.match.matrix.nbytes
+        if self.match.is_tied:  # the embedding keeps the table in the file
+            return 0
+        return self.match.matrix.nbytes
 
     @property
     def inputs(self) -> Sequence[ir.Value]:
@@ -56,28 +57,33 @@ class MatMulSite(Site):
         return x, np.ones((len(x), 1), np.float32)
 
     def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
-        product = mixed.reshape(*np.shape(arrays[self.x])[:-1], mixed.shape[1])
-        return product + np.asarray(arrays[self.match.bias], np.float32) if self.match.bias else product
+        y = mixed.reshape(*np.shape(arrays[self.x])[:-1], mixed.shape[1])
+        if self.match.bias is None:
+            return y
+        return y + np.asarray(arrays[self.match.bias], np.float32)
 
     def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
         x, mixing = self.routed(arrays)
-        bias = arrays[self.match.bias] if self.match.bias else np.float32(0)
+        bias = np.zeros((), np.float32)
+        if self.match.bias is not None:
+            bias = arrays[self.match.bias]
         return Traffic(x, mixing, arrays[self.y], np.broadcast_to(bias, (len(x), self.match.matrix.shape[0])))
 
     def plan(
         self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
     ) -> Replacement:
-        """Its scales are never narrowed: behind a Cast that is not folded, the CPU's MatMulNBits gives zeros."""
+        # The scales are never narrowed: behind a Cast that is not folded, the CPU's MatMulNBits gives zeros.
         precision, projection = blockwise(self.match.matrix, precision, self.dtype, search)
         return MatMulReplacement(self, target, precision, self.dtype, (projection,))
 
 
 def blockwise(matrix: Weight, asked: Precision, dtype: ir.DataType, search: bool) -> tuple[Precision, Projection]:
+    """Plan one matrix in the asked blocks if MatMulNBits can take them, and else in the usual ones."""
     (rows, columns), block = matrix.shape, asked.block or 0
     # The operator pads K to a whole block, and the kernels to a whole group: the two must agree.
     if block not in _BLOCKS or (columns + -columns % block) % GROUP:
         block = _USUAL_BLOCK
-    scheme = Scheme("int", asked.format.bits, block, asked.zero_points, search, dtype.numpy())
+    scheme = Scheme(asked.format.grid, asked.format.bits, block, asked.zero_points, search, dtype.numpy())
     projection = Projection("", [[Linear(matrix)]], (rows, columns + -columns % block), scheme)
     return Precision(asked.format, block, asked.zero_points), projection
 
@@ -87,16 +93,20 @@ class MatMulReplacement(Replacement):
 
     @property
     def accuracy_level(self) -> int | None:
-        return self.target.matmul_accuracy_level if self.may_round else None
+        if not self.may_round:
+            return None
+        return self.target.matmul_accuracy_level
 
     def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
+        if name != "codes":
+            return dims[1:]
         blocks = projection.shape[1] // (self.precision.block or 1)
-        return (dims[1], blocks, dims[2] // blocks) if name == "codes" else dims[1:]
+        return dims[1], blocks, dims[2] // blocks
 
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
-        return self.with_bias(build, self.product(build, tensors, self.width))
+        return self.with_bias(build, self.linear(build, tensors, self.width))
 
-    def product(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]], rows: int) -> ir.Value:
+    def linear(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]], rows: int) -> ir.Value:
         attributes: dict[str, Any] = {
             "K": self.site.columns,
             "N": rows,
@@ -107,9 +117,11 @@ class MatMulReplacement(Replacement):
             attributes["accuracy_level"] = self.accuracy_level
         return build.op("MatMulNBits", self.site.x, *tensors[0].values(), domain=MICROSOFT, **attributes)
 
-    def with_bias(self, build: Builder, product: ir.Value) -> ir.Value:
+    def with_bias(self, build: Builder, linear: ir.Value) -> ir.Value:
         bias = self.site.match.bias
-        return product if bias is None else build.op("Add", product, bias)
+        if bias is None:
+            return linear
+        return build.op("Add", linear, bias)
 
 
 class MatMulNBitsNode(QuantizedNode):
@@ -126,22 +138,25 @@ class MatMulNBitsNode(QuantizedNode):
 
 
 def read_matmul_nbits(node: ir.Node, rows: range | None = None) -> MatMulNBitsNode:
-    """Or only some `rows` of it. Raises Mismatch for any form but the plain one."""
+    """Read a node, or only some `rows` of it. One that is prepacked or has group indices raises Mismatch."""
     values = {name: optional_operand(node, index) for index, name in enumerate(("codes", "scales", "zero_points"), 1)}
-    tensors = {name: tensor for name, value in values.items() if value and (tensor := stored(value)) is not None}
-    chosen, block = FORMATS.get(f"int{attribute(node, 'bits', 4)}"), attribute(node, "block_size")
+    constants = {name: stored(value) for name, value in values.items() if value is not None}
+    tensors = {name: tensor for name, tensor in constants.items() if tensor is not None}
+    chosen, block = integer_format(attribute(node, "bits", 4)), attribute(node, "block_size")
     unread = Mismatch("it is not in MatMulNBits' plain form", "its output alone is judged", node)
     if attribute(node, "weight_prepacked") or optional_operand(node, 4) or not chosen or not block:
         raise unread
     if "scales" not in tensors or tensors["scales"].dtype not in ROUNDING:
         raise unread
     precision, dtype = Precision(chosen, block, values["zero_points"] is not None), tensors["scales"].dtype
-    scheme = Scheme("int", chosen.bits, block, precision.zero_points, False, dtype.numpy())
+    scheme = Scheme(chosen.grid, chosen.bits, block, precision.zero_points, False, dtype.numpy())
     shape = attribute(node, "N", 0), -(-attribute(node, "K", 0) // block) * block
     sizes = {name: (math.prod(dims), kind) for name, (dims, kind) in scheme.arrays(1, shape).items()}
     if sizes != {name: (tensor.size, tensor.dtype.numpy()) for name, tensor in tensors.items()}:
         raise unread
-    if rows is not None and not 0 <= rows.start < rows.stop <= shape[0]:
-        raise unread
     projection = StoredProjection(tensors, 1, shape, scheme)
-    return MatMulNBitsNode(node, precision, dtype, (projection if rows is None else projection.cut(rows),), None)
+    if rows is not None:
+        if not 0 <= rows.start < rows.stop <= shape[0]:
+            raise unread
+        projection = projection.cut(rows)
+    return MatMulNBitsNode(node, precision, dtype, (projection,), None)

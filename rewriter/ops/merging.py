@@ -1,4 +1,4 @@
-"""Sibling products in one format become one MatMulNBits and a Split. Each stays a site of its own."""
+"""Sibling linears in one format become one MatMulNBits and a Split. Each stays a site of its own."""
 
 from __future__ import annotations
 
@@ -16,29 +16,32 @@ from onnx_qmoe.rules.fusions.siblings import find_siblings
 @dataclasses.dataclass(eq=False)
 class Merged:
     members: list[MatMulReplacement]  # in the order of the graph, and of their rows
-    _products: dict[Replacement, ir.Value] = dataclasses.field(default_factory=dict)
+    _outputs: dict[Replacement, ir.Value] = dataclasses.field(default_factory=dict)
 
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]], member: Replacement) -> ir.Value:
-        """The first member brings the nodes that all share. A bias may be computed later, so each adds its own."""
+        """Write one member's nodes. The first also writes the shared ones, and each adds its own bias."""
         assert isinstance(member, MatMulReplacement)
-        if not self._products:
+        if not self._outputs:
             widths = [each.width for each in self.members]
-            whole = member.product(build, tensors, sum(widths))
+            whole = member.linear(build, tensors, sum(widths))
             parts = build.ops("Split", whole, build.constant(widths), outputs=len(widths), axis=-1)
             for each, part in zip(self.members, parts, strict=True):
                 part.dtype = each.dtype
-                self._products[each] = part
-        return member.with_bias(build, self._products[member])
+                self._outputs[each] = part
+        return member.with_bias(build, self._outputs[member])
 
 
 def merged_siblings(
     replacements: Sequence[Replacement], first_of: Mapping[Replacement, Replacement]
 ) -> dict[Replacement, Merged]:
-    """`first_of` names the owner of each one's weights. Those that are shared are merged everywhere alike, or not."""
-    products = {each.site.match: each for each in replacements if isinstance(each, MatMulReplacement)}
+    """Find the replacements that can share a node.
+
+    `first_of` names the owner of each one's weights. Shared weights are merged alike everywhere, or not at all.
+    """
+    linears = {each.site.match: each for each in replacements if isinstance(each, MatMulReplacement)}
     groups: dict[Hashable, list[MatMulReplacement]] = {}
-    for number, siblings in enumerate(find_siblings(products)):
-        for each in (products[match] for match in siblings):
+    for number, siblings in enumerate(find_siblings(linears)):
+        for each in (linears[match] for match in siblings):
             groups.setdefault((number, each.precision, each.dtype, each.accuracy_level), []).append(each)
 
     company: dict[Replacement, Sequence[Replacement]] = {each: group for group in groups.values() for each in group}

@@ -94,7 +94,7 @@ def stands_for(table: Table, original: ir.TensorProtocol) -> bool:
 
 
 def smaller_tables(pair: RotaryTables) -> Iterator[tuple[ir.Value, Table]]:
-    """Reads both. One that has no smaller form is left out."""
+    """Yield a smaller form for each of the pair's tables that has one. It reads both."""
     cosines, sines = stored(pair.cosines), stored(pair.sines)
     assert cosines is not None and sines is not None
     if cosines.nbytes < _SMALLEST_BYTES or cosines.shape != sines.shape:
@@ -111,7 +111,7 @@ def smaller_tables(pair: RotaryTables) -> Iterator[tuple[ir.Value, Table]]:
 
 @np.errstate(all="ignore")
 def _frequencies(cosines: ir.TensorProtocol, sines: ir.TensorProtocol) -> np.ndarray:
-    """Each doubling of the position corrects them, and a product with a power of two was never rounded."""
+    """Recover the frequencies from the rows at powers of two, whose angles were not rounded. Each row refines them."""
     positions, width = cosines.shape.numpy()
     frequencies, position = np.zeros(width), 1
     while position < positions:
@@ -123,20 +123,31 @@ def _frequencies(cosines: ir.TensorProtocol, sines: ir.TensorProtocol) -> np.nda
 
 
 def read_table(value: ir.Value) -> Table | None:
-    """What a value holds, if it is computed as `emit` writes it."""
-    if cast := producer_of(value, "Cast"):
-        value = operand(cast, 0)
-        if (tensor := stored(value)) is not None:
-            return Halved(tensor) if tensor.dtype == FLOAT16 and len(tensor.shape) == 2 else None
-    scaled = producer_of(value, "Mul")
-    function = scaled and producer_of(operand(scaled, 0), *_FUNCTIONS)
-    angles = function and producer_of(operand(function, 0), "Mul")
-    column = angles and producer_of(operand(angles, 0), "Unsqueeze")
-    counter = column and producer_of(operand(column, 0), "Range")
-    if not (scaled and function and angles and column and counter) or integers(operand(column, 1)) != [1]:
+    """Return the table that a value holds, if it is computed as `emit` writes it."""
+    cast = producer_of(value, "Cast")
+    if cast is None:
+        return _read_waves(value)
+    tensor = stored(operand(cast, 0))
+    if tensor is None:
+        return _read_waves(operand(cast, 0))
+    if tensor.dtype != FLOAT16 or len(tensor.shape) != 2:
         return None
+    return Halved(tensor)
+
+
+def _read_waves(value: ir.Value) -> Waves | None:
+    chain = []
+    for ops in (["Mul"], list(_FUNCTIONS), ["Mul"], ["Unsqueeze"], ["Range"]):
+        node = producer_of(value, *ops)
+        if node is None:
+            return None
+        chain.append(node)
+        value = operand(node, 0)
+    scaled, function, angles, column, counter = chain
     start, stop, step = map(scalar, operands(counter))
+    if (start, step) != (0, 1) or stop is None or integers(operand(column, 1)) != [1]:
+        return None
     frequencies, amplitude = constant(operand(angles, 1)), scalar(operand(scaled, 1))
-    if (start, step) != (0, 1) or stop is None or amplitude is None or frequencies is None or frequencies.ndim != 1:
+    if amplitude is None or frequencies is None or frequencies.ndim != 1:
         return None
     return Waves(function.op_type, frequencies, amplitude, math.ceil(stop))

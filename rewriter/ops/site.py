@@ -50,12 +50,12 @@ class Site(abc.ABC):
 
     @functools.cached_property
     def stored_grid(self) -> StoredGrid | None:
-        """If its weights are integers in blocks already."""
+        """The format of its weights, if they are blockwise integers already."""
         return None
 
     @property
     def structure_error(self) -> float | None:
-        """The largest error that its proof showed, if that took a run."""
+        """The largest error in its proof, or None if the proof needed no run."""
         return None
 
     @property
@@ -89,20 +89,21 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def routed(self, arrays: Mapping[ir.Value, ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
-        """From its `inputs`: x as [T, columns], and the [T, E] mixing weights."""
+        """Compute x as [T, columns], and the [T, E] mixing weights, from its `inputs`."""
 
     @abc.abstractmethod
     def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
-        """y in the graph's own shape, from its `inputs` and the [T, N] sum over the experts."""
+        """Compute y in the graph's own shape, from its `inputs` and the [T, N] sum over the experts."""
 
     @abc.abstractmethod
-    def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic: ...
+    def traffic(self, arrays: Mapping[ir.Value, np.ndarray]) -> Traffic:
+        """Arrange its `watched` values with one row a token."""
 
     @abc.abstractmethod
     def plan(
         self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
     ) -> Replacement:
-        """Raises Mismatch if the target cannot run it.
+        """Decide what the site becomes, or raise Mismatch if the target cannot run it.
 
         `wide` asks for more range than float16 has. `narrow_scales` allows float16 scales beside wider activations.
         """
@@ -120,9 +121,9 @@ class Projection(NamedTuple):
 class Chain:
     """An expert is a chain of projections."""
 
-    def activate(self, product: Array) -> Array:
-        """The input of the next projection, from the result of one."""
-        return product
+    def activate(self, projected: Array) -> Array:
+        """Turn the result of one projection into the input of the next."""
+        return projected
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,7 +140,7 @@ class Replacement(Chain, abc.ABC):
 
     @property
     def accuracy_level(self) -> int | None:
-        """The node's attribute."""
+        """The `accuracy_level` attribute of its node, if that has one."""
         return None
 
     @property
@@ -147,19 +148,20 @@ class Replacement(Chain, abc.ABC):
         return Kernel(self.precision, self.accuracy_level, self.site.has_experts)
 
     def input_block(self) -> int | None:
+        """Return how many activations its target rounds to int8 together, or None if it rounds none."""
         return self.target.input_block(self.kernel)
 
     def misreaders(self) -> list[Provider]:
-        """The providers outside its target that would load its node and give garbage."""
+        """List the providers outside its target that would load its node and give garbage."""
         return []
 
     @abc.abstractmethod
     def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
-        """The shape with which the operator wants one of a projection's arrays."""
+        """Return the shape with which the operator wants one of a projection's arrays."""
 
     @abc.abstractmethod
     def emit(self, build: Builder, tensors: Sequence[Mapping[str, ir.Value]]) -> ir.Value:
-        """The value that stands for y, given each projection's tensors."""
+        """Write its nodes around each projection's tensors, and return the value that replaces y."""
 
     @property
     def experts(self) -> int:
@@ -167,7 +169,7 @@ class Replacement(Chain, abc.ABC):
 
     @property
     def width(self) -> int:
-        """Of y, without padding."""
+        """The length of one token's row of y, without padding."""
         return self.projections[-1].linears[0][0].shape[0]
 
     @property
@@ -175,7 +177,7 @@ class Replacement(Chain, abc.ABC):
         return sum(each.scheme.nbytes(self.experts, each.shape) for each in self.projections)
 
     def tensor_sizes(self) -> dict[str, int]:
-        """The bytes of its codes, scales and zero points."""
+        """Return the bytes of its codes, scales and zero points."""
         return {
             prefix + name: math.prod(dims) * dtype.itemsize
             for prefix, _, shape, scheme in self.projections
@@ -184,10 +186,11 @@ class Replacement(Chain, abc.ABC):
 
     @property
     def keeps_codes(self) -> bool:
+        """Whether the original's codes fit its precision, so that nothing is rounded again."""
         return self.site.stored_grid is not None and self.site.stored_grid.fits(self.precision)
 
     def stored_matrix(self, which: int, expert: int) -> Packed:
-        """One matrix of one projection, if it `keeps_codes`."""
+        """Repack one expert's matrix of one projection from the original's codes. It needs `keeps_codes`."""
         _, linears, shape, scheme = self.projections[which]
         return packed_as_stored([linear.matrix for linear in linears[expert]], shape, scheme)
 
@@ -196,22 +199,22 @@ class Replacement(Chain, abc.ABC):
         return True
 
     def warnings(self) -> list[str]:
-        """What makes it slow on its target."""
+        """List what makes it slow on its target."""
         return []
 
     def describe_in(self, row: Layer) -> None:
-        """Fills in a layer's row of the report."""
+        """Fill in a layer's row of the report."""
         row.cost, row.dtype = self.cost(), self.dtype.numpy().name
         row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
         row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
 
     def cost(self) -> Cost:
-        """Its share of the report's figures for the experts."""
+        """Return its share of the report's figures for the experts."""
         return Cost()
 
     @functools.cached_property
     def weights_key(self) -> Hashable:
-        """Equal for replacements that can share their tensors, as the branches of an If do."""
+        """A key that is equal for replacements that can share their tensors, as the branches of an If do."""
         linears = [linear for each in self.projections for parts in each.linears for linear in parts]
         keys = [each.key for each in linears]
         return *[(each.shape, each.scheme) for each in self.projections], *keys
@@ -234,40 +237,46 @@ class StoredProjection:
         return read_bytes(tensor, start, stop - start).view(tensor.dtype.numpy())
 
     def packed(self, experts: range, rows: range | None = None) -> Packed:
-        """Some whole matrices; or some rows of one, if the scheme does not need it whole."""
+        """Read some whole matrices, or some rows of one if the scheme does not need it whole."""
         every_row = range(self.shape[0])
-        rows, arrays = rows or every_row, {}
-        for name in self.tensors.keys() - {"bias"}:
-            arrays[name] = self._array(name, experts, every_row if name == "global_scales" else rows)
+        rows = rows or every_row
+        arrays = {name: self._array(name, experts, rows) for name in self.tensors.keys() - {"bias", "global_scales"}}
+        if "global_scales" in self.tensors:
+            arrays["global_scales"] = self._array("global_scales", experts, every_row)
         if "zero_points" in arrays and self.scheme.block is None:  # per channel, they are packed along N
             loose = unpack_bits(arrays["zero_points"].reshape(len(experts), -1), self.scheme.bits, len(rows))
             arrays["zero_points"] = pack_bits(loose[..., None], self.scheme.bits)
         for name, (dims, dtype) in self.scheme.arrays(len(experts), (len(rows), self.shape[1])).items():
-            if name in arrays:  # the scales of the 4-bit floats may be declared as bytes
-                arrays[name] = (arrays[name].view(dtype) if dtype.itemsize == 1 else arrays[name]).reshape(dims)
+            if name not in arrays:
+                continue
+            if dtype.itemsize == 1:  # one-byte scales may be declared as plain bytes
+                arrays[name] = arrays[name].view(dtype)
+            arrays[name] = arrays[name].reshape(dims)
         return Packed(**arrays)
 
     def bias(self, experts: range) -> np.ndarray | None:
-        """[experts, N]"""
+        """Read the [experts, N] biases, if there are any."""
         if "bias" not in self.tensors:
             return None
         return self._array("bias", experts, range(self.shape[0])).astype(np.float32).reshape(len(experts), -1)
 
     def cut(self, rows: range) -> StoredProjection:
-        """Some rows of a projection that has one matrix, and an axis of rows first."""
+        """Select some rows of a projection that has one matrix, and an axis of rows first."""
         tensors = {name: leading_part(tensor, rows, self.shape[0]) for name, tensor in self.tensors.items()}
         return dataclasses.replace(self, tensors=tensors, shape=(len(rows), self.shape[1]))
 
     def decoded_rows(self, numbers: np.ndarray) -> np.ndarray:
-        """Of its first matrix."""
+        """Decode these rows of its first matrix."""
         distinct, places = np.unique(numbers % self.shape[0], return_inverse=True)
         rows = (self.packed(range(1), range(number, number + 1)) for number in distinct.tolist())
         return np.concatenate([decode(row, (1, self.shape[1]), self.scheme)[0] for row in rows])[places]
 
     def affine(self, expert: int) -> Affine:
         only = range(expert, expert + 1)
-        bias = self.bias(only)
-        return Affine(decode(self.packed(only), self.shape, self.scheme)[0], None if bias is None else bias[0])
+        matrix, bias = decode(self.packed(only), self.shape, self.scheme)[0], self.bias(only)
+        if bias is None:
+            return Affine(matrix)
+        return Affine(matrix, bias[0])
 
 
 @dataclasses.dataclass(eq=False)
@@ -295,22 +304,22 @@ class QuantizedNode(Chain, abc.ABC):
 
     @abc.abstractmethod
     def originals(self, site: Site) -> Sequence[Sequence[Sequence[Linear]]]:
-        """For each projection and expert, the site's linears that its matrix should hold."""
+        """List the site's linears that the matrix of each projection and expert should hold."""
 
     @abc.abstractmethod
     def roles(self) -> Sequence[Sequence[str]]:
-        """For each projection, what its parts are called."""
+        """Name the parts of each projection."""
 
     @abc.abstractmethod
     def differences(self, site: Site) -> Iterator[str]:
-        """How its sizes and function depart from the site's."""
+        """Say how its sizes and function depart from the site's."""
 
     def silent_faults(self, providers: Sequence[Provider]) -> Iterator[str]:
-        """What these providers would get wrong or reject, where a run may not show it."""
+        """Say what these providers would get wrong or reject, where a run may not show it."""
         return iter(())
 
     def input_block(self, provider: Provider) -> int | None:
-        """The activations that the provider's kernel may round to int8 together."""
+        """Return how many activations the provider's kernel may round to int8 together, if any."""
         level = attribute(self.node, "accuracy_level")
         return provider.input_block(Kernel(self.precision, level, self.has_experts))
 
@@ -319,8 +328,10 @@ class QuantizedNode(Chain, abc.ABC):
         return self.input_block(provider) is not None
 
     def tolerance(self, provider: Provider) -> float:
-        """What rounding alone may cost one token."""
-        return max(ROUNDING[self.dtype], _ROUNDED_INPUT * self.rounds_input(provider))
+        """Return the relative error that the kernel's rounding alone may cause in one token."""
+        if self.rounds_input(provider):
+            return max(ROUNDING[self.dtype], _ROUNDED_INPUT)
+        return ROUNDING[self.dtype]
 
     @property
     def experts(self) -> int:

@@ -16,7 +16,6 @@ from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.merging import merged_siblings
 from onnx_qmoe.ops.qmoe.guards import add_guard
-from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Projection, Replacement, Site
 from onnx_qmoe.quantization.device import Device
@@ -24,7 +23,7 @@ from onnx_qmoe.quantization.jobs import Job, declare, matrices_of
 from onnx_qmoe.quantization.stream import not_finite, stream
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.nodes import Memos, remembering
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets import target_that
 
 _COARSE_SCALE = 2.0**-18  # float16 keeps fewer than 7 bits of a scale below this
 
@@ -33,6 +32,7 @@ Ready = Callable[[int, int], Packed]
 
 
 def _bias(projection: Projection) -> np.ndarray | None:
+    """Read the padded [experts, N] biases, or return None if all are zero."""
     if all(linear.operand_bias is None for linears in projection.linears for linear in linears):
         return None
     rows, scheme = projection.shape[0], projection.scheme
@@ -43,7 +43,9 @@ def _bias(projection: Projection) -> np.ndarray | None:
                 row[scheme.rows_of_part(number, len(linears), rows)][: linear.shape[0]] = read_weight(linear.bias)
         if not np.isfinite(row).all():
             raise not_finite([linear.bias for linear in linears if linear.bias is not None])
-    return bias if bias.any() else None
+    if not bias.any():
+        return None
+    return bias
 
 
 def _jobs_of(replacement: Replacement, ready: Ready | None) -> list[Job]:
@@ -56,7 +58,7 @@ def _jobs_of(replacement: Replacement, ready: Ready | None) -> list[Job]:
 
 
 def sharing_weights(replacements: Sequence[Replacement]) -> list[list[Replacement]]:
-    """In groups that store one set of tensors."""
+    """Group the replacements that can store one set of tensors between them."""
     if len({each.projections[0].linears[0][0].key for each in replacements}) == len(replacements):
         return [[each] for each in replacements]
     groups: dict[Hashable, list[Replacement]] = {}
@@ -71,7 +73,7 @@ class _Declared(NamedTuple):
 
 
 class Splice:
-    """The original stays as it is, so its sites serve calibration and validation too."""
+    """A copy of a model that takes the replacements. The original stays as it is, for calibration and validation."""
 
     def __init__(
         self,
@@ -80,7 +82,8 @@ class Splice:
         device: Device,
         tables: Mapping[ir.Value, Table] | None = None,
     ) -> None:
-        cuts = {node: each.site.inputs for each in replacements if (node := each.site.y.producer())}
+        inputs = {each.site.y.producer(): each.site.inputs for each in replacements}
+        cuts = {node: values for node, values in inputs.items() if node is not None}
         self.copy = ModelCopy(original, cuts)
         self.model = self.copy.model
         self._replacements, self._device, self._prefix = replacements, device, unused_prefix(original, "qmoe")
@@ -93,13 +96,14 @@ class Splice:
         return list(dict.fromkeys(job for each in self._replacements for job in self._jobs[each.site]))
 
     def apply(self, memos: Memos | None = None, ready: Mapping[Site, Ready] | None = None) -> None:
-        """`memos` are what the rules know of the original, such as its shapes."""
+        """Write the replacements' nodes. `memos` are what the rules know of the original, such as its shapes."""
         were_live = live_nodes(self.model)
         with remembering(memos):
             self._replace_sites(ready or {})
             self._replace_tables()
         remove_made_dead(self.model, were_live)
-        if misreaders := {provider for each in self._replacements for provider in each.misreaders()}:
+        misreaders = {provider for each in self._replacements for provider in each.misreaders()}
+        if misreaders:
             add_guard(self.model, self._replacements[0].target, misreaders)
 
     def _replace_sites(self, ready: Mapping[Site, Ready]) -> None:
@@ -107,17 +111,19 @@ class Splice:
         merged = merged_siblings(self._replacements, first_of)
         declared: dict[tuple[Replacement, ...], _Declared] = {}
         # The order of the tensors in the file: the layers from the last to the first, and then the rest.
-        layers = [each for each in reversed(self._replacements) if isinstance(each.site, MoeSite)]
+        layers = [each for each in reversed(self._replacements) if each.site.has_experts]
         for each in dict.fromkeys([*layers, *self._replacements]):
             build = Builder(self.model, f"{self._prefix}{each.site.name}/", self.copy.values)
-            members: Sequence[Replacement] = merged[each].members if each in merged else [each]
+            members: Sequence[Replacement] = [each]
+            emit = each.emit
+            if each in merged:
+                members, emit = merged[each].members, functools.partial(merged[each].emit, member=each)
             owners = tuple(first_of[member] for member in members)
             if owners not in declared:
                 declared[owners] = self._declare(build, members, ready)
             tensors, jobs = declared[owners]
             self._jobs[each.site] = jobs[members.index(each)]
-            result = merged[each].emit(build, tensors, each) if each in merged else each.emit(build, tensors)
-            build.replace(each.site.y, result)
+            build.replace(each.site.y, emit(build, tensors))
 
     def _replace_tables(self) -> None:
         for number, (value, table) in enumerate(self._tables.items()):
@@ -127,17 +133,18 @@ class Splice:
                 build.replace_stored(value, build.cast(table.emit(build), tensor.dtype))
 
     def _fill(self, job: Job) -> None:
-        """For a model that stays in memory. By now its graph is fixed, so a wider type is no way out."""
+        """Quantize into a model that stays in memory. By now its graph is fixed, so a wider type is no way out."""
         stream([job], [], self._device, None)
         largest = job.largest_scales.max()
         if job.scheme.scale_type == np.float16 and (np.isinf(largest) or 0 < largest < _COARSE_SCALE):
             name = job.outputs["codes"].tensor.name
+            wider = target_that(lambda target: all("float32" in each.types for each in target.providers))
             raise RefusedError(
-                f"the scales of '{name}' do not fit float16; use onnx_qmoe.rewrite, or target='{HOST.name}'"
+                f"the scales of '{name}' do not fit float16; use onnx_qmoe.rewrite, or target='{wider.name}'"
             )
 
     def _declare(self, build: Builder, members: Sequence[Replacement], ready: Mapping[Site, Ready]) -> _Declared:
-        """One replacement's tensors, or those that hold the rows of several."""
+        """Declare one replacement's tensors, or those that hold the rows of several."""
         first = members[0]
         declared = _Declared([], [_jobs_of(each, ready.get(each.site)) for each in members])
         for which, projection in enumerate(first.projections):
@@ -147,7 +154,8 @@ class Splice:
                 name: declare(jobs, name, first.declared_shape(name, dims, projection), dtype, self._fill)
                 for name, (dims, dtype) in projection.scheme.arrays(first.experts, shape).items()
             }
-            if (bias := _bias(projection)) is not None:
+            bias = _bias(projection)
+            if bias is not None:
                 with np.errstate(over="ignore"):
                     tensors["bias"] = ir.Tensor(bias.astype(first.dtype.numpy()), first.dtype)
                 if not np.isfinite(tensors["bias"].numpy()).all():
@@ -157,15 +165,21 @@ class Splice:
         return declared
 
     def beyond_float16(self) -> set[int]:
-        """Once the jobs are done: the layers whose scales or biases float16 cannot hold."""
-        found = set(self._overflowing_biases)
-        for site, jobs in self._jobs.items():
-            if jobs[0].scheme.grid == "int" and jobs[0].scheme.scale_type == np.float16:
-                scales = np.array([job.largest_scales for job in jobs])
-                with np.errstate(invalid="ignore"):
-                    strength = scales.prod(axis=0)
-                    # A dead expert's scales may underflow: it adds nothing either way.
-                    matters = (strength > 0) & (strength >= 0.01 * strength.max())
-                if not np.isfinite(strength).all() or (matters & (scales.min(axis=0) < _COARSE_SCALE)).any():
-                    found.add(site)
-        return {site.index for site in found if isinstance(site, MoeSite)}
+        """List the layers whose scales or biases float16 cannot hold. The jobs must be done."""
+        found = self._overflowing_biases | {site for site, jobs in self._jobs.items() if _scales_exceed_float16(jobs)}
+        return {site.index for site in found if site.has_experts}
+
+
+def _scales_exceed_float16(jobs: Sequence[Job]) -> bool:
+    """Whether a site has float16 scales that overflow, or that are too coarse in an expert that matters."""
+    scheme = jobs[0].scheme
+    if not scheme.codec.is_integer or scheme.scale_type != np.float16:
+        return False
+    scales = np.array([job.largest_scales for job in jobs])
+    with np.errstate(invalid="ignore"):
+        strength = scales.prod(axis=0)
+    if not np.isfinite(strength).all():
+        return True
+    # A dead expert's scales may underflow: it adds nothing either way.
+    matters = (strength > 0) & (strength >= 0.01 * strength.max())
+    return bool((matters & (scales.min(axis=0) < _COARSE_SCALE)).any())

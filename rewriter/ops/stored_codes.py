@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.layout import pack, pack_bits
 from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme, Shape
@@ -27,15 +28,22 @@ class StoredGrid(NamedTuple):
         return Precision(FORMATS[f"int{self.bits}"], self.block, self.zero_points)
 
     def fits(self, precision: Precision) -> bool:
-        bits, block = precision.format.bits, precision.block
-        if precision.format.grid != "int" or bits < self.bits or bits == 3:  # int3 may have no negative scale
+        """Whether the precision holds such weights without rounding."""
+        bits, codec = precision.format.bits, precision.format.codec
+        if not codec.is_integer or not codec.signed_scales or bits < self.bits:
             return False
-        has_the_zeros = precision.zero_points or not self.zero_points or bits > self.bits
-        return has_the_zeros and (self.block is None or (block is not None and self.block % block == 0))
+        if self.zero_points and not precision.zero_points and bits == self.bits:
+            return False
+        if self.block is None:
+            return True
+        return precision.block is not None and self.block % precision.block == 0
 
 
 def stored_grid(weights: Iterable[Weight]) -> StoredGrid | None:
-    """None unless each is [N, K] integers with blocks along K. Reads only zero points, until one is off centre."""
+    """Find the format of weights that are all [N, K] integers with blocks along K, or else return None.
+
+    It reads only zero points, until one is off centre.
+    """
     bits, block, zero_points = 0, 0, False
     runs: dict[int, tuple[object, int]] = {}  # the experts share their axes
     for weight in weights:
@@ -53,17 +61,25 @@ def stored_grid(weights: Iterable[Weight]) -> StoredGrid | None:
     return StoredGrid(bits, block or None, zero_points)
 
 
+def _unsigned_offset(dtype: ir.DataType) -> int:
+    """Return what must be added to integers of this type to make unsigned codes of them."""
+    if dtype.is_signed():
+        return 1 << (dtype.bitwidth - 1)
+    return 0
+
+
 def _is_centred(weight: Weight) -> bool:
-    dtype = weight.values.tensor.dtype
-    middle = 0 if dtype.is_signed() else 1 << (dtype.bitwidth - 1)
-    if weight.zero is None:
+    dtype, zero = weight.values.tensor.dtype, weight.zero
+    middle = (1 << (dtype.bitwidth - 1)) - _unsigned_offset(dtype)
+    if zero is None:
         return middle == 0
-    whole = View.of(weight.zero.tensor) if weight.zero.tensor.size == 1 else weight.zero
-    return bool((read_view(whole).astype(np.int16) == middle).all())
+    if zero.tensor.size == 1:
+        zero = View.of(zero.tensor)  # without its broadcast
+    return bool((read_view(zero).astype(np.int16) == middle).all())
 
 
 def packed_as_stored(parts: Sequence[Weight], shape: Shape, scheme: Scheme) -> Packed:
-    """One matrix, of a gate and an up or of one part, for a scheme that its grid fits."""
+    """Pack one matrix's parts, with the codes that they have, in a scheme that their `StoredGrid` fits."""
     rows, columns = shape
     block = scheme.block or columns
     codes = np.full(shape, scheme.middle_code, np.uint8)
@@ -72,8 +88,7 @@ def packed_as_stored(parts: Sequence[Weight], shape: Shape, scheme: Scheme) -> P
     for number, part in enumerate(parts):
         height, width = part.shape
         own_rows, starts = scheme.rows_of_part(number, len(parts), rows), np.arange(0, width, block)
-        dtype = part.values.tensor.dtype
-        unsigned = (1 << (dtype.bitwidth - 1)) * dtype.is_signed()
+        unsigned = _unsigned_offset(part.values.tensor.dtype)
         zero = np.full((height, len(starts)), unsigned, np.int16)
         if part.zero is not None:
             zero += read_view(part.zero.taken(1, starts)).astype(np.int16)
@@ -88,5 +103,7 @@ def packed_as_stored(parts: Sequence[Weight], shape: Shape, scheme: Scheme) -> P
         scales[own_rows][:height, : len(starts)] = math.prod(factors)
     with np.errstate(over="ignore"):
         narrowed = scales.astype(scheme.scale_type)
-    zero_points = pack_bits(zeros, scheme.bits)[None] if scheme.zero_points else None
+    zero_points = None
+    if scheme.zero_points:
+        zero_points = pack_bits(zeros, scheme.bits)[None]
     return Packed(pack(codes, scheme)[None], narrowed[None], zero_points)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +22,8 @@ _ALIGNMENT = 256
 
 
 class Chunk(NamedTuple):
+    """Some whole matrices of a job, or some rows of one."""
+
     job: Job
     matrices: range
     rows: range  # of each padded matrix
@@ -34,19 +37,29 @@ class Chunk(NamedTuple):
 
 
 def source_type(job: Job) -> np.dtype | None:
-    """The type in which the kernel can take the stored bytes; None if they have to be decoded first."""
+    """Return the type in which the kernel can take the stored bytes, or None if they have to be decoded first."""
     parts = [part for matrix in job.matrices for part in matrix]
     types = {part.values.tensor.dtype for part in parts}
-    direct = len(types) == 1 and all(len(part.views) == 1 and is_strided(part.values) for part in parts)
-    return dtype if direct and (dtype := types.pop().numpy()) in SOURCE_TYPES else None
+    if len(types) != 1 or not all(len(part.views) == 1 and is_strided(part.values) for part in parts):
+        return None
+    dtype = types.pop().numpy()
+    if dtype not in SOURCE_TYPES:
+        return None
+    return dtype
+
+
+def _row_bytes(part: Weight) -> int:
+    if len(part.views) > 1:  # it is decoded first
+        return part.shape[1] * FLOAT32.itemsize
+    return part.shape[1] * (part.values.tensor.dtype.bitwidth // 8)
 
 
 def chunks_of(job: Job, limit: int, some: range | None = None) -> Iterator[Chunk]:
-    """Of all its matrices, or of `some`."""
-    some = range(len(job.matrices)) if some is None else some
+    """Cut all of a job's matrices, or `some`, into chunks of about `limit` bytes."""
+    if some is None:
+        some = range(len(job.matrices))
     rows, parts = job.shape[0], job.matrices[0]
-    real_rows = len(parts) * parts[0].shape[0]
-    row_bytes = parts[0].shape[1] * (parts[0].values.tensor.dtype.bitwidth // 8 if len(parts[0].views) == 1 else 4)
+    real_rows, row_bytes = len(parts) * parts[0].shape[0], _row_bytes(parts[0])
     nbytes = real_rows * max(row_bytes, 1)
     if nbytes <= limit or not job.scheme.can_be_cut or job.ready:
         step = min(max(1, limit // nbytes), _MOST_MATRICES)
@@ -55,9 +68,9 @@ def chunks_of(job: Job, limit: int, some: range | None = None) -> Iterator[Chunk
             yield Chunk(job, matrices, range(rows), nbytes * len(matrices))
         return
     step = max(1, limit // max(row_bytes, 1) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    bounds = [*range(0, real_rows, step), rows]  # the last chunk takes the padding
     for index in some:
-        for first in range(0, real_rows, step):
-            stop = first + step if first + step < real_rows else rows  # the last chunk takes the padding
+        for first, stop in itertools.pairwise(bounds):
             yield Chunk(job, range(index, index + 1), range(first, stop), (min(stop, real_rows) - first) * row_bytes)
 
 
@@ -72,41 +85,62 @@ class _Pieces:
         return piece
 
 
-def _reads(parts: Sequence[Weight], direct: bool) -> list[tuple[Sequence[Weight], range | None]]:
-    """Groups of parts, each with the one stretch of a tensor that holds it, or None to gather it."""
+class _Read(NamedTuple):
+    """Parts that are read together."""
 
-    def stretch(group: Sequence[Weight]) -> range | None:
-        spans = [span(part.values) for part in group]
-        whole = range(min(each.start for each in spans), max(each.stop for each in spans))
-        one_tensor = all(part.values.tensor is group[0].values.tensor for part in group)
-        return (
-            whole if one_tensor and is_compact(whole, sum(math.prod(part.shape) for part in group) * 5 // 8) else None
-        )
+    parts: Sequence[Weight]
+    stretch: range | None  # the elements of one tensor that hold them all; None for one part that must be gathered
 
-    if direct and len(parts) > 1 and (together := stretch(parts)):
-        return [(parts, together)]
-    return [([part], stretch([part]) if direct else None) for part in parts]
+    @property
+    def elements(self) -> int:
+        if self.stretch:
+            return len(self.stretch)
+        return math.prod(self.parts[0].shape)
+
+
+def _stretch(parts: Sequence[Weight]) -> range | None:
+    """Find one stretch of one tensor that holds the parts and little else."""
+    if any(part.values.tensor is not parts[0].values.tensor for part in parts):
+        return None
+    spans = [span(part.values) for part in parts]
+    whole = range(min(each.start for each in spans), max(each.stop for each in spans))
+    if not is_compact(whole, sum(math.prod(part.shape) for part in parts) * 5 // 8):
+        return None
+    return whole
+
+
+def _reads(parts: Sequence[Weight], stored_type: np.dtype | None) -> list[_Read]:
+    """Plan the fewest reads for one matrix."""
+    if stored_type is None:
+        return [_Read([part], None) for part in parts]
+    together = _Read(parts, _stretch(parts))
+    if together.stretch or len(parts) == 1:
+        return [together]
+    return [_Read([part], _stretch([part])) for part in parts]
+
+
+def _read_into(piece: np.ndarray, read: _Read, stored_type: np.dtype | None) -> list[np.ndarray]:
+    """Fill a piece of the staging bytes, and return a view of it for each part."""
+    dtype, view = stored_type or FLOAT32, read.parts[0].values
+    if read.stretch:
+        data = read_bytes(view.tensor, read.stretch.start * dtype.itemsize, len(piece), piece)
+        return [over(part.values, data.view(dtype), read.stretch.start) for part in read.parts]
+    row_step, column_step = (abs(int(axis[-1] - axis[0])) // len(axis) for axis in view.axes)
+    matrix = piece.view(dtype).reshape(view.shape, order="F" if row_step < column_step else "C")
+    if stored_type is None:
+        matrix[...] = read_weight(read.parts[0])
+    else:
+        read_view(view, matrix)
+    return [matrix]
 
 
 def stage(chunk: Chunk, workspace: Staging, stored_type: np.dtype | None) -> list[list[np.ndarray]]:
-    dtype = stored_type or FLOAT32
-    reads = [_reads(chunk.parts(index), stored_type is not None) for index in chunk.matrices]
-    counts = [len(stretch) if stretch else math.prod(group[0].shape) for each in reads for group, stretch in each]
-    staging = _Pieces(workspace, [count * dtype.itemsize for count in counts])
+    """Read a chunk into the staging bytes, and return the parts of each matrix as views of them."""
+    itemsize = (stored_type or FLOAT32).itemsize
+    reads = [_reads(chunk.parts(index), stored_type) for index in chunk.matrices]
+    staging = _Pieces(workspace, [read.elements * itemsize for each in reads for read in each])
     matrices: list[list[np.ndarray]] = [[] for _ in reads]
-    for arrays, each in zip(matrices, reads, strict=True):
-        for group, stretch in each:
-            view = group[0].values
-            if stretch:
-                nbytes = len(stretch) * dtype.itemsize
-                data = read_bytes(view.tensor, stretch.start * dtype.itemsize, nbytes, staging.take(nbytes))
-                arrays += [over(part.values, data.view(dtype), stretch.start) for part in group]
-                continue
-            row_step, column_step = (abs(int(axis[-1] - axis[0])) // len(axis) for axis in view.axes)
-            piece = staging.take(math.prod(view.shape) * dtype.itemsize).view(dtype)
-            arrays.append(piece.reshape(view.shape, order="F" if row_step < column_step else "C"))
-            if stored_type is None:
-                arrays[-1][...] = read_weight(group[0])
-            else:
-                read_view(view, arrays[-1])
+    for parts, each in zip(matrices, reads, strict=True):
+        for read in each:
+            parts += _read_into(staging.take(read.elements * itemsize), read, stored_type)
     return matrices

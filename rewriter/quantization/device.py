@@ -22,6 +22,8 @@ _OUT_OF_MEMORY = 2  # CUDA's status
 
 @dataclasses.dataclass(frozen=True)
 class Device:
+    """Where weights are quantized and decoded: on one GPU, or on the CPU if `gpu` is None."""
+
     gpu: int | None
     description: str
     note: str | None = None  # why a GPU that is there was not taken
@@ -29,11 +31,14 @@ class Device:
 
     @property
     def threads(self) -> int:
-        return thread_count() if self.gpu is None else min(max(thread_count(), 2), _MOST_GPU_THREADS)
+        if self.gpu is None:
+            return thread_count()
+        return min(max(thread_count(), 2), _MOST_GPU_THREADS)
 
     def describe_in(self, report: Report) -> None:
         report.device = self.description
-        report.notes += [self.note] if self.note else []
+        if self.note:
+            report.notes.append(self.note)
 
     def encoder(self) -> Encoder:
         if self.gpu is None:
@@ -54,37 +59,56 @@ def _cpu(note: str | None = None) -> Device:
     return Device(None, f"cpu (NumPy, {thread_count()} threads)", note)
 
 
+def _gpu(index: int, driver: Driver) -> Device:
+    return Device(index, f"cuda:{index} ({driver.gpus[index]}, CuPy)")
+
+
 def gpu_asked_for(request: str) -> int | None:
-    """The card's number, for `cuda` and `cuda:N`."""
+    """Parse `--device` into a GPU's number, or None for `auto` and `cpu`."""
     found = re.fullmatch(r"auto|cpu|(cuda)(?::(\d{1,4}))?", request)
     if not found:
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not '{request}'")
-    return int(found[2] or 0) if found[1] else None
+    if not found[1]:
+        return None
+    return int(found[2] or 0)
 
 
 def start_gpu(request: str) -> None:
-    """The slow part of `choose_device` that needs neither CuPy's import nor the interpreter's lock."""
+    """Do the slow part of `choose_device` that needs neither CuPy's import nor the interpreter's lock."""
     if request != "cpu" and importlib.util.find_spec("cupy") and find_driver():
         start_context(gpu_asked_for(request) or 0)
 
 
 def choose_device(request: str) -> Device:
+    """Resolve `--device`. `auto` takes the first GPU if CuPy can use it, and a named GPU must be usable."""
     index = gpu_asked_for(request)
-    driver = None if request == "cpu" else find_driver()
-    if driver is None and index is None:
+    if request == "cpu":
         return _cpu()
+    if index is None:
+        return _first_gpu_or_cpu()
+    driver = find_driver()
     if driver is None:
         raise UsageError(f"--device {request}: this machine has no usable NVIDIA GPU; use --device cpu")
-    if (index or 0) >= len(driver.gpus):
+    if index >= len(driver.gpus):
         raise UsageError(f"--device {request}: the GPUs here are cuda:0 to cuda:{len(driver.gpus) - 1}")
-    if problem := _cupy_problem(index or 0, driver):
-        if index is not None:
-            raise UsageError(f"--device {request}: {problem}")
+    problem = _cupy_problem(index, driver)
+    if problem:
+        raise UsageError(f"--device {request}: {problem}")
+    return _gpu(index, driver)
+
+
+def _first_gpu_or_cpu() -> Device:
+    driver = find_driver()
+    if driver is None:
+        return _cpu()
+    problem = _cupy_problem(0, driver)
+    if problem:
         return _cpu(f"quantizing on the CPU, since {problem}")
-    return Device(index or 0, f"cuda:{index or 0} ({driver.gpus[index or 0]}, CuPy)")
+    return _gpu(0, driver)
 
 
 def _cupy_problem(index: int, driver: Driver) -> str | None:
+    """Say why CuPy cannot use this GPU and what to do about it, or return None if it can."""
     major = 12 if driver.cuda_major <= 12 or index in driver.old_gpus else 13
     install = f'install onnx-qmoe\'s cuda{major} extra, or `pip install "cupy-cuda{major}x[ctk]"`'
     if importlib.util.find_spec("cupy") is None:
@@ -98,6 +122,8 @@ def _cupy_problem(index: int, driver: Driver) -> str | None:
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.free(0)  # makes the context
     except Exception as error:
-        busy = getattr(error, "status", None) == _OUT_OF_MEMORY
-        return f"CuPy cannot use the GPU ({first_line(error, 120)}): {'free some of its memory' if busy else install}"
+        failure = f"CuPy cannot use the GPU ({first_line(error, 120)})"
+        if getattr(error, "status", None) == _OUT_OF_MEMORY:
+            return f"{failure}: free some of its memory"
+        return f"{failure}: {install}"
     return None

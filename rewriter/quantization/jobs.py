@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.scheme import E4M3, Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme, Shape
 from onnx_qmoe.io.datafile import Pending
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Linear
@@ -25,6 +25,8 @@ class Output(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Job:
+    """The matrices of one projection, and where their codes and scales go."""
+
     matrices: Sequence[Sequence[Weight]]  # the parts of each matrix
     shape: Shape  # padded
     scheme: Scheme
@@ -48,7 +50,7 @@ class Job:
 def declare(
     jobs: Sequence[Job], name: str, shape: Sequence[int], dtype: np.dtype, fill: Callable[[Job], None]
 ) -> Pending:
-    """One of the arrays, with the jobs' rows in order. If no file is written, reading the tensor calls `fill`."""
+    """Declare one array that holds the jobs' rows in order. If no file is written, reading it calls `fill`."""
 
     def materialize() -> ir.TensorProtocol:
         if not hasattr(pending, "place"):
@@ -65,8 +67,9 @@ def declare(
         assert isinstance(pending.place, np.ndarray)
         return ir.Tensor(pending.place, pending.dtype)
 
-    stored_type = E4M3 if name == "codes" and jobs[0].scheme.grid == "fp8" else dtype
-    pending = Pending(materialize, ir.DataType.from_numpy(stored_type), ir.Shape(shape))
+    if name == "codes":
+        dtype = jobs[0].scheme.codec.code_type
+    pending = Pending(materialize, ir.DataType.from_numpy(dtype), ir.Shape(shape))
     rows, start = sum(job.shape[0] for job in jobs), 0
     for job in jobs:
         job.outputs[name] = Output(pending, start, pending.nbytes * job.shape[0] // rows)
@@ -75,7 +78,7 @@ def declare(
 
 
 def matrices_of(every: Sequence[Sequence[Linear]], scheme: Scheme) -> list[list[Weight]]:
-    """Gate and up rows that already alternate are read as the one matrix that they are."""
+    """List the parts of each expert's matrix. Gate and up rows that already alternate are read as one part."""
 
     def alternate(linears: Sequence[Linear]) -> bool:
         rows = [linear.rows for linear in linears]

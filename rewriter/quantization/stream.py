@@ -55,6 +55,7 @@ class _Run:
         self.phase.advance(task.nbytes)
 
     def keep(self, job: Job, first: int, first_row: int, packed: Packed) -> None:
+        """Write quantized matrices to the job's outputs, and record their largest scales."""
         largest = largest_scales(packed)
         for index in np.flatnonzero(np.isnan(largest)):
             raise not_finite(job.matrices[first + int(index)])
@@ -65,6 +66,7 @@ class _Run:
 
 
 def not_finite(parts: Sequence[Weight]) -> InputError:
+    """Make the error that names the tensor with the bad weights."""
     part = next((part for part in parts if not np.isfinite(read_weight(part)).all()), parts[0])
     names = " or ".join(f"'{view.tensor.name}'" for view in part.views)
     return InputError(
@@ -77,25 +79,41 @@ def stream(jobs: Sequence[Job], copies: Sequence[Copy], device: Device, progress
     limit = _CPU_CHUNK_BYTES if device.gpu is None else CHUNK_BYTES
     encoders = device.threads
     while True:
-        chunks = [chunk for job in jobs for chunk in chunks_of(job, limit)]
-        tasks: list[Chunk | Copy] = [*copies, *chunks]
-        run = _Run(jobs, device, Phase(progress, "quantizing", sum(task.nbytes for task in tasks), "B"))
-        fitting = min(_BYTES_IN_FLIGHT, device.room // HELD_FOR_A_CHUNK) // max(
-            (chunk.nbytes for chunk in chunks), default=1
-        )
-        pool = ThreadPoolExecutor(max(1, min(encoders, fitting)))
         try:
-            for future in [pool.submit(run.perform, task) for task in tasks]:
-                future.result()
+            _stream_in_chunks(jobs, copies, device, progress, limit, encoders)
             return
         except MemoryError as error:
             if limit <= _SMALLEST_CHUNK_BYTES:
-                remedy = "free some memory" + ("" if device.gpu is None else ", or use --device cuda:N or --device cpu")
-                message = (
-                    f"{device.description} is out of memory even for small chunks ({first_line(error, 80)}); {remedy}"
-                )
-                raise UsageError(message) from None
-        finally:
-            pool.shutdown(cancel_futures=True)
+                raise _out_of_memory(device, error) from None
         limit, encoders = limit // 4, max(1, encoders // 4)
         logger.warning("out of memory; trying again with chunks of %d MiB", limit >> 20)
+
+
+def _stream_in_chunks(
+    jobs: Sequence[Job],
+    copies: Sequence[Copy],
+    device: Device,
+    progress: ProgressCallback | None,
+    limit: int,
+    encoders: int,
+) -> None:
+    chunks = [chunk for job in jobs for chunk in chunks_of(job, limit)]
+    tasks: list[Chunk | Copy] = [*copies, *chunks]
+    run = _Run(jobs, device, Phase(progress, "quantizing", sum(task.nbytes for task in tasks), "B"))
+    in_flight = min(_BYTES_IN_FLIGHT, device.room // HELD_FOR_A_CHUNK)
+    largest = max((chunk.nbytes for chunk in chunks), default=1)
+    pool = ThreadPoolExecutor(max(1, min(encoders, in_flight // largest)))
+    try:
+        for future in [pool.submit(run.perform, task) for task in tasks]:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _out_of_memory(device: Device, error: MemoryError) -> UsageError:
+    remedy = "free some memory"
+    if device.gpu is not None:
+        remedy += ", or use --device cuda:N or --device cpu"
+    return UsageError(
+        f"{device.description} is out of memory even for small chunks ({first_line(error, 80)}); {remedy}"
+    )

@@ -24,7 +24,7 @@ def write_model(
     progress: ProgressCallback | None,
     max_shard_size: int | None = None,
 ) -> int:
-    """`path` is in a folder of our own. Returns the bytes written."""
+    """Write the model to `path`, which must be in a staging folder, and return the bytes written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     data = DataFile(data_path(path.resolve()))
     if max_shard_size is not None:

@@ -27,7 +27,9 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
 def _input_block(kernel: Kernel) -> int | None:
     precision = kernel.precision
     always = kernel.has_experts and precision.format.name in ("int8", "int2")
-    return precision.block if always or kernel.accuracy_level == 4 else None
+    if always or kernel.accuracy_level == 4:
+        return precision.block
+    return None
 
 
 PROVIDER = Provider(
@@ -47,6 +49,7 @@ PROVIDER = Provider(
     silent_faults=_silent_faults,
     rejections=_rejections,
     input_block=_input_block,
+    narrows_input=lambda chosen: chosen.name != "int4",  # some CPUs take dot products in bfloat16 or through tables
     takes_unknown_reductions=True,
     packs_when_loading=True,
     takes_float16_scales=True,
@@ -57,4 +60,6 @@ PROVIDER = Provider(
     matmul_accuracy_level=4,  # without it, int8 takes over ten times as long
     serving=Serving("onnxruntime-genai"),
 )
-TARGET = Target("cpu", (PROVIDER,), accuracy_level=4, exports=(Export("cpu", "float32"), PLAIN_EXPORT))
+TARGET = Target(
+    "cpu", (PROVIDER,), accuracy_levels={"int4": 4}, auto_rank=2, exports=(Export("cpu", "float32"), PLAIN_EXPORT)
+)

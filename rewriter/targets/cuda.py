@@ -47,7 +47,7 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
     if attributes.get("activation_type") == "geglu":
         yield "geglu needs an integer format"
     needed: dict[str, tuple[str, ...]]
-    if chosen.grid != "fp8":
+    if not chosen.codec.has_tiles:
         needed = {"codes": ("uint8",), "scales": ("float8_e8m0fnu",), "global_scales": ("float32",)}
     elif node.precision.block is None:
         needed = {"codes": ("float8_e4m3fn",), "global_scales": ("float32",)}
@@ -58,7 +58,7 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
         for role, types in needed.items():
             if node.tensor_types.get(f"{prefix}_{role}") not in types:
                 yield f"{node.precision} needs {prefix}_{role} of type {' or '.join(types)}"
-        if chosen.grid == "fp8" and f"{prefix}_zero_points" in node.tensor_types:
+        if chosen.codec.has_tiles and f"{prefix}_zero_points" in node.tensor_types:
             yield f"fp8 takes no {prefix}_zero_points"
 
 
@@ -117,4 +117,6 @@ PROVIDER = Provider(
     installation="the cuda13 extra brings its libraries",
     serving=_SERVING,
 )
-TARGET = Target("cuda", (PROVIDER,), exports=(Export("cuda", "float16"), Export("default", "float16"), PLAIN_EXPORT))
+TARGET = Target(
+    "cuda", (PROVIDER,), auto_rank=3, exports=(Export("cuda", "float16"), Export("default", "float16"), PLAIN_EXPORT)
+)

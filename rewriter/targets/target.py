@@ -67,6 +67,8 @@ class Kernel(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Support:
+    """How a provider runs one format."""
+
     blocks: tuple[Block, ...]
     zero_point_blocks: tuple[Block, ...] = ()
     layouts: tuple[Layout, ...] = ("raw",)  # the best one first
@@ -77,8 +79,11 @@ class Support:
     direct: DirectKernel | None = None  # where that takes only some layers
 
 
+_UNSUPPORTED = Support((), layouts=())
+
+
 class Limits(NamedTuple):
-    """What every device takes. Many take more, and the others say so, so these are only warned of."""
+    """Sizes that every device accepts. Many accept more, so exceeding one is only a warning."""
 
     experts: int
     tensor_bytes: int
@@ -107,6 +112,8 @@ PLAIN_EXPORT = Export("default", "float32")  # standard attention, which every p
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Provider:
+    """What one of ONNX Runtime's execution providers can do."""
+
     name: str
     label: str  # in a sentence
     runtime_name: str
@@ -129,6 +136,7 @@ class Provider:
     widens_log: bool = False  # whether a float16 Log is computed in float32
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
     input_block: Callable[[Kernel], int | None] = lambda _: None  # the activations that it rounds to int8 together
+    narrows_input: Callable[[Format], bool] = lambda _: False  # whether a QMoE may round it, besides `input_block`
     own_identity: str | None = None  # an operator that passes its input on, and that no other provider has
     takes_unknown_reductions: bool = False  # of a ScatterND, for none; the others refuse to load it
     refuses_column_major_pooling: bool = False
@@ -157,17 +165,42 @@ class Provider:
         """Whether it has a layout of its own, and reads weights that carry no mark as packed in it."""
         return any(support.layouts[0] != "raw" for support in self.formats.values())
 
+    def support(self, chosen: Format) -> Support:
+        return self.formats.get(chosen.name, _UNSUPPORTED)
+
+    def blocks(self, chosen: Format, zero_points: bool) -> tuple[Block, ...]:
+        if zero_points:
+            return self.support(chosen).zero_point_blocks
+        return self.support(chosen).blocks
+
+    def types_for(self, chosen: Format) -> tuple[str, ...]:
+        return self.support(chosen).types or self.types
+
+    def runs(self, precision: Precision) -> bool:
+        if precision.down and (precision.format.name, precision.down.name) not in self.mixed_widths:
+            return False
+        return precision.block in self.blocks(precision.format, precision.zero_points)
+
+    def routes(self, experts: int, k: int) -> bool:
+        """Whether its QMoE can choose k of that many experts."""
+        return experts in self.experts and k <= self.largest_k
+
     def misreads(self, node: NodeFacts) -> bool:
-        """Whether it takes the node, and then gives garbage."""
+        """Whether it loads the node, and then gives garbage."""
+        if node.precision.format.name not in self.formats:
+            return False
         # Some of the CPU's kernels for packed weights take types that its others refuse.
-        takes_type = node.dtype in self.types or node.layout != "raw"
-        takes_it = takes_type and node.precision.format.name in self.formats
-        return takes_it and any(self.silent_faults(node))
+        if node.dtype not in self.types and node.layout == "raw":
+            return False
+        return any(self.silent_faults(node))
 
     def detour(self, precision: Precision, size: LayerSize) -> Detour | None:
-        direct = self.formats.get(precision.format.name, Support(())).direct
-        obstacle = direct and direct.obstacle(precision, size)
-        if not direct or not obstacle:
+        """Say why it would dequantize such a layer on every call, if it would."""
+        direct = self.support(precision.format).direct
+        if direct is None:
+            return None
+        obstacle = direct.obstacle(precision, size)
+        if obstacle is None:
             return None
         description = f"with {obstacle}, {self.label} dequantizes a whole {precision.format.name} layer on every call"
         if 2 * size.weights > direct.scratch_bytes:
@@ -186,42 +219,46 @@ class Target:
 
     name: str
     providers: tuple[Provider, ...]
-    accuracy_level: int | None = None  # for blockwise int4; 4 allows int8 dot products
+    # QMoE's attribute for the formats, in blocks, that it makes faster; 4 allows int8 dot products.
+    accuracy_levels: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    auto_rank: int = 0  # `auto` tries 1 first, and never a target of rank 0
     wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
     exports: tuple[Export, ...] = (PLAIN_EXPORT,)  # the fastest first; `convert` takes the first that is right
 
     @property
     def needs_device(self) -> bool:
-        """Whether a file for it runs on no plain machine."""
+        """Whether a file for it cannot run on a CPU alone."""
         return all(provider.needs_device for provider in self.providers)
 
     def _supports(self, chosen: Format) -> list[Support]:
-        return [provider.formats.get(chosen.name, Support((), layouts=())) for provider in self.providers]
+        return [provider.support(chosen) for provider in self.providers]
 
     def layout(self, chosen: Format) -> Layout | None:
+        """Return the best layout that all of its providers read, if there is one."""
         return next(iter(_shared(support.layouts for support in self._supports(chosen))), None)
 
     def blocks(self, chosen: Format, zero_points: bool = False) -> list[Block]:
         if self.layout(chosen) is None:
             return []
-        return _shared(each.zero_point_blocks if zero_points else each.blocks for each in self._supports(chosen))
+        return _shared(provider.blocks(chosen, zero_points) for provider in self.providers)
 
     def default_block(self, chosen: Format) -> Block:
-        return next((each.default_block for each in self._supports(chosen) if each.default_block), chosen.default_block)
+        for support in self._supports(chosen):
+            if support.default_block:
+                return support.default_block
+        return chosen.default_block
 
     def runs(self, precision: Precision) -> bool:
-        if precision.down is not None:
-            pair = precision.format.name, precision.down.name
-            if any(pair not in provider.mixed_widths for provider in self.providers):
-                return False
-        return precision.block in self.blocks(precision.format, precision.zero_points)
+        if self.layout(precision.format) is None:
+            return False
+        return all(provider.runs(precision) for provider in self.providers)
 
     def types(self, chosen: Format) -> list[str]:
-        pairs = zip(self._supports(chosen), self.providers, strict=True)
-        return _shared(support.types or provider.types for support, provider in pairs)
+        return _shared(provider.types_for(chosen) for provider in self.providers)
 
     def padded(self, size: int, precision: Precision) -> int:
-        block = 1 if precision.format.grid == "fp8" else precision.block or 1
+        """Round H or I up to what all of its providers accept."""
+        block = dataclasses.replace(precision.format.codec, block=precision.block).column_multiple
         if precision.zero_points and any(provider.pairs_zero_point_blocks for provider in self.providers):
             block *= 2
         multiple = math.lcm(block, *(provider.multiple for provider in self.providers))
@@ -238,25 +275,28 @@ class Target:
         return next((each.matmul_accuracy_level for each in self.providers if each.matmul_accuracy_level), None)
 
     def input_block(self, kernel: Kernel) -> int | None:
-        """The most activations that one of its providers rounds to int8 together."""
+        """Return the most activations that one of its providers rounds to int8 together."""
         return max(filter(None, (provider.input_block(kernel) for provider in self.providers)), default=None)
 
     def matmul_precisions(self) -> list[Precision]:
-        """What all of its providers run fast outside the experts."""
+        """List what all of its providers run fast outside the experts."""
         return _shared(provider.matmul_precisions for provider in self.providers)
 
     def expert_accuracy_level(self, precision: Precision) -> int | None:
-        """What makes its QMoE fastest."""
-        return self.accuracy_level if precision.format.name == "int4" and precision.block else None
+        """Return the `accuracy_level` that makes its QMoE fastest, if one does."""
+        if precision.block is None:
+            return None
+        return self.accuracy_levels.get(precision.format.name)
 
     def detours(self, precision: Precision, size: LayerSize) -> list[Detour]:
         return list(filter(None, (provider.detour(precision, size) for provider in self.providers)))
 
     def interleaves(self, precision: Precision, has_fc1_bias: bool) -> bool:
-        """Gate first keeps a source's own fp8 blocks whole, but the operator takes no fc1 bias with it."""
-        return precision.format.grid != "fp8" or precision.block is None or has_fc1_bias
+        """Whether gate and up rows alternate. Gate first keeps a source's tiles whole, but allows no fc1 bias."""
+        return not precision.format.codec.has_tiles or precision.block is None or has_fc1_bias
 
     def warnings(self, precision: Precision) -> list[str]:
+        """List what makes the precision slow or hard to run here."""
         supports = self._supports(precision.format)
         found = [support.slow for support in supports]
         if precision.zero_points:

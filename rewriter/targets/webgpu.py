@@ -42,9 +42,11 @@ def _rejections(node: NodeFacts) -> Iterator[str]:
 
 
 def _input_block(kernel: Kernel) -> int | None:
-    """Its QMoE takes int8 dot products whatever the node says, but they need weights in blocks of 32 or more."""
+    # Its QMoE takes int8 dot products whatever the node says, but they need weights in blocks of 32 or more.
     may_round = kernel.has_experts or kernel.accuracy_level == 4
-    return _INPUT_BLOCK if may_round and kernel.precision.block != 16 else None
+    if may_round and kernel.precision.block != 16:
+        return _INPUT_BLOCK
+    return None
 
 
 def _why_absent() -> str | None:

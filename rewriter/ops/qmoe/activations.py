@@ -15,7 +15,7 @@ from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
 from onnx_qmoe.numerics.reference import activate
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.moe.layer import Activation
-from onnx_qmoe.targets import HOST, PROVIDERS
+from onnx_qmoe.targets import PROVIDERS, use_target_that
 from onnx_qmoe.targets.formats import Format
 from onnx_qmoe.targets.target import Target
 
@@ -26,15 +26,22 @@ _SAME = 1e-3  # constants rounded to 16 bits stay below this
 
 
 def for_target(activation: Activation, target: Target, chosen: Format) -> Activation:
-    """If a plain activation comes back gated, the one projection serves as both gate and up."""
-    extras = frozenset.intersection(*(provider.extra_activations for provider in target.providers))
-    used = _substitute(activation, extras if chosen.grid == "int" and chosen.bits != 3 else ())
-    if chosen.bits == 3 and not used.gated:
-        raise Mismatch(f"int3 runs only gated activations, not {activation}", "use --format int4 or int2")
+    """Choose the activation that the target runs in place of this one, or raise Mismatch.
+
+    If a plain activation comes back gated, the one projection serves as both gate and up.
+    """
+    extras: Collection[str] = ()
+    if chosen.codec.is_integer and not chosen.gated_only:
+        extras = frozenset.intersection(*(provider.extra_activations for provider in target.providers))
+    used = _substitute(activation, extras)
+    if used.gated:
+        return used
+    if chosen.gated_only:
+        raise Mismatch(f"{chosen.name} runs only gated activations, not {activation}", "use --format int4 or int2")
     for provider in target.providers:
-        if not used.gated and not provider.plain_activations:
+        if not provider.plain_activations:
             reason = f"QMoE on {provider.label} runs only gated activations, not {activation}"
-            raise Mismatch(reason, f"use --target {HOST.name}")
+            raise Mismatch(reason, use_target_that(lambda other: all(p.plain_activations for p in other.providers)))
     return used
 
 
@@ -59,14 +66,15 @@ def _substitute(activation: Activation, extras: Collection[str]) -> Activation:
     return activation
 
 
-def activate_fused(activation: Activation, scheme: Scheme, product: Array) -> Array:
-    """For the [T, N] result of fc1, which holds gate and up together."""
+def activate_fused(activation: Activation, scheme: Scheme, projected: Array) -> Array:
+    """Apply the activation to the [T, N] result of fc1, which holds gate and up together."""
     if not activation.gated:
-        return activate(activation, None, product)
-    return activate(activation, *(product[:, scheme.rows_of_part(part, 2, product.shape[1])] for part in (0, 1)))
+        return activate(activation, None, projected)
+    return activate(activation, *(projected[:, scheme.rows_of_part(part, 2, projected.shape[1])] for part in (0, 1)))
 
 
 def attributes(activation: Activation, interleaved: bool) -> dict[str, Any]:
+    """Spell an activation as QMoE's attributes."""
     if not activation.gated:
         return {"activation_type": activation.function.removesuffix("_tanh")}
     fusion = {"swiglu_fusion": 1 if interleaved else 2}
@@ -79,16 +87,25 @@ def attributes(activation: Activation, interleaved: bool) -> dict[str, Any]:
 
 @functools.cache
 def difference(original: Activation, used: Activation, spread: float = 1.0) -> float:
-    """The relative error of `used` on normally distributed inputs."""
+    """Measure the relative error of `used` on normally distributed inputs."""
     gate, up = np.random.default_rng(0).standard_normal((2, 1 << 14)) * spread
-    gate = gate if original.gated else up
-    expected, got = (activate(each, gate if each.gated else None, up) for each in (original, used))
+    if not original.gated:
+        gate = up
+    expected, got = _apply(original, gate, up), _apply(used, gate, up)
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
+def _apply(activation: Activation, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    if activation.gated:
+        return activate(activation, gate, up)
+    return activate(activation, None, up)
+
+
 def substitute_error(original: Activation, used: Activation) -> float | None:
-    error = 0.0 if original == used else difference(original, used)
-    return error if error > _EXACT else None
+    """Return the error of running `used` in place of the original, or None if that is exact."""
+    if original == used or difference(original, used) <= _EXACT:
+        return None
+    return difference(original, used)
 
 
 def can_stand_for(used: Activation, original: Activation) -> bool:

@@ -23,7 +23,7 @@ _REDUCTIONS_FROM = 16  # the opset
 
 
 def add_guard(model: ir.Model, target: Target, misreaders: Collection[Provider]) -> None:
-    """Keeps these providers from loading the model. One guard is enough: a session makes every kernel as it loads."""
+    """Keep these providers from loading the model. One guard is enough: a session makes every kernel as it loads."""
     node = next(node for node in nodes_of(model.graph) if op_of(node) == "com.microsoft.QMoE")
     if all(any(is_stopped(each, provider) for each in nodes_of(model.graph)) for provider in misreaders):
         return
@@ -49,22 +49,25 @@ def add_guard(model: ir.Model, target: Target, misreaders: Collection[Provider])
 
 
 def _scatter_no_rows(build: Builder, logits: ir.Value, reduction: str) -> ir.Value:
+    """Write an identity whose `reduction` is a message, which the other providers quote as they refuse it."""
     zero = build.constant([0])
     no_rows = build.op("Slice", logits, zero, zero)
     return build.op("ScatterND", logits, build.constant(np.zeros((0, 1))), no_rows, reduction=reduction)
 
 
 def _pool_single_values(build: Builder, logits: ir.Value) -> ir.Value:
-    """The last resort: a session loads it, and then fails on every run."""
+    """Write an identity that the provider loads, and then fails to run. It is the last resort."""
     axis = build.constant([0])
     pooled = build.op("MaxPool", build.op("Unsqueeze", logits, axis), kernel_shape=[1], storage_order=1)
     return build.op("Squeeze", pooled, axis)
 
 
 def behind_guards(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_guard(node):
-        value = operand(node, 0)
-    return value
+    """Return the value that any guards in front of this one pass on."""
+    node = value.producer()
+    if node is None or not is_guard(node):
+        return value
+    return behind_guards(operand(node, 0))
 
 
 def is_guard(node: ir.Node) -> bool:
@@ -73,7 +76,9 @@ def is_guard(node: ir.Node) -> bool:
 
 def is_stopped(node: ir.Node | None, provider: Provider) -> bool:
     """Whether the node belongs to a guard against this provider."""
-    found = _NAME.match(node.name or "") if node else None
+    if node is None:
+        return False
+    found = _NAME.match(node.name or "")
     if found is None:
         return False
     if found["verb"] == "runs only":
@@ -82,7 +87,7 @@ def is_stopped(node: ir.Node | None, provider: Provider) -> bool:
 
 
 def remove_guards(model: ir.Model, against: Collection[Provider] = PROVIDERS.values()) -> bool:
-    """Takes out the guards against any of these providers, and says whether there was one."""
+    """Take out the guards against any of these providers, and say whether there was one."""
     guards = [node for node in nodes_of(model.graph) if any(is_stopped(node, provider) for provider in against)]
     for node in reversed(guards):
         if node.inputs:

@@ -15,7 +15,7 @@ FLOAT, BOOL, INT64 = ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.INT64
 
 
 class MixingWriter:
-    """In float32. `wraps` and `by_sequence` are the proof's."""
+    """Writes the weights in float32. `wraps` and `by_sequence` come from the layer's `Proof`."""
 
     def __init__(self, build: Builder, layer: MoeLayer, wraps: bool, by_sequence: bool) -> None:
         self._build, self._layer, self._wraps, self._by_sequence = build, layer, wraps, by_sequence
@@ -26,19 +26,24 @@ class MixingWriter:
 
     def matrix(self) -> ir.Value:
         routing = self._routing
-        parts = [self._hits()] if routing.kind == "ids" else []
+        parts = []
+        if routing.kind == "ids":
+            parts.append(self._hits())
         parts += map(self._factor, routing.factors)
         if routing.columns:
             parts.append(self._columns())
         if self._by_sequence:
             parts = list(map(self._for_each_token, parts))
         product = self._combined("Mul", parts)
-        return self._build.sum(product, axis=1, keepdims=False) if self._has_slots else product
+        if not self._has_slots:
+            return product
+        return self._build.sum(product, axis=1, keepdims=False)
 
     def _combined(self, op: str, values: Iterable[ir.Value]) -> ir.Value:
         return functools.reduce(functools.partial(self._build.op, op), values)
 
     def _hits(self) -> ir.Value:
+        """Write the chosen ids as a one-hot [tokens, k, experts] tensor."""
         build, routing = self._build, self._routing
         ids = build.reshape(build.cast(routing.choice, INT64), [-1, routing.k, 1])
         if self._wraps:
@@ -59,7 +64,10 @@ class MixingWriter:
         value = self._combined("Mul", map(self._term, factor.terms))
         if factor.by_place:
             value = build.sum(value, keepdims=False)
-        value = build.reshape(value, [-1, factor.slots, factor.classes] if self._has_slots else [-1, factor.classes])
+        if self._has_slots:
+            value = build.reshape(value, [-1, factor.slots, factor.classes])
+        else:
+            value = build.reshape(value, [-1, factor.classes])
         if factor.classes <= len(self._experts):
             return value
         return build.op("Slice", value, *map(build.constant, ([self._experts.start], [self._experts.stop], [-1])))
@@ -71,7 +79,7 @@ class MixingWriter:
         return self._build.op("Concat", *(self._combined("Add", each) for each in terms.values()), axis=-1)
 
     def _for_each_token(self, part: ir.Value) -> ir.Value:
-        """Repeats each row for the tokens of its sequence."""
+        """Repeat each row for the tokens of its sequence."""
         build, zero = self._build, self._build.constant(0)
         size = build.op("Size", self._layer.x, dtype=INT64)
         tokens = build.op("Div", size, build.constant(self._layer.hidden))

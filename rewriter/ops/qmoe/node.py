@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.scheme import Array, Layout, Scheme
-from onnx_qmoe.numerics.reference import Affine, Mlp
+from onnx_qmoe.cupy_kernels.layout import sm80_multiples
+from onnx_qmoe.cupy_kernels.scheme import FLOAT32, Array, Layout, Scheme, Shape
+from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.ops.qmoe import activations
 from onnx_qmoe.ops.qmoe.emit import INPUTS
 from onnx_qmoe.ops.qmoe.guards import behind_guards, is_stopped
@@ -25,15 +26,16 @@ from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.rules.moe.forms.fused import activation_of, routing_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
-from onnx_qmoe.targets import HOST
 from onnx_qmoe.targets.formats import FORMATS, Format, Precision
 from onnx_qmoe.targets.target import LayerSize, NodeFacts, Provider
 
-ROUTER_WEIGHTS = 14  # the node's input
+# Positions among the node's inputs.
+_FC3_WEIGHTS = 8
+ROUTER_WEIGHTS = 14
 
 
 class _LastDecoded(threading.local):
-    """An expert's matrices are read one after another, and in pieces."""
+    """Each thread's last decoded expert, whose matrices are read one after another and in pieces."""
 
     key: tuple[QmoeNode, int] | None = None
     mlp: Mlp
@@ -60,9 +62,10 @@ class QmoeNode(QuantizedNode):
 
     @property
     def layout_is_unmarked(self) -> bool:
-        """Without a mark, CUDA reads int4 and int8 as prepacked and the CPU reads them as raw."""
-        is_marked = attribute(self.node, "weights_prepacked", -1) != -1
-        return self.precision.format.name in ("int4", "int8") and not is_marked and self.dtype != ir.DataType.FLOAT
+        # Without a mark, CUDA reads int4 and int8 as prepacked and the CPU reads them as raw.
+        if self.precision.format.codec.packed_layout != "sm80" or self.dtype == ir.DataType.FLOAT:
+            return False
+        return attribute(self.node, "weights_prepacked", -1) == -1
 
     def with_layout(self, layout: Layout) -> QmoeNode:
         changed = (
@@ -71,19 +74,21 @@ class QmoeNode(QuantizedNode):
         return dataclasses.replace(self, projections=tuple(changed))
 
     def marked(self, prepacked: bool) -> QmoeNode:
-        """Writes the layout's mark on the node."""
+        """Write the layout's mark on the node, and read the node again."""
         self.node.attributes["weights_prepacked"] = ir.AttrInt64("weights_prepacked", int(prepacked))
         return read_qmoe(self.node)
 
-    def activate(self, product: Array) -> Array:
-        return activations.activate_fused(self.activation, self.projections[0].scheme, product)
+    def activate(self, projected: Array) -> Array:
+        return activations.activate_fused(self.activation, self.projections[0].scheme, projected)
 
     def originals(self, site: Site) -> Sequence[Sequence[Sequence[Linear]]]:
         assert isinstance(site, MoeSite)
         return site.linears(self.activation.gated)
 
     def roles(self) -> Sequence[Sequence[str]]:
-        return [["gate", "up"] if self.activation.gated else ["up"], ["down"]]
+        if self.activation.gated:
+            return [["gate", "up"], ["down"]]
+        return [["up"], ["down"]]
 
     def differences(self, site: Site) -> Iterator[str]:
         assert isinstance(site, MoeSite)
@@ -106,7 +111,7 @@ class QmoeNode(QuantizedNode):
         yield from self.provider_faults(providers)
 
     def provider_faults(self, providers: Sequence[Provider]) -> Iterator[str]:
-        """Those that the providers' own records list."""
+        """Say what the providers' own records hold against the node."""
         attributes = {name: each.value for name, each in self.node.attributes.items()}
         columns = tuple(projection.shape[1] for projection in self.projections)
         types = {
@@ -127,48 +132,47 @@ class QmoeNode(QuantizedNode):
                 yield detour.description
 
     def rounds_input(self, provider: Provider) -> bool:
-        # Where a CPU has them, the other formats take dot products in bfloat16 or through tables.
-        is_plain = self.precision.format.name == "int4" or provider not in HOST.providers
-        return super().rounds_input(provider) or not is_plain
+        return super().rounds_input(provider) or provider.narrows_input(self.precision.format)
 
     def mlp(self, expert: int) -> Mlp:
-        """The decoded expert, with its padding."""
-        (matrix, bias), down = (projection.affine(expert) for projection in self.projections)
+        """Decode one expert, with its padding."""
+        fc1, down = (projection.affine(expert) for projection in self.projections)
         if not self.activation.gated:
-            return Mlp(None, Affine(matrix, bias), down, self.activation)
-        halves = (self.projections[0].scheme.rows_of_part(part, 2, len(matrix)) for part in (0, 1))
-        gate, up = (Affine(matrix[rows], None if bias is None else bias[rows]) for rows in halves)
+            return Mlp(None, fc1, down, self.activation)
+        gate, up = (fc1.rows(self.projections[0].scheme.rows_of_part(part, 2, len(fc1.matrix))) for part in (0, 1))
         return Mlp(gate, up, down, self.activation)
 
-    def as_site(self, index: int) -> MoeSite:
-        """The node as a float layer, whose weights are decoded when they are read."""
-        (hidden, inner), has_bias = self.projections[1].shape, ["bias" in each.tensors for each in self.projections]
-
-        def lazy(expert: int, role: str, field: int, *shape: int) -> Weight:
+    def _lazy_linear(self, expert: int, role: str, stored: StoredProjection, shape: Shape) -> Linear:
+        def lazy(field: str, *dims: int) -> Weight:
             def decode() -> ir.Tensor:
                 if _last_decoded.key != (self, expert):
                     _last_decoded.key, _last_decoded.mlp = (self, expert), self.mlp(expert)
-                return ir.Tensor(getattr(_last_decoded.mlp, role)[field])
+                return ir.Tensor(getattr(getattr(_last_decoded.mlp, role), field))
 
-            return Weight(View.of(ir.LazyTensor(decode, ir.DataType.FLOAT, ir.Shape(shape))))
+            return Weight(View.of(ir.LazyTensor(decode, ir.DataType.FLOAT, ir.Shape(dims))))
 
-        def linear(expert: int, role: str) -> Linear:
-            shape = (hidden, inner) if role == "down" else (inner, hidden)
-            bias = lazy(expert, role, 1, shape[0]) if has_bias[role == "down"] else None
-            return Linear(lazy(expert, role, 0, *shape), bias)
+        if "bias" in stored.tensors:
+            return Linear(lazy("matrix", *shape), lazy("bias", shape[0]))
+        return Linear(lazy("matrix", *shape))
 
-        gated = self.activation.gated
-        experts = (
-            Expert(linear(e, "gate") if gated else None, linear(e, "up"), linear(e, "down"))
-            for e in range(self.experts)
-        )
+    def _lazy_expert(self, expert: int) -> Expert:
+        fc1, fc2 = self.projections
+        hidden, inner = fc2.shape
+        up = self._lazy_linear(expert, "up", fc1, (inner, hidden))
+        down = self._lazy_linear(expert, "down", fc2, (hidden, inner))
+        if not self.activation.gated:
+            return Expert(None, up, down)
+        return Expert(self._lazy_linear(expert, "gate", fc1, (inner, hidden)), up, down)
+
+    def as_site(self, index: int) -> MoeSite:
+        """Present the node as a float layer, whose weights are decoded when they are read."""
         layer = MoeLayer(
             **identify(operands(self.node)[2:], self.node),
             form="qmoe",
             x=operand(self.node, 0),
             y=self.node.outputs[0],
             routing=routing_of(self.node),
-            experts=tuple(experts),
+            experts=tuple(map(self._lazy_expert, range(self.experts))),
             activation=self.activation,
             dtype=self.dtype,
         )
@@ -180,66 +184,88 @@ def _unreadable(node: ir.Node, reason: str) -> Mismatch:
 
 
 def read_qmoe(node: ir.Node) -> QmoeNode:
-    """Raises Mismatch for a node that does not hold together. An unmarked layout is taken to be raw."""
-    quant_type, bits = attribute(node, "quant_type", "int"), attribute(node, "expert_weight_bits", 4)
-    chosen = next(
-        (f for f in FORMATS.values() if f.quant_type == quant_type and (f.grid != "int" or f.bits == bits)), None
-    )
-    if chosen is None:
-        raise _unreadable(node, f"quant_type '{quant_type}' with {bits} bits is no format that QMoE has")
-    if optional_operand(node, 8) is not None:
+    """Read a node, or raise Mismatch if it does not hold together. Unmarked integers are taken to be raw."""
+    chosen = _read_format(node)
+    if optional_operand(node, _FC3_WEIGHTS) is not None:
         raise _unreadable(node, "it has separate fc3 weights, which we do not read")
     activation = activation_of(node)
     fc1, fc2 = (_read_projection(node, chosen, which) for which in (0, 1))
-    (first, hidden), (last, inner) = fc1.shape, fc2.shape
+    hidden, inner = fc2.shape
+    parts = 2 if activation.gated else 1
     experts = {tensor.shape.numpy()[0] for each in (fc1, fc2) for tensor in each.tensors.values()}
-    if (first, hidden) != ((1 + activation.gated) * inner, last) or len(experts) != 1:
+    if fc1.shape != (parts * inner, hidden) or len(experts) != 1:
         raise _unreadable(node, f"its weights {fc1.shape} and {fc2.shape} do not fit each other and its activation")
-    dtype = dtype_of(operand(node, 0)) or (chosen.grid == "int" and dtype_of(operand(node, 3))) or ir.DataType.FLOAT16
-    precision = Precision(chosen, fc1.scheme.block, fc1.scheme.zero_points)
-    return QmoeNode(node, precision, dtype, (fc1, fc2), behind_guards(operand(node, 1)), activation)
+    dtype = dtype_of(operand(node, 0))
+    if not dtype and chosen.codec.is_integer:  # the scales have the activations' type
+        dtype = dtype_of(operand(node, 3))
+    precision, logits = Precision(chosen, fc1.scheme.block, fc1.scheme.zero_points), behind_guards(operand(node, 1))
+    return QmoeNode(node, precision, dtype or ir.DataType.FLOAT16, (fc1, fc2), logits, activation)
+
+
+def _read_format(node: ir.Node) -> Format:
+    quant_type, bits = attribute(node, "quant_type", "int"), attribute(node, "expert_weight_bits", 4)
+    for chosen in FORMATS.values():
+        if chosen.quant_type == quant_type and (chosen.bits == bits or not chosen.codec.is_integer):
+            return chosen
+    raise _unreadable(node, f"quant_type '{quant_type}' with {bits} bits is no format that QMoE has")
+
+
+def _read_tensors(node: ir.Node, which: int) -> dict[str, ir.TensorProtocol]:
+    tensors = {}
+    for name, positions in INPUTS.items():
+        value = optional_operand(node, positions[which])
+        if value is None:
+            continue
+        tensor = stored_before_cast(value)
+        if tensor is None or not tensor.size or not len(tensor.shape):
+            raise _unreadable(node, f"its input '{value.name}' is not a stored tensor")
+        tensors[name] = tensor
+    return tensors
+
+
+def _read_scheme(node: ir.Node, chosen: Format, which: int, tensors: Mapping[str, ir.TensorProtocol]) -> Scheme:
+    scheme = Scheme(
+        chosen.grid,
+        bits=attribute(node, f"fc{which + 1}_expert_weight_bits", chosen.bits),
+        block=max(attribute(node, "block_size", 0), 0) or None,
+        zero_points="zero_points" in tensors,
+        search=False,
+        scale_type=tensors["scales"].dtype.numpy() if "scales" in tensors else FLOAT32,
+        interleave=attribute(node, "swiglu_fusion", 0) != 2,
+    )
+    packed_layout, is_marked = scheme.codec.packed_layout, attribute(node, "weights_prepacked") == 1
+    if packed_layout == "sm80" and is_marked:
+        return dataclasses.replace(scheme, layout="sm80")
+    if packed_layout == "n-packed":  # the format fixes the block, and the mark means raw
+        return dataclasses.replace(scheme, block=chosen.default_block, layout="raw" if is_marked else "n-packed")
+    return scheme
 
 
 def _read_projection(node: ir.Node, chosen: Format, which: int) -> StoredProjection:
-    tensors = {}
-    for name, positions in INPUTS.items():
-        if (value := optional_operand(node, positions[which])) is not None:
-            if (tensor := stored_before_cast(value)) is None or not tensor.size or not len(tensor.shape):
-                raise _unreadable(node, f"its input '{value.name}' is not a stored tensor")
-            tensors[name] = tensor
-    codes, scales = tensors.get("codes"), tensors.get("scales")
-    if codes is None or len(codes.shape) != 3 or (chosen.grid != "fp8" and (scales is None or len(scales.shape) < 2)):
+    tensors = _read_tensors(node, which)
+    codes = tensors.get("codes")
+    # Codes may be declared in the shape of another layout. Scales have a row for each row, unless they cover tiles.
+    with_rows = codes if chosen.codec.has_tiles else tensors.get("scales")
+    if codes is None or len(codes.shape) != 3 or with_rows is None or len(with_rows.shape) < 2:
         raise _unreadable(node, f"its fc{which + 1} lacks three-dimensional weights or their scales")
-    bits = attribute(node, f"fc{which + 1}_expert_weight_bits", chosen.bits)
-    rows = (codes if chosen.grid == "fp8" or scales is None else scales).shape.numpy()[1]
-    shape = rows, math.prod(codes.shape.numpy()[1:]) * 8 // (bits or 1) // rows
-    block, mark = attribute(node, "block_size", 0), attribute(node, "weights_prepacked", -1)
-    layout: Layout = "raw"
-    if chosen.grid in ("mxfp4", "nvfp4"):
-        block, layout = chosen.default_block, "raw" if mark == 1 else "n-packed"
-    elif chosen.grid == "int" and mark == 1 and bits in (4, 8):
-        layout = "sm80"
-    scale_type = scales.dtype.numpy() if scales is not None else np.dtype(np.float32)
-    interleave = attribute(node, "swiglu_fusion", 0) != 2
-    block = block if block and block > 0 else None
-    scheme = Scheme(chosen.grid, bits, block, "zero_points" in tensors, False, scale_type, layout, interleave)
-    projection = StoredProjection(tensors, codes.shape.numpy()[0], shape, scheme)
-    try:
-        if bits not in (2, 3, 4, 8) or not _sizes_fit(projection):
-            raise ValueError
-        if "bias" in tensors and tensors["bias"].shape.numpy()[1:] != (rows,):
-            raise ValueError
-    except (ValueError, AssertionError):
-        raise _unreadable(node, f"the sizes of its fc{which + 1} tensors do not fit its attributes") from None
+    scheme, rows = _read_scheme(node, chosen, which, tensors), with_rows.shape.numpy()[1]
+    experts, *matrix = codes.shape.numpy()
+    projection = StoredProjection(tensors, experts, (rows, math.prod(matrix) * 8 // (scheme.bits or 1) // rows), scheme)
+    if not _sizes_fit(projection):
+        raise _unreadable(node, f"the sizes of its fc{which + 1} tensors do not fit its attributes")
     return projection
 
 
 def _sizes_fit(projection: StoredProjection) -> bool:
-    """Raises ValueError where an array cannot take its shape."""
-    scheme, columns = projection.scheme, projection.shape[1]
-    wanted = scheme.arrays(1, projection.shape).keys() - {"global_scales"}
-    has_whole_blocks = scheme.grid == "fp8" or not columns % (scheme.block or 1)
-    fits_layout = scheme.layout != "sm80" or not (columns % 64 or projection.shape[0] % (16 // scheme.bits))
-    return (
-        has_whole_blocks and fits_layout and wanted == projection.packed(range(1)).arrays().keys() - {"global_scales"}
-    )
+    scheme, (rows, columns) = projection.scheme, projection.shape
+    if scheme.bits not in (2, 3, 4, 8) or columns % scheme.codec.column_multiple:
+        return False
+    if scheme.layout == "sm80" and any(np.mod(projection.shape, sm80_multiples(scheme.bits))):
+        return False
+    if "bias" in projection.tensors and projection.tensors["bias"].shape.numpy()[1:] != (rows,):
+        return False
+    try:
+        found = projection.packed(range(1)).arrays()
+    except (ValueError, AssertionError):  # an array cannot take its shape
+        return False
+    return scheme.arrays(1, projection.shape).keys() - {"global_scales"} == found.keys() - {"global_scales"}

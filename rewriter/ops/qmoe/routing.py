@@ -42,25 +42,31 @@ class Glue(NamedTuple):
 
 
 def route(build: Builder, plan: NodePlan) -> Glue:
-    routing, experts = plan.layer.routing, len(plan.layer.experts)
-    source = routing.choice if routing.kind == "logits" else routing.logits
-    as_they_are = source is not None and _keeps_the_choice(build.dtype(source), plan)
+    """Write the logits that make QMoE choose and mix experts as the layer's router does."""
+    routing = plan.layer.routing
     if routing.kind == "logits":
-        return _from_logits(build, plan, as_they_are)
-    weights = None if plan.by_sequence else routing.weights
-    if routing.scores is None or weights is None or not _has_slots(build, routing, weights):
+        return _from_logits(build, plan)
+    scores, weights = routing.scores, routing.weights
+    if plan.by_sequence or scores is None or weights is None or not _has_slots(build, routing, weights):
         return _from_matrix(build, MixingWriter(build, plan.layer, plan.wraps, plan.by_sequence).matrix(), plan.dtype)
-    total = None if routing.normalized else build.sum(weights)
-    rank = len(build.dims(weights) or ())
-    if source is not None and as_they_are:
-        logits = build.reshape(source, [-1, experts])
+    total = None
+    if not routing.normalized:
+        total = build.sum(weights)
+    if routing.logits is not None and _keeps_the_choice(build.dtype(routing.logits), plan):
+        logits = build.reshape(routing.logits, [-1, len(plan.layer.experts)])
     else:
-        # QMoE normalises anyway. Only bfloat16 is too coarse for the larger logarithms of unnormalised weights.
-        shares = routing.shares if routing.normalized and plan.dtype != BFLOAT16 else None
-        if shares is not None and _has_slots(build, routing, shares):
-            weights = shares
-        logits = _scatter(build, plan, routing.scores, routing.choice, weights)
-    return Glue(build.cast(logits, plan.dtype), total, rank)
+        logits = _scatter(build, plan, scores, routing.choice, _before_normalizing(build, plan, weights))
+    return Glue(build.cast(logits, plan.dtype), total, len(build.dims(weights) or ()))
+
+
+def _before_normalizing(build: Builder, plan: NodePlan, weights: ir.Value) -> ir.Value:
+    """Skip the router's own normalising where that is safe, since QMoE normalises anyway."""
+    routing = plan.layer.routing
+    if plan.dtype == BFLOAT16:  # too coarse for the larger logarithms of unnormalised weights
+        return weights
+    if routing.normalized and routing.shares is not None and _has_slots(build, routing, routing.shares):
+        return routing.shares
+    return weights
 
 
 def _keeps_the_choice(dtype: ir.DataType | None, plan: NodePlan) -> bool:
@@ -78,19 +84,24 @@ def _has_slots(build: Builder, routing: Routing, weights: ir.Value) -> bool:
 
 
 def _scatter(build: Builder, plan: NodePlan, scores: ir.Value, ids: ir.Value, weights: ir.Value) -> ir.Value:
+    """Write [T, E] logits that are log(weights) at the ids, and the floor elsewhere."""
     experts = len(plan.layer.experts)
     # A float16 Log that is computed in float32 gives the same logits without two casts.
     widens = all(provider.widens_log for provider in plan.target.providers)
-    dtype = FLOAT16 if widens and build.dtype(weights) == plan.dtype == FLOAT16 else FLOAT
+    dtype = FLOAT
+    if widens and build.dtype(weights) == plan.dtype == FLOAT16:
+        dtype = FLOAT16
     logs = build.op("Log", build.cast(weights, dtype))
     if 2 * plan.layer.routing.k > experts:  # otherwise k finite logits remain even if every weight is 0
         logs = build.op("Max", logs, build.constant(FLOOR, dtype))
     logits = build.op("ScatterElements", _floor_like(build, scores, dtype, plan.target), ids, logs, axis=-1)
-    return logits if len(build.dims(scores) or ()) == 2 else build.reshape(logits, [-1, experts])
+    if len(build.dims(scores) or ()) == 2:
+        return logits
+    return build.reshape(logits, [-1, experts])
 
 
 def _floor_like(build: Builder, scores: ir.Value, dtype: ir.DataType, target: Target) -> ir.Value:
-    """Never `scores * 0`: grouped routers put -inf in their scores."""
+    """Write the floor in the scores' shape. It cannot start from `scores * 0`, since scores may be -inf."""
     if all(provider.has_constant_of_shape for provider in target.providers):
         floors = ir.tensor(np.array([FLOOR], dtype.numpy()))
         return build.op("ConstantOfShape", build.op("Shape", scores), dtype=dtype, value=floors)
@@ -99,7 +110,7 @@ def _floor_like(build: Builder, scores: ir.Value, dtype: ir.DataType, target: Ta
 
 
 def retarget_glue(model: ir.Model, target: Target) -> None:
-    """Writes the floor again, in glue that was written for a provider with ConstantOfShape."""
+    """Write the floor again, in glue that was written for a provider with ConstantOfShape."""
     if all(provider.has_constant_of_shape for provider in target.providers):
         return
     build, were_live = Builder(model, unused_prefix(model, "qmoe")), live_nodes(model)
@@ -113,10 +124,11 @@ def retarget_glue(model: ir.Model, target: Target) -> None:
     remove_made_dead(model, were_live)
 
 
-def _from_logits(build: Builder, plan: NodePlan, as_they_are: bool) -> Glue:
-    """For a fused node, whose logits are [T, E] already."""
+def _from_logits(build: Builder, plan: NodePlan) -> Glue:
+    """Write the glue for a fused node, whose logits are [T, E] already."""
     routing = plan.layer.routing
     logits, total = routing.choice, None
+    as_they_are = _keeps_the_choice(build.dtype(logits), plan)
     if not (as_they_are and routing.normalized):
         wide = build.cast(logits, FLOAT)
         top, ids = build.ops("TopK", wide, build.constant([routing.k]), outputs=2, axis=-1)
@@ -128,6 +140,7 @@ def _from_logits(build: Builder, plan: NodePlan, as_they_are: bool) -> Glue:
 
 
 def _from_matrix(build: Builder, mixing: ir.Value, dtype: ir.DataType) -> Glue:
+    """Write the glue for any router, from its [T, E] weights."""
     total = build.sum(mixing)
     shares = build.op("Div", mixing, build.op("Max", total, build.number(1e-30)))
     return Glue(build.cast(build.op("Max", build.op("Log", shares), build.number(FLOOR)), dtype), total)

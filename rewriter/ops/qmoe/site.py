@@ -23,7 +23,7 @@ from onnx_qmoe.ops.stored_codes import StoredGrid, stored_grid
 from onnx_qmoe.report.records import Cost, Layer
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.moe.layer import Activation, Linear, MoeLayer
-from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
+from onnx_qmoe.targets import PROVIDERS, TARGETS, target_that, use_target_that
 from onnx_qmoe.targets.formats import Precision
 from onnx_qmoe.targets.target import Detour, LayerSize, NodeFacts, Provider, Target
 
@@ -32,7 +32,7 @@ _RUN_EVERY_EXPERT = ("masked-loop", "dense")
 
 @dataclasses.dataclass(frozen=True)
 class Proof:
-    """What running a layer's miniature showed."""
+    """What running a layer's reduced subgraph showed."""
 
     error: float | None = None  # the largest over all probes; None if the rule was its own proof
     skipped: tuple[str, ...] = ()  # probes on which the original itself raises
@@ -71,7 +71,9 @@ class MoeSite(Site):
 
     @property
     def inputs(self) -> Sequence[ir.Value]:
-        return [*self.watched[1:], *(self.match.region.dims if self.match.region else ())]
+        if self.match.region is None:
+            return self.watched[1:]
+        return [*self.watched[1:], *self.match.region.dims]
 
     @property
     def watched(self) -> Sequence[ir.Value]:
@@ -89,7 +91,7 @@ class MoeSite(Site):
     def result(self, arrays: Mapping[ir.Value, ArrayLike], mixed: np.ndarray) -> np.ndarray:
         layer, shape = self.match, self.proof.output_shape
         if isinstance(shape, int):
-            shape = np.shape(arrays[list(layer.region.dims)[shape] if layer.region else layer.x])
+            shape = np.shape(arrays[emit.shape_source(layer, shape)])
         others = {value: np.asarray(arrays[value], np.float32) for value in layer.others}
         rest = from_elsewhere(layer, others | {self.y: mixed.reshape(shape)}, self.routed(arrays)[1])
         return (mixed + rest).reshape(shape)
@@ -99,10 +101,12 @@ class MoeSite(Site):
         return Traffic(x, mixing, arrays[self.y], from_elsewhere(self.match, arrays, mixing))
 
     def linears(self, gated: bool) -> Sequence[Sequence[Sequence[Linear]]]:
-        """What each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""
+        """List what each expert's fc1 and fc2 hold. A plain activation that runs gated has its one linear twice."""
         experts = self.match.experts
-        first = [(each.gate or each.up, each.up) if gated else (each.up,) for each in experts]
-        return [first, [(each.down,) for each in experts]]
+        second = [(each.down,) for each in experts]
+        if gated:
+            return [[(each.gate or each.up, each.up) for each in experts], second]
+        return [[(each.up,) for each in experts], second]
 
     def plan(
         self, target: Target, precision: Precision, search: bool = True, wide: bool = False, narrow_scales: bool = False
@@ -112,59 +116,71 @@ class MoeSite(Site):
         _check_type(layer.dtype, target)
         activation = activations.for_target(layer.activation, target, chosen)
         dtype = _node_type(layer.dtype, target, precision, wide)
-        first, second = self.linears(activation.gated)
-        interleave = target.interleaves(precision, any(each.operand_bias for parts in first for each in parts))
-        layout, zeros = target.layout(chosen) or "raw", precision.zero_points
-        is_narrow = narrow_scales and not wide and all(each.takes_float16_scales for each in target.providers)
-        scale_type = FLOAT16 if is_narrow else dtype.numpy()
-        scheme = Scheme(chosen.grid, chosen.bits, precision.block, zeros, search, scale_type, layout, interleave)
-        hidden, inner = target.padded_hidden(layer.hidden, precision), target.padded(layer.intermediate, precision)
-        fc1 = Projection("fc1_", first, ((1 + activation.gated) * inner, hidden), scheme)
-        fc2 = Projection(
-            "fc2_", second, (hidden, inner), dataclasses.replace(scheme, bits=(precision.down or chosen).bits)
-        )
-        replacement = QmoeReplacement(self, target, precision, dtype, (fc1, fc2), activation)
-        if (
-            not wide
-            and target is HOST
-            and any(not each.refuses_column_major_pooling for each in replacement.misreaders())
-        ):
-            # Such a provider has no float32 QMoE, and so leaves the node to the host.
+        scale_type = dtype.numpy()
+        if narrow_scales and not wide and all(each.takes_float16_scales for each in target.providers):
+            scale_type = FLOAT16
+        layout = target.layout(chosen) or "raw"
+        scheme = Scheme(chosen.grid, chosen.bits, precision.block, precision.zero_points, search, scale_type, layout)
+        projections = self._projections(target, precision, scheme, activation.gated)
+        replacement = QmoeReplacement(self, target, precision, dtype, projections, activation)
+        if not wide and any(_leaves_float32_to(target, each) for each in replacement.misreaders()):
             return self.plan(target, precision, search, wide=True)
-        for detour in replacement.detours():
-            if detour.fails:
-                raise Mismatch(detour.description, f"use --format int4, or --target {HOST.name}")
+        replacement.check_detours()
         return replacement
+
+    def _projections(self, target: Target, precision: Precision, scheme: Scheme, gated: bool) -> tuple[Projection, ...]:
+        first, second = self.linears(gated)
+        has_fc1_bias = any(each.operand_bias for parts in first for each in parts)
+        fc1_scheme = dataclasses.replace(scheme, interleave=target.interleaves(precision, has_fc1_bias))
+        fc2_scheme = dataclasses.replace(fc1_scheme, bits=(precision.down or precision.format).bits)
+        hidden = target.padded_hidden(self.match.hidden, precision)
+        inner = target.padded(self.match.intermediate, precision)
+        return (
+            Projection("fc1_", first, (len(first[0]) * inner, hidden), fc1_scheme),
+            Projection("fc2_", second, (hidden, inner), fc2_scheme),
+        )
+
+
+def _leaves_float32_to(target: Target, provider: Provider) -> bool:
+    """Whether the provider, which has no float32 QMoE, would hand such a node to one of the target's."""
+    return "float32" not in provider.types and provider.fallback in target.providers
 
 
 def _check_counts(experts: int, k: int, target: Target) -> None:
     for provider in target.providers:
-        if experts not in provider.experts or k > provider.largest_k:
+        if not provider.routes(experts, k):
             limits = f"{provider.experts[0]} to {provider.experts[-1]} experts and k up to {provider.largest_k}"
             reason = f"it takes {k} of {experts} experts, and QMoE on {provider.label} runs {limits}"
-            raise Mismatch(reason, f"use --target {HOST.name}")
+            raise Mismatch(reason, use_target_that(lambda other: all(p.routes(experts, k) for p in other.providers)))
 
 
 def _check_type(source: ir.DataType, target: Target) -> None:
+    name = source.numpy().name
     for provider in target.providers:
-        if (name := source.numpy().name) in provider.unusable_types:
+        if name in provider.unusable_types:
             reason = f"it computes in {name}, which {provider.label} does not have"
             raise Mismatch(reason, f"export the model in {' or '.join(provider.types)}")
 
 
 def _node_type(source: ir.DataType, target: Target, precision: Precision, wide: bool) -> ir.DataType:
+    """Choose the type of QMoE's activations: the model's own if the target has it. `wide` rules out float16."""
+
     def types(of: Target) -> list[ir.DataType]:
         return [ir.DataType.from_numpy(np.dtype(n)) for n in of.types(precision.format) if not wide or n != "float16"]
 
-    if usable := types(target):
-        return source if source in usable else usable[0]
+    usable = types(target)
+    if source in usable:
+        return source
+    if usable:
+        return usable[0]
     others = [f"--target {other.name}" for other in TARGETS.values() if other.runs(precision) and types(other)]
     reason = f"its values do not fit float16, the only type for {precision} on the {target.name} target"
     raise Mismatch(reason, f"use {' or '.join(others) or '--format int4'}")
 
 
 def declared_shape(name: str, dims: tuple[int, ...], shape: Shape, scheme: Scheme) -> tuple[int, ...]:
-    if name == "codes" and scheme.grid in ("mxfp4", "nvfp4"):
+    """Return the shape with which QMoE wants one of a scheme's arrays."""
+    if name == "codes" and scheme.codec.packed_layout == "n-packed":  # even if they are raw
         return dims[0], shape[1], shape[0] // 2
     if name != "codes" and len(dims) == 3 and scheme.block is None:
         return dims[0], math.prod(dims[1:])
@@ -178,7 +194,9 @@ class QmoeReplacement(Replacement):
 
     @property
     def accuracy_level(self) -> int | None:
-        return self.target.expert_accuracy_level(self.precision) if self.may_round else None
+        if not self.may_round:
+            return None
+        return self.target.expert_accuracy_level(self.precision)
 
     @property
     def _size(self) -> LayerSize:
@@ -199,6 +217,13 @@ class QmoeReplacement(Replacement):
     def detours(self) -> list[Detour]:
         return self.target.detours(self.precision, self._size)
 
+    def check_detours(self) -> None:
+        """Raise Mismatch if a provider would have to dequantize more of the layer than it can."""
+        for detour in self.detours():
+            if detour.fails:
+                elsewhere = target_that(lambda other: not other.detours(self.precision, self._size))
+                raise Mismatch(detour.description, f"use --format int4, or --target {elsewhere.name}")
+
     def warnings(self) -> list[str]:
         return [*self.target.warnings(self.precision), *(detour.description for detour in self.detours())]
 
@@ -215,8 +240,8 @@ class QmoeReplacement(Replacement):
         stoppable = [each for each in others if each.refuses_column_major_pooling]
         return found + [each for each in stoppable if each.input_block(self.kernel) in self.ruinous_blocks]
 
-    def activate(self, product: Array) -> Array:
-        return activations.activate_fused(self.activation, self.projections[0].scheme, product)
+    def activate(self, projected: Array) -> Array:
+        return activations.activate_fused(self.activation, self.projections[0].scheme, projected)
 
     def declared_shape(self, name: str, dims: tuple[int, ...], projection: Projection) -> tuple[int, ...]:
         return declared_shape(name, dims, projection.shape, projection.scheme)
@@ -227,7 +252,7 @@ class QmoeReplacement(Replacement):
         plan = NodePlan(
             layer, proof.wraps, proof.by_sequence, proof.output_shape, self.target, self.dtype, fc2.shape[0], attributes
         )
-        if fc1.scheme.grid == "int":  # the runtime folds a Cast of the scales when it loads the model
+        if fc1.scheme.codec.is_integer:  # the runtime folds a Cast of the scales when it loads the model
             tensors = [{**each, "scales": build.cast(each["scales"], self.dtype)} for each in tensors]
         return emit.emit(build, plan, tensors)
 
@@ -250,6 +275,8 @@ class QmoeReplacement(Replacement):
     def describe_in(self, row: Layer) -> None:
         super().describe_in(row)
         row.padded_hidden, row.padded_intermediate = self.projections[1].shape
-        row.down_format = self.precision.down.name if self.precision.down else None
+        row.down_format = None
+        if self.precision.down:
+            row.down_format = self.precision.down.name
         row.substitute_error = activations.substitute_error(self.site.match.activation, self.activation)
         row.skipped_probes = list(self.site.proof.skipped)

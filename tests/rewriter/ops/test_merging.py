@@ -22,7 +22,7 @@ def merged_nodes(model):
         ("qwen3moe-optimum_merged-fp32", [3, 3]),  # two branches
     ],
 )
-def test_siblings_become_one_product(name, groups, export, run, out):
+def test_siblings_become_one_node(name, groups, export, run, out):
     report = onnx_qmoe.rewrite(export(name), out, format="int8", dense="int8", target="cpu")
     assert [len(split.output) for _, split in merged_nodes(onnx.load(out))][: len(groups)] == groups
     got, expected = (run(each, feeds_of(name))["logits"] for each in (out, export(name)))

@@ -225,7 +225,7 @@ def test_the_software_driver_gets_one_thread_unless_the_user_says(own, used, mon
         assert child.environ()["LP_NUM_THREADS"] == used
 
 
-def test_without_the_plugin_the_stand_in_is_named(without_plugin, out):
+def test_without_the_plugin_the_fallback_is_named(without_plugin, out):
     validation = onnx_qmoe.rewrite(make_model(SMALL), out, target="webgpu").validation
     assert (validation.verdict, validation.provider) == ("passed", "cpu")
     assert any("nothing ran on WebGPU" in line and "webgpu extra" in line for line in validation.stand_ins)
@@ -242,7 +242,7 @@ def test_without_the_plugin_the_stand_in_is_named(without_plugin, out):
         ({"activation": "relu"}, {"target": "cpu"}, "no activation but SwiGLU"),
     ],
 )
-def test_files_for_other_targets_fail_even_on_the_stand_in(changes, options, fault, without_plugin, out):
+def test_files_for_other_targets_fail_even_on_the_fallback(changes, options, fault, without_plugin, out):
     spec = dataclasses.replace(SMALL, **changes)
     failures = onnx_qmoe.validate(make_model(spec), write(spec, out, **options), provider="webgpu").validation.failures
     assert any(fault in failure.message for failure in failures)
