@@ -49,8 +49,8 @@ def test_a_large_channel_is_no_false_alarm_and_hides_no_fault(export, out):
     source = save(model, out.with_name("source.onnx"))
     assert onnx_qmoe.rewrite(source, out, dense="int8", target="cpu").validation.verdict == "passed"
 
-    product = find_nodes(miswired := onnx.load(out), "MatMulNBits")[0]
-    insert_after(miswired, product.input[0], "Mul", np.float32(1.5))
+    linear = find_nodes(miswired := onnx.load(out), "MatMulNBits")[0]
+    insert_after(miswired, linear.input[0], "Mul", np.float32(1.5))
     failures = onnx_qmoe.validate(source, miswired).validation.failures
     assert "wiring" in {failure.check for failure in failures}
 

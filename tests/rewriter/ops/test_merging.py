@@ -10,8 +10,8 @@ TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("web
 
 
 def merged_nodes(model):
-    products = {node.output[0]: node for node in find_nodes(model, "MatMulNBits")}
-    return [(products[split.input[0]], split) for split in find_nodes(model, "Split") if split.input[0] in products]
+    linears = {node.output[0]: node for node in find_nodes(model, "MatMulNBits")}
+    return [(linears[split.input[0]], split) for split in find_nodes(model, "Split") if split.input[0] in linears]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_siblings_become_one_node(name, groups, export, run, out):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_merged_products_run_on_every_provider(target, export, out):
+def test_merged_linears_run_on_every_provider(target, export, out):
     report = onnx_qmoe.rewrite(export("qwen3moe-mobius_cuda-fp16"), out, dense="int4", target=target)
     assert len(merged_nodes(onnx.load(out))) == 2 and report.validation.verdict == "passed"
 
@@ -54,15 +54,15 @@ def test_the_pass_fills_a_merged_tensor_as_the_stream_does(export, out):
 @pytest.mark.parametrize("fault", ["swapped outputs", "a damaged sibling"])
 def test_each_sibling_is_validated(fault, export, out):
     onnx_qmoe.rewrite(source := export("mixtral-mobius-fp32"), out, dense="int8", target="cpu", no_validate=True)
-    product, split = merged_nodes(model := onnx.load(out))[0]
+    linear, split = merged_nodes(model := onnx.load(out))[0]
     if fault == "swapped outputs":
         split.output[1], split.output[2] = split.output[2], split.output[1]
     else:
-        change_tensor(model, product.input[1], lambda codes: codes[-1].fill(0))
+        change_tensor(model, linear.input[1], lambda codes: codes[-1].fill(0))
     assert "the weights of MatMulNBits" in onnx_qmoe.validate(source, model).error
 
 
 @pytest.mark.parametrize(("target", "level"), [("cpu", 4), ("portable", 4), ("cuda", None)])
-def test_int8_products_take_the_cpus_fast_kernel(target, level, export, out):
+def test_int8_linears_take_the_cpus_fast_kernel(target, level, export, out):
     onnx_qmoe.rewrite(export("mixtral-mobius-fp32"), out, dense="int8", target=target, no_validate=True)
     assert {attributes_of(node).get("accuracy_level") for node in find_nodes(onnx.load(out), "MatMulNBits")} == {level}

@@ -47,15 +47,15 @@ def test_every_format_can_be_cut_into_chunks(target, device, tmp_path, monkeypat
 
 
 def test_running_out_of_memory_gives_smaller_chunks_and_then_a_message(out, monkeypatch):
-    model, real, room = make_model(Spec("fused-moe", experts=8, hidden=256, inner=512)), NumpyEncoder.staging, 3 << 20
+    model, real, budget = make_model(Spec("fused-moe", experts=8, hidden=256, inner=512)), NumpyEncoder.staging, 3 << 20
 
     def staging(self, size):
-        if size > room:
+        if size > budget:
             raise MemoryError
         return real(self, size)
 
     monkeypatch.setattr(NumpyEncoder, "staging", staging)
     assert onnx_qmoe.rewrite(model, out, device="cpu").validation.verdict == "passed"
-    room = 0
+    budget = 0
     with pytest.raises(onnx_qmoe.UsageError, match="out of memory even for small chunks"):
         onnx_qmoe.rewrite(model, out, device="cpu", force=True)

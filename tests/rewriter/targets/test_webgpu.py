@@ -103,7 +103,7 @@ def test_activations_routers_and_ranges_validate(changes, out):
 
 @pytest.mark.webgpu
 @pytest.mark.parametrize("name", ["int4", "int8"])
-def test_dense_products_run_there_too(name, export, runtime, out):
+def test_dense_linears_run_there_too(name, export, runtime, out):
     report = onnx_qmoe.rewrite(export("qwen3moe-mobius_cuda-fp16"), out, target="webgpu", format=name, dense=name)
     assert (report.validation.verdict, report.validation.provider) == ("passed", "webgpu")
     assert runtime.open(out, webgpu.PROVIDER).taken.count("MatMulNBits") > 0
