@@ -9,7 +9,8 @@ import statistics
 import numpy as np
 
 from benchmarks.common import show
-from onnx_qmoe.cupy_kernels.scheme import FLOAT16, FLOAT32, Scheme
+from onnx_qmoe.cupy_kernels.arrays import FLOAT16, FLOAT32
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 EXPERTS, ROWS, COLUMNS = 256, 1536, 2048  # 1.6 GB of float16, far more than the cache holds
 SCHEMES = {

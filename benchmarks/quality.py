@@ -25,9 +25,9 @@ import onnxruntime
 import onnx_qmoe
 from benchmarks.common import show
 from onnx_qmoe.command import Command
+from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.cupy_kernels.cpu.encoder import assemble
 from onnx_qmoe.cupy_kernels.layout import pack
-from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.execution.feeds import FeedMaker

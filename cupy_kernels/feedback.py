@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.arrays import reciprocal
+from onnx_qmoe.cupy_kernels.arrays import Array, reciprocal
 from onnx_qmoe.cupy_kernels.cuda.source import PANEL
 from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, block_codec
-from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 _FACTORED_ROWS = 64  # that are factorised at a time
 _WIDE_PANEL = 128  # columns that take the errors of all earlier ones in one product

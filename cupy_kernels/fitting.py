@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.arrays import block_sums, to_host
+from onnx_qmoe.cupy_kernels.arrays import Array, block_sums, to_host
 from onnx_qmoe.cupy_kernels.feedback import Feedback, factorize, round_with_feedback
 from onnx_qmoe.cupy_kernels.rounding import Rounded, fit_scales, round_to_nearest
-from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 F = np.float32
 # An attention sink's token has millions of times the energy of others, and would have its expert fitted to it alone.

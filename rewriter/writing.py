@@ -58,7 +58,7 @@ class Written(NamedTuple):
 
 def write_and_validate(draft: Draft, file: ModelFile, resources: Resources) -> Written | TooNarrow:
     """Writes a draft and validates the file, unless its scales or biases turn out not to fit float16."""
-    device = dataclasses.replace(resources.device, room=resources.memory.budget().host)
+    device = dataclasses.replace(resources.device, memory_budget=resources.memory.budget().host)
     with contextlib.ExitStack() as stack:
         background, validator = stack.enter_context(ThreadPoolExecutor(1)), None
         if draft.original is not None:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, Scheme
+from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, FLOAT32
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 SCHEMES = {
     "int4-32-sm80": Scheme(layout="sm80"),

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, Packed, Shape
 from onnx_qmoe.cupy_kernels.cpu.encoder import HostWorkspace, widen
 from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 
 def row_sums(decoded: np.ndarray, original: np.ndarray) -> np.ndarray:

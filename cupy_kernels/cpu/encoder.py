@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_qmoe.cupy_kernels import layout
-from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, FLOAT16, GROUP, Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, FLOAT16, GROUP, Packed, Shape
+from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 _HALF_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 

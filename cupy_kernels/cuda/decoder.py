@@ -9,11 +9,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.arrays import values_of
+from onnx_qmoe.cupy_kernels.arrays import SOURCE_TYPES, Array, Packed, Shape, values_of
 from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS
 from onnx_qmoe.cupy_kernels.cuda.workspace import Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
-from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Array, Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 _THREADS = 128
 _LAYOUTS = ("raw", "sm80", "n-packed")  # in the order of decode.cu's enum

@@ -10,10 +10,11 @@ from typing import Any
 import cupy
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.arrays import Packed, Shape
 from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, PANEL, THREADS, FeedbackVariant, Variant
 from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
-from onnx_qmoe.cupy_kernels.scheme import Packed, Parts, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 MOST_PIECES = 65535  # the second dimension of a CUDA launch
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.arrays import GROUP, SOURCE_TYPES
 from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
 from onnx_qmoe.cupy_kernels.rounding import block_codec
-from onnx_qmoe.cupy_kernels.scheme import GROUP, SOURCE_TYPES, Scheme
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 OPTIONS = ("--std=c++17",)
 THREADS = 256

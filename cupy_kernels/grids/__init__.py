@@ -1,6 +1,5 @@
 """One module a grid: the values that codes stand for, their scales, and the search for those, in NumPy and CUDA."""
 
-from onnx_qmoe.cupy_kernels.arrays import to_host as to_host
 from onnx_qmoe.cupy_kernels.grids.codec import Codec
 from onnx_qmoe.cupy_kernels.grids.fp8 import Fp8Codec
 from onnx_qmoe.cupy_kernels.grids.integer import IntegerCodec

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Shape, to_host
 from onnx_qmoe.cupy_kernels.layout import decode, sm80_multiples
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT32, GROUP, SOURCE_TYPES, Array, Packed, Scheme, Shape, to_host
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.ops.qmoe.emit import format_attributes
 from onnx_qmoe.ops.qmoe.site import declared_shape

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnx_qmoe.checks.validation.validator import PHASES, Original, estimate_validation
 from onnx_qmoe.command import Command
+from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.cupy_kernels.layout import rearranged
-from onnx_qmoe.cupy_kernels.scheme import Packed
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.execution.memory import Memory, MemoryEstimate, whole_matrix_bytes
 from onnx_qmoe.execution.placement import usable_providers
@@ -105,7 +105,7 @@ def _draft(
     report.options, report.bytes_before = options, loaded.nbytes
     describe_layers([Candidate(each.site.index, each.site.match) for each in planned], list(planned), report)
     narrowed = [old for new, old in planned.items() if new.dtype.bitwidth < old.dtype.bitwidth]
-    if any(old.precision.format.grid == "int" for old in narrowed):
+    if any(old.precision.format.codec.is_integer for old in narrowed):
         report.notes.append("the codes are the same, but whatever QMoE took in float32 is rounded to float16")
 
     def splice(device: Device) -> Splice:
@@ -167,7 +167,7 @@ def _check_lossless(old: QmoeNode, new: QmoeReplacement) -> None:
     if optional_operand(old.node, ROUTER_WEIGHTS) is not None or not attribute(old.node, "normalize_routing_weights"):
         raise Mismatch("the providers disagree on what its routing means", _FROM_FLOAT)
     before, after = ([(each.shape, each.scheme.interleave) for each in side.projections] for side in (old, new))
-    if old.precision.format.grid == "fp8" and before != after:
+    if old.precision.format.codec.has_tiles and before != after:
         raise Mismatch("fp8 has only the one layout", "use the model as it is, or rewrite the float model")
 
 

@@ -188,7 +188,7 @@ def _open_quick_rewrite(plan: Plan, provider: Provider, executor: Executor, devi
     for each in plan.layers:
         quick = each.site.plan(TARGETS[provider.name], _QUICK, search=False, wide=each.site.index in plan.wide)
         layers.append(dataclasses.replace(quick, may_round=each.may_round))
-    device = dataclasses.replace(device, room=executor.budget.host)
+    device = dataclasses.replace(device, memory_budget=executor.budget.host)
     splice = Splice(plan.loaded.model, layers, device)
     splice.apply(plan.analysis.memos)
     if not executor.budget.holds_whole(provider, splice.model):

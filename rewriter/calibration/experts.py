@@ -15,10 +15,9 @@ from threadpoolctl import threadpool_limits
 from onnx_qmoe.calibration.matrices import read_bias, read_matrices
 from onnx_qmoe.calibration.workspace import LARGEST_RESULT, Workspace, pieces
 from onnx_qmoe.cupy_kernels import fitting
+from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, Array, Packed, to_host
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
-from onnx_qmoe.cupy_kernels.grids import to_host
 from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.scheme import CACHED_WEIGHTS, Array, Packed
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.numerics.reference import rounded_to_int8
 from onnx_qmoe.ops.site import Replacement
@@ -108,7 +107,9 @@ class SiteFitter:
         self._quantized = _Total(tokens.quantized, tokens.mixing, replacement.width, workspace, folder)
         self._exact = _Total(tokens.exact, tokens.mixing, replacement.width, workspace, folder)
         self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
-        self._learns = method != "rtn" and replacement.projections[0].scheme.grid != "fp8" and tokens.fitted.any()
+        self._learns = (
+            method != "rtn" and replacement.projections[0].scheme.codec.can_be_calibrated and tokens.fitted.any()
+        )
 
         # A sample of the layer's tokens stands in for those that an expert has not seen.
         random, has_prior = np.random.default_rng(0), self._learns and replacement.experts > 1
@@ -264,7 +265,7 @@ class SiteFitter:
     ) -> tuple[Packed, Array, np.ndarray]:
         """The codes, the weights that they stand for, and which matrices beat plain search."""
         _, _, shape, scheme = self._replacement.projections[which]
-        if scheme.grid == "fp8":  # its square blocks are the encoder's alone
+        if not scheme.codec.can_be_calibrated:  # its square blocks are the encoder's alone
             packed = NumpyEncoder().quantize([[matrix.T] for matrix in to_host(weights)], shape, scheme)
             decoded = self._xp.asarray(decode(packed, shape, scheme)).swapaxes(1, 2)
             return packed, decoded, np.zeros(len(weights), bool)

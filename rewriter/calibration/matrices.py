@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, SOURCE_TYPES, Array
 from onnx_qmoe.cupy_kernels.cpu.encoder import assemble
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, SOURCE_TYPES, Array
 from onnx_qmoe.io.arrays import read_view, read_weight
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Projection

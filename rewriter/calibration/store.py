@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.calibration.experts import Tokens
 from onnx_qmoe.calibration.ledger import Ledger, reading, writing
-from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.execution.segments import Run
 from onnx_qmoe.execution.spilled import Held, spill
 from onnx_qmoe.io.tensors import bytes_of

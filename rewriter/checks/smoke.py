@@ -23,7 +23,7 @@ from onnx_qmoe.genai.package import Genai, has_provider
 from onnx_qmoe.genai.tokenizer import Prompt, make_prompt
 from onnx_qmoe.genai.tuning import selected_provider
 from onnx_qmoe.io.load import Loaded
-from onnx_qmoe.ops.widening import has_bfloat16
+from onnx_qmoe.ops.qmoe.fallbacks import has_bfloat16
 from onnx_qmoe.progress import Phase
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Failure, Generation, Validation

@@ -8,8 +8,8 @@ import mmap
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.arrays import unpack_bits
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
-from onnx_qmoe.cupy_kernels.layout import unpack_bits
 from onnx_qmoe.io.tensors import FileTensor, memory_of, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.rules.graph.views import Unpacked, View, Weight, listed

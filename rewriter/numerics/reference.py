@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import Array
+from onnx_qmoe.cupy_kernels.arrays import Array
 from onnx_qmoe.rules.moe.layer import Activation
 
 

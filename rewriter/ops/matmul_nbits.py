@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from onnx_qmoe.cupy_kernels.scheme import GROUP, Scheme
+from onnx_qmoe.cupy_kernels.arrays import GROUP
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.site import ROUNDING, Projection, QuantizedNode, Replacement, Site, StoredProjection

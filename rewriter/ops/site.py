@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack_bits
-from onnx_qmoe.cupy_kernels.scheme import Array, Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.arrays import Array, Packed, Shape, pack_bits, unpack_bits
+from onnx_qmoe.cupy_kernels.layout import decode
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.io.tensors import leading_part, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic

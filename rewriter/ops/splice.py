@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.scheme import Packed
+from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import ModelCopy, live_nodes, remove_made_dead
 from onnx_qmoe.errors import RefusedError

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.layout import pack, pack_bits
-from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.arrays import Packed, Shape, pack_bits
+from onnx_qmoe.cupy_kernels.layout import pack
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.io.arrays import read_view
 from onnx_qmoe.rules.graph.views import View, Weight, listed
 from onnx_qmoe.targets.formats import FORMATS, Precision

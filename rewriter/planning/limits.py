@@ -8,12 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_qmoe.execution.placement import with_fallbacks
 from onnx_qmoe.io.datafile import INLINE_BELOW
 from onnx_qmoe.io.staging import data_paths
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.rules.graph.nodes import attribute, describe, graphs_of, nodes_of, op_of
+from onnx_qmoe.targets import use_target_that
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import plural, size
 
@@ -26,8 +26,8 @@ def why_unloadable(target: Target, model: ir.Model) -> str | None:
         for operator, name in provider.unusable_attributes:
             for node in nodes_of(model.graph):
                 if op_of(node) == operator and attribute(node, name):
-                    fallback = with_fallbacks(provider)[-1]
-                    remedy = f"export the model for {provider.label}, or use --target {fallback.name}"
+                    other = use_target_that(lambda each: not any(its.unusable_attributes for its in each.providers))
+                    remedy = f"export the model for {provider.label}, or {other}"
                     return f"{describe(node)} sets {name}, which {provider.label} does not have; {remedy}"
     return None
 

@@ -12,7 +12,7 @@ from typing import Any
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.options import CHOICES, OPTIONS, PathLike, flag
 from onnx_qmoe.quantization.device import gpu_asked_for
-from onnx_qmoe.targets import TARGETS, cpu, default_target, objection
+from onnx_qmoe.targets import TARGETS, default_target, objection, plain_target
 from onnx_qmoe.targets.formats import FORMATS, Block, Precision, block_name
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import parse_size
@@ -134,7 +134,8 @@ def _layer_format(entry: str, usual: Precision, block_is_asked: bool, target: Ta
     if not pattern or name not in FORMATS:
         raise UsageError(f"--layer-format takes GLOB=FORMAT, with one of {', '.join(FORMATS)}; not '{entry}'")
     chosen = FORMATS[name]
-    inherits = chosen.grid == usual.format.grid == "int" and usual.block in target.blocks(chosen, usual.zero_points)
+    are_integers = chosen.codec.is_integer and usual.format.codec.is_integer
+    inherits = are_integers and usual.block in target.blocks(chosen, usual.zero_points)
     block = target.default_block(chosen)
     if own_block:
         block = parse_block(own_block)
@@ -157,7 +158,7 @@ def _with_defaults(given: Mapping[str, Any], scopes: Collection[str]) -> dict[st
 def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SCOPE) -> Settings:
     values = _with_defaults(given, scopes)
     chosen, block_is_asked = FORMATS[values["format"]], values["block_size"] is not None
-    named = TARGETS.get(values["target"], cpu.TARGET)  # whichever `auto` comes to has its default blocks
+    named = TARGETS.get(values["target"], plain_target())  # whichever `auto` comes to has its default blocks
     block, dense_block = named.default_block(chosen), None  # the experts' own default says nothing of the others'
     if block_is_asked:
         block = dense_block = parse_block(values["block_size"])
@@ -211,7 +212,7 @@ def _calibration(source: Any) -> str | list[Any] | None:
 
 
 def _method(request: str | None, calibrated: bool, precision: Precision) -> str:
-    has_feedback = precision.format.grid != "fp8"
+    has_feedback = precision.format.codec.can_be_calibrated
     if request == "gptq" and not calibrated:
         raise UsageError("--method gptq needs statistics; add --calibration FILE or --calibration auto")
     if request == "gptq" and not has_feedback:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import FLOAT32, SOURCE_TYPES, Staging
+from onnx_qmoe.cupy_kernels.arrays import FLOAT32, SOURCE_TYPES
+from onnx_qmoe.cupy_kernels.scheme import Staging
 from onnx_qmoe.io.arrays import is_compact, is_strided, over, read_view, read_weight, span
 from onnx_qmoe.io.tensors import read_bytes
 from onnx_qmoe.quantization.jobs import Job

@@ -27,7 +27,7 @@ class Device:
     gpu: int | None
     description: str
     note: str | None = None  # why a GPU that is there was not taken
-    room: int = sys.maxsize  # the host memory that its threads may use
+    memory_budget: int = sys.maxsize  # the host memory that its threads may use
 
     @property
     def threads(self) -> int:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.scheme import Packed, Scheme, Shape
+from onnx_qmoe.cupy_kernels.arrays import Packed, Shape
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.io.datafile import Pending
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Linear

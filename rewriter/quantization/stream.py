@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.cupy_kernels.layout import largest_scales
-from onnx_qmoe.cupy_kernels.scheme import Encoder, Packed
+from onnx_qmoe.cupy_kernels.scheme import Encoder
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.io.datafile import Copy
@@ -100,7 +101,7 @@ def _stream_in_chunks(
     chunks = [chunk for job in jobs for chunk in chunks_of(job, limit)]
     tasks: list[Chunk | Copy] = [*copies, *chunks]
     run = _Run(jobs, device, Phase(progress, "quantizing", sum(task.nbytes for task in tasks), "B"))
-    in_flight = min(_BYTES_IN_FLIGHT, device.room // HELD_FOR_A_CHUNK)
+    in_flight = min(_BYTES_IN_FLIGHT, device.memory_budget // HELD_FOR_A_CHUNK)
     largest = max((chunk.nbytes for chunk in chunks), default=1)
     pool = ThreadPoolExecutor(max(1, min(encoders, in_flight // largest)))
     try:

@@ -48,6 +48,16 @@ def target_that(can: Callable[[Target], bool]) -> Target:
     return min(filter(can, TARGETS.values()), key=lambda target: any(each.needs_device for each in target.providers))
 
 
+def plain_target() -> Target:
+    """Choose the target that needs no device at all, for work that may run anywhere."""
+    return target_that(lambda target: not target.needs_device)
+
+
+def prepacking_target() -> Target:
+    """Choose the target whose weights have a layout of their own."""
+    return target_that(lambda target: all(provider.prepacks for provider in target.providers))
+
+
 def use_target_that(can: Callable[[Target], bool]) -> str:
     """Word the remedy for a refusal: a target that can do what the chosen one cannot."""
     return f"use --target {target_that(can).name}"
@@ -61,7 +71,7 @@ def target_for_layout(chosen: Format, layout: LayoutName) -> Target:
 
     if layout == "raw" and any(map(is_raw, TARGETS.values())):
         return target_that(is_raw)
-    return target_that(lambda target: all(provider.prepacks for provider in target.providers))
+    return prepacking_target()
 
 
 def objection(target: Target, precision: Precision) -> str | None:

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 
+from onnx_qmoe.cupy_kernels.arrays import SOURCE_TYPES, pack_bits, unpack_bits
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.grids.minifloat import FP4, FP8
-from onnx_qmoe.cupy_kernels.layout import decode, pack, pack_bits, unpack, unpack_bits
-from onnx_qmoe.cupy_kernels.scheme import SOURCE_TYPES, Scheme
+from onnx_qmoe.cupy_kernels.layout import decode, pack, unpack
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 
 def round_trip(weights, scheme):

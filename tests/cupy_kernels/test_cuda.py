@@ -7,10 +7,11 @@ import pytest
 from kernel_cases import SCHEMES, awkward, gaussian, relative_error
 
 import onnx_qmoe
+from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, FLOAT16, FLOAT32, pack_bits
 from onnx_qmoe.cupy_kernels.cpu.decoder import NumpyDecoder
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder, assemble
-from onnx_qmoe.cupy_kernels.layout import decode, pack_bits, unpack
-from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
+from onnx_qmoe.cupy_kernels.layout import decode, unpack
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 pytestmark = pytest.mark.gpu
 

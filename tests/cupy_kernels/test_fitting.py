@@ -5,12 +5,13 @@ import pytest
 from kernel_cases import SCHEMES, gaussian
 
 from onnx_qmoe.cupy_kernels import fitting
+from onnx_qmoe.cupy_kernels.arrays import FLOAT32, to_host
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.feedback import factorize, round_with_feedback
 from onnx_qmoe.cupy_kernels.grids.minifloat import E2M1_VALUES
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.rounding import Scaling, fit_scales
-from onnx_qmoe.cupy_kernels.scheme import FLOAT32, Scheme, to_host
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 
 FITTED = [name for name, scheme in SCHEMES.items() if scheme.codec.can_be_calibrated]
 

@@ -6,14 +6,14 @@ from kernel_cases import gaussian, relative_error
 
 import onnx_qmoe
 from onnx_qmoe.cupy_kernels import fitting
-from onnx_qmoe.cupy_kernels.arrays import values_of
+from onnx_qmoe.cupy_kernels.arrays import E4M3, FLOAT16, to_host, values_of
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.cuda.source import FeedbackVariant, Variant
 from onnx_qmoe.cupy_kernels.grids import GRIDS
 from onnx_qmoe.cupy_kernels.grids.fp4 import Fp4Codec
 from onnx_qmoe.cupy_kernels.grids.minifloat import FP4, FP8
 from onnx_qmoe.cupy_kernels.layout import decode, rearranged
-from onnx_qmoe.cupy_kernels.scheme import E4M3, FLOAT16, Scheme, to_host
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.targets import PROVIDERS
 from onnx_qmoe.targets.formats import FORMATS, Format
 from onnx_qmoe.targets.target import Support

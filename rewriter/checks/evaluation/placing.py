@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
 from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes
 from onnx_qmoe.checks.validation.pairing import pair_layers
-from onnx_qmoe.checks.validation.providers import looks_prepacked, prepacking_target, recorded_target
+from onnx_qmoe.checks.validation.providers import looks_prepacked, recorded_target
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.execution.placement import why_unusable, with_fallbacks
 from onnx_qmoe.execution.runtime import Runtime
@@ -18,7 +18,7 @@ from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_q
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand, remembering
-from onnx_qmoe.targets import PORTABLE, cpu
+from onnx_qmoe.targets import default_target, plain_target, prepacking_target
 from onnx_qmoe.targets.target import Provider
 
 
@@ -88,7 +88,7 @@ class Placer:
             for pair in pairs:
                 if pair.found.layout_is_unmarked:
                     return looks_prepacked(pair.site, pair.found)
-        reader = self._asked or cpu.PROVIDER
+        reader = self._asked or plain_target().providers[0]
         subject.figures.notes.append(
             f"nothing shows the layout of its QMoE weights, so they were taken to be for {reader.label}; "
             "--provider names another"
@@ -102,7 +102,9 @@ class Placer:
         recorded = recorded_target(subject.loaded.model)
         if recorded is not None:
             return list(recorded.providers)
-        return [each for each in PORTABLE.providers if not self._fault(subject, each)] or [cpu.PROVIDER]
+        return [each for each in default_target([]).providers if not self._fault(subject, each)] or [
+            plain_target().providers[0]
+        ]
 
     def _place(self, subject: Subject, providers: Sequence[Provider]) -> None:
         provider = next((each for each in providers if not self._why_unusable(each)), None)

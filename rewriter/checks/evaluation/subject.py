@@ -12,7 +12,7 @@ from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.runtime import Feeds
 from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.report.evaluation import ModelFigures
-from onnx_qmoe.targets import cpu
+from onnx_qmoe.targets import plain_target
 
 
 class Unmeasurable(Exception):
@@ -29,7 +29,7 @@ class Subject:
         self.loaded, self.label = loaded, str(loaded.path or label)
         self.maker = FeedMaker(loaded.model, loaded.folder)
         self.figures = ModelFigures(None if loaded.path is None else str(loaded.path), loaded.nbytes)
-        self.provider = cpu.PROVIDER  # until it is placed
+        self.provider = plain_target().providers[0]  # until it is placed
         self.why_untimed: str | None = None
         self.inputs = {value.name or "" for value in loaded.model.graph.inputs}
         # Caches are left out: tools store them in different ways, and they show in the other outputs.

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.grids import to_host
-from onnx_qmoe.cupy_kernels.scheme import Array, Decoder
+from onnx_qmoe.cupy_kernels.arrays import Array, to_host
+from onnx_qmoe.cupy_kernels.scheme import Decoder
 from onnx_qmoe.execution.memory import MemoryBudget
 from onnx_qmoe.io.handles import keeping_open
 from onnx_qmoe.numerics.reference import rounded_to_int8

@@ -51,7 +51,7 @@ def likely_cause(found: QuantizedNode, site: Site, expert: int, which: int, part
     if _resembles(decoded, wanted):
         return f"it is scaled by {gain:.2f}" if abs(gain - 1) > 0.02 else "some of its codes or scales are damaged"
     guesses = {"gate and up are swapped": siblings[0]} if siblings else {}
-    if scheme.grid == "int" and scheme.bits in (4, 8) and not any(size % 64 for size in stored.shape):
+    if scheme.codec.packed_layout == "sm80" and not any(size % 64 for size in stored.shape):
         other = dataclasses.replace(scheme, layout="raw" if scheme.layout == "sm80" else "sm80")
         mark = f"the layout mark is wrong: the bytes are {'prepacked' if other.layout == 'sm80' else 'raw'}"
         guesses[mark] = first_rows(dataclasses.replace(stored, scheme=other), expert, parts)[part]

@@ -12,17 +12,16 @@ import onnx_ir as ir
 
 from onnx_qmoe.checks.validation.diagnosis import first_rows
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
-from onnx_qmoe.cupy_kernels.scheme import E4M3, Scheme
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import MICROSOFT
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Executor, Run
 from onnx_qmoe.numerics.reference import top_k_softmax
 from onnx_qmoe.ops.qmoe.emit import INPUTS, format_attributes
-from onnx_qmoe.ops.qmoe.fallbacks import adapt
+from onnx_qmoe.ops.qmoe.fallbacks import adapt, in_float32
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.site import QuantizedNode
-from onnx_qmoe.ops.widening import in_float32
 from onnx_qmoe.rules.graph.constants import stored, stored_before_cast
 from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.targets.formats import Format
@@ -96,12 +95,12 @@ def run_alone(
 
 def why_unsupported(chosen: Format, provider: Provider, executor: Executor) -> str | None:
     """For a format that some builds leave out: asked with a small node that is known to be right."""
-    scheme = Scheme(chosen.grid, chosen.bits, None if chosen.grid == "fp8" else chosen.default_block, search=False)
+    scheme = Scheme(chosen.grid, chosen.bits, None if chosen.codec.has_tiles else chosen.default_block, search=False)
     scheme = dataclasses.replace(scheme, layout=provider.formats[chosen.name].layouts[0])
     packed = NumpyEncoder().quantize([[np.eye(_TRIAL_SIZE, dtype=np.float32)]] * 2, (_TRIAL_SIZE,) * 2, scheme)
     inputs = dict(enumerate(ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT16)) for name in ("x", "logits")))
     for name, array in packed.arrays().items():
-        stored = array.view(E4M3) if name == "codes" and chosen.grid == "fp8" else array
+        stored = array.view(scheme.codec.code_type) if name == "codes" else array
         tensor = ir.tensor(stored.reshape(declared_shape(name, array.shape, (_TRIAL_SIZE,) * 2, scheme)))
         inputs |= dict.fromkeys(INPUTS[name], ir.Value(name=name, const_value=tensor))
     attributes: dict[str, Any] = format_attributes(chosen, scheme) | {

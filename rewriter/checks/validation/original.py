@@ -17,7 +17,7 @@ from onnx_qmoe.execution.runtime import LoadFailure, RuntimeFailure
 from onnx_qmoe.execution.samples import ShortSamples, Steps
 from onnx_qmoe.execution.segments import Caches, Executor, Run
 from onnx_qmoe.execution.spilled import Held
-from onnx_qmoe.ops.qmoe.fallbacks import adapt, may_need_stand_in
+from onnx_qmoe.ops.qmoe.fallbacks import adapt, may_need_fallback
 from onnx_qmoe.targets.target import Provider
 
 _SUPPLY = "pass --inputs FEEDS.npz to run it; its layers were checked one by one"
@@ -84,7 +84,7 @@ class _Placed:
         self._model = original = samples.loaded.model
         self._values = {value: value for value in (*original.graph.outputs, *watched)}  # the original's to this model's
         self._fallbacks: list[str] = []
-        if may_need_stand_in(original, provider):
+        if may_need_fallback(original, provider):
             self._model = ModelCopy(original, {}).model
             self._fallbacks = [f"the original ran as {each}" for each in adapt(self._model, provider)]
             namesakes = Namesakes(original, self._model)

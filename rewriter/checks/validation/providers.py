@@ -13,7 +13,7 @@ from onnx_qmoe.io.metadata import recorded_options
 from onnx_qmoe.ops.qmoe.fallbacks import host_has_kernel
 from onnx_qmoe.ops.qmoe.node import QmoeNode
 from onnx_qmoe.ops.site import Site
-from onnx_qmoe.targets import PORTABLE, PROVIDERS, TARGETS
+from onnx_qmoe.targets import PROVIDERS, TARGETS, default_target, plain_target, prepacking_target
 from onnx_qmoe.targets.target import Provider, Target
 
 
@@ -35,20 +35,16 @@ def recorded_target(model: ir.Model) -> Target | None:
     return TARGETS.get(str(recorded_options(model).get("target")))
 
 
-def prepacking_target() -> Target:
-    """Finds the target whose weights have a layout of their own."""
-    return next(target for target in TARGETS.values() if all(provider.prepacks for provider in target.providers))
-
-
 def _suggested_target(layers: Sequence[Pair[QmoeNode]]) -> Target:
     for pair in layers:
         found = pair.found
         is_raw = found.layout == "raw" and not looks_prepacked(pair.site, found)
         if not is_raw or found.dtype == ir.DataType.BFLOAT16 or not host_has_kernel(found):
             return prepacking_target()
-    if all(_fits(PORTABLE, pair.found) and not pair.found.layout_is_unmarked for pair in layers):
-        return PORTABLE
-    return PORTABLE.wider or PORTABLE
+    usual = default_target([])
+    if all(_fits(usual, pair.found) and not pair.found.layout_is_unmarked for pair in layers):
+        return usual
+    return plain_target()
 
 
 def _fits(target: Target, found: QmoeNode) -> bool:

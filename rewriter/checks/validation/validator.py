@@ -32,7 +32,6 @@ from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.progress import Phase
 from onnx_qmoe.report.records import Validation
-from onnx_qmoe.targets import TARGETS
 from onnx_qmoe.targets.target import Provider
 
 _STANDS_OUT = 50  # times the median layer's worst token
@@ -68,7 +67,7 @@ def estimate_validation(
 
 
 def _node_bytes(node: Replacement | QuantizedNode, provider: Provider) -> float:
-    has_kernel = TARGETS[with_fallbacks(provider)[-1].name].runs(node.precision)
+    has_kernel = with_fallbacks(provider)[-1].runs(node.precision)
     if provider.free_memory is None and not has_kernel:  # it runs as a float32 decode
         return 8 * node.experts * sum(math.prod(each.shape) for each in node.projections)
     return 3 * sum(each.scheme.nbytes(node.experts, each.shape) for each in node.projections)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.scheme import Array, Scheme
+from onnx_qmoe.cupy_kernels.arrays import Array
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.numerics.reference import activate
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.moe.layer import Activation

@@ -23,7 +23,6 @@ from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
 from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.qmoe.unfusing import unfuse_experts, unfuse_swiglu
 from onnx_qmoe.ops.site import StoredProjection
-from onnx_qmoe.ops.widening import has_bfloat16, widen_bfloat16
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import (
     attribute,
@@ -64,7 +63,7 @@ def _is_common(activation: Activation, node: ir.Node) -> bool:
     return attribute(node, "activation_type") == "swiglu" and attribute(node, "swiglu_fusion") == 1
 
 
-def may_need_stand_in(model: ir.Model, provider: Provider) -> bool:
+def may_need_fallback(model: ir.Model, provider: Provider) -> bool:
     """Whether `adapt` might change the model, which must then be copied first."""
     if not provider.needs_device and any(node.op_type in _FUSED for node in nodes_of(model.graph)):
         return True

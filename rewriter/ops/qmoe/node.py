@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnx_qmoe.cupy_kernels.arrays import FLOAT32, Array, Layout, Shape
 from onnx_qmoe.cupy_kernels.layout import sm80_multiples
-from onnx_qmoe.cupy_kernels.scheme import FLOAT32, Array, Layout, Scheme, Shape
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.ops.qmoe import activations
 from onnx_qmoe.ops.qmoe.emit import INPUTS

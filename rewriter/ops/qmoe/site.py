@@ -12,7 +12,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from onnx_qmoe.cupy_kernels.scheme import FLOAT16, Array, Scheme, Shape
+from onnx_qmoe.cupy_kernels.arrays import FLOAT16, Array, Shape
+from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.numerics.mixing import from_elsewhere, mixing_matrix
 from onnx_qmoe.numerics.reference import Traffic
