@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 import click
 
 import onnx_qmoe
-from onnx_qmoe.cli.deferring import RARELY_USED, deferring
 from onnx_qmoe.cli.display import say, show_report, showing_progress
 from onnx_qmoe.cli.signals import Signals
 from onnx_qmoe.cli.streams import guard_streams
@@ -59,7 +58,7 @@ def _perform(name: str, *arguments: Any, quiet: bool = False, as_json: bool = Fa
     if click.get_current_context().get_parameter_source("format") is click.core.ParameterSource.DEFAULT:
         del options["format"]  # quantized experts keep theirs unless one is asked for
     try:
-        with deferring(*RARELY_USED), showing_progress(quiet or name == "inspect") as progress:
+        with showing_progress(quiet or name == "inspect") as progress:
             report = getattr(onnx_qmoe, name)(*arguments, progress=progress, **options)
     except onnx_qmoe.QMoEError as error:
         if (report := error.report) is None or _signals.stop:

@@ -15,7 +15,6 @@ from google.protobuf.message import DecodeError
 
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.errors import InputError
-from onnx_qmoe.io.deserializing import deserialize
 from onnx_qmoe.io.inline import OWN_FILE, parse_without_weights
 from onnx_qmoe.io.tensors import FileTensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.io.tidy import tidy
@@ -132,7 +131,7 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
             raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
     try:
-        return deserialize(proto)
+        return ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{label} is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
 

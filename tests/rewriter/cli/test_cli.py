@@ -1,6 +1,4 @@
 import json
-import os
-import re
 import subprocess
 import sys
 from unittest import mock
@@ -11,7 +9,6 @@ from helpers import change_tensor, cli, save
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.cli.deferring import RARELY_USED
 from onnx_qmoe.cupy_kernels.cuda.driver import Driver, find_driver
 from onnx_qmoe.quantization import device as machine
 from onnx_qmoe.targets import cuda
@@ -120,7 +117,7 @@ def test_a_gpu_that_cuda_13_cannot_compile_for_gets_the_cuda12_extra(monkeypatch
     assert device.gpu is None and "cannot compile for a V100" in device.note and "cuda12 extra" in device.note
 
 
-def test_a_cuda_12_driver_validates_a_stand_in_and_says_so(source, out, monkeypatch):
+def test_a_cuda_12_driver_validates_a_fallback_and_says_so(source, out, monkeypatch):
     monkeypatch.setattr(cuda, "find_driver", lambda: Driver(12, ("Some GPU",)))
     stand_ins = onnx_qmoe.rewrite(source, out, target="cuda").validation.stand_ins
     assert "needs a CUDA 13 driver" in stand_ins[0] and "unpacked copy" in stand_ins[1]
@@ -130,20 +127,3 @@ def test_defaults_follow_the_machine(source, out):
     report = onnx_qmoe.rewrite(source, out, no_validate=True)
     assert report.options["target"] == ("cuda" if find_driver() else "portable")
     assert (report.options["format"], report.options["block_size"], report.options["method"]) == ("int4", 32, "search")
-
-
-def test_the_command_does_without_the_deferred_imports(source):
-    result = cli("rewrite", source, env=os.environ | {"PYTHONVERBOSE": "1"})
-    imported = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
-    assert result.returncode == 0 and "onnxscript" in imported and imported.isdisjoint(RARELY_USED)
-
-
-def test_a_deferred_import_happens_when_it_is_needed():
-    program = """
-from onnx_qmoe.cli.deferring import RARELY_USED, deferring
-with deferring(*RARELY_USED):
-    import onnx_ir
-    print((onnx_ir.SymbolicDim("n + 1") * 2).evaluate({"n": 3}))
-from onnxscript.optimizer import optimize
-"""
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout.strip() == b"8"

@@ -179,5 +179,5 @@ def test_a_run_that_is_killed_while_it_undoes_its_publishing_loses_nothing(out, 
         stage.publish()
         patch.setattr(staging, "_move", move_once)
         raise OSError
-    staging.rehearse(out)
+    staging.check_writable(out)
     assert snapshot(out.parent) == before
