@@ -39,37 +39,72 @@ class Phase:
                 self._callback(self._state)
 
 
+class _Stopwatch:
+    """Times the steps of one phase, as (seconds, share of the phase).
+
+    The slowest step is left out of the rate, since the first to need a kernel waits some 12 s for its compilation.
+    """
+
+    def __init__(self, work: float, now: float) -> None:
+        self.work = work
+        self.share = 0.0
+        self.steady_seconds = self.steady_share = 0.0
+        self._slowest = (0.0, 0.0)
+        self._last_time = now
+
+    def record(self, share: float, now: float) -> None:
+        if share <= self.share:
+            return
+        step = (now - self._last_time, share - self.share)
+        self._last_time, self.share = now, share
+        (seconds, gain), self._slowest = sorted((step, self._slowest))
+        self.steady_seconds += seconds
+        self.steady_share += gain
+
+
 class Forecast:
     """A callback that adds the time left, from the pace so far and the work that is expected."""
 
     def __init__(self, callback: ProgressCallback | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._callback, self._clock = callback, clock
         self._expected: list[tuple[str, float]] = []
-        self._work, self._began = 0.0, 0.0  # of the current phase
-        self._past_work, self._past_seconds = 0.0, 0.0
+        self._phases = [_Stopwatch(0, clock())]  # the last is the current one
 
     def expect(self, phases: Iterable[tuple[str, float]]) -> None:
-        """Later phases in order, each with its work in any one unit."""
+        """Announces later phases in order, each with its work in any one unit."""
         self._expected += phases
 
     def __call__(self, state: Progress) -> None:
-        now = self._clock()
         if not state.done:
-            self._begin(state.phase, now)
-        share, elapsed = state.done / state.total if state.total else 0.0, now - self._began
-        work_done = self._past_work + share * self._work
-        left = elapsed * (1 - share) / share if share else None
-        if work_done:
-            pace = (self._past_seconds + elapsed * bool(self._work)) / work_done
-            left = (pace * self._work if left is None else left) + pace * sum(work for _, work in self._expected)
+            self._phases.append(_Stopwatch(self._take_work(state.phase), self._clock()))
+        elif state.total:
+            self._phases[-1].record(min(state.done / state.total, 1), self._clock())
         if self._callback is not None:
-            self._callback(dataclasses.replace(state, seconds_left=left))
+            self._callback(dataclasses.replace(state, seconds_left=self._seconds_left()))
 
-    def _begin(self, phase: str, now: float) -> None:
-        if self._work:
-            self._past_work += self._work
-            self._past_seconds += now - self._began
-        self._work, self._began = 0.0, now
-        while not self._work and any(name == phase for name, _ in self._expected):
-            name, work = self._expected.pop(0)
-            self._work = work if name == phase else 0.0
+    def _take_work(self, phase: str) -> float:
+        """Returns the work that was announced for a phase, and drops the phases that were skipped before it."""
+        for position, (name, work) in enumerate(self._expected):
+            if name == phase:
+                del self._expected[: position + 1]
+                return work
+        return 0
+
+    def _seconds_left(self) -> float | None:
+        current, pace = self._phases[-1], self._pace()
+        if current.steady_share:
+            left = (1 - current.share) * current.steady_seconds / current.steady_share
+        elif pace is not None:
+            left = (1 - current.share) * current.work * pace
+        else:
+            return None
+        if pace is not None:
+            left += pace * sum(work for _, work in self._expected)
+        return left
+
+    def _pace(self) -> float | None:
+        """Returns the seconds that a unit of the announced work takes, once that has been measured."""
+        timed = [phase for phase in self._phases if phase.work and phase.steady_share]
+        if not timed:
+            return None
+        return sum(phase.steady_seconds for phase in timed) / sum(phase.work * phase.steady_share for phase in timed)
