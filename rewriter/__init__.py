@@ -26,12 +26,8 @@ if TYPE_CHECKING:
     from onnx_qmoe.api.rewrite import rewrite
     from onnx_qmoe.api.validate import validate
 
-# Imported on first use, so that `onnx-qmoe --help` does not wait for ONNX.
-_LAZY = {
-    "Quantized": "quantize",
-    "QMoEPass": "passes",
-    **{name: name for name in ("convert", "evaluate", "inspect", "quantize", "repack", "rewrite", "validate")},
-}
+# A public function is the one of its name in api/NAME.py. These classes are in a module of another name.
+_MODULES = {"Quantized": "quantize", "QMoEPass": "passes"}
 
 __all__ = [
     "Evaluation",
@@ -60,9 +56,10 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    """Imports api/ on first use, so that `onnx-qmoe --help` does not wait for ONNX."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.api.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.api.{_MODULES.get(name, name)}"), name)
 
 
 def __dir__() -> list[str]:

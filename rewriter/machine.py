@@ -10,7 +10,7 @@ import psutil
 
 _MOST_THREADS = 16
 _CGROUP = Path("/sys/fs/cgroup")
-# In its versions 2 and 1.
+# The limit's file, the statistics' file and the key of the memory in use, for cgroup v2 and v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -18,12 +18,13 @@ _CGROUP_FILES = (
 
 
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    return min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def free_memory() -> int:
-    """What this process can still take, within its container's limit too. The page cache counts as free."""
+    """Returns the bytes that this process can still take, within its container's limit too. The page cache counts as free."""
     free = psutil.virtual_memory().available
     for limit, statistics, used in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or one with no limit

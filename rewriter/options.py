@@ -17,6 +17,8 @@ FeedMap = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """How one option appears as a flag, and which commands take it."""
+
     help: str
     default: Any = None
     metavar: str | None = None
@@ -107,7 +109,7 @@ OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINT
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 CHOICES: dict[str, tuple[str, ...]] = {name: _literals(annotation) for name, annotation in TYPES.items()}
 CONVERT_DEFAULTS = {"dense": "auto"}
-OFF = "none"  # on the command line, for an option that such a default turns on
+OFF = "none"  # the flag's value that turns such a default off
 
 
 def flag(name: str) -> str:

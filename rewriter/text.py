@@ -10,13 +10,22 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 
 def printable(text: str) -> str:
-    """Text from a model, with control characters spelt out so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Spells out control characters, so that text from a model cannot drive a terminal."""
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(char: str) -> str:
+    if char.isprintable():
+        return char
+    return repr(char)[1:-1]
 
 
 def first_line(error: BaseException | str, limit: int = 300) -> str:
+    """Puts a message on one line, and cuts out its middle if it is longer than `limit`."""
     line = " ".join(str(error).split()) or type(error).__name__
-    return line if len(line) <= limit else f"{line[: limit // 3]} ... {line[-limit * 2 // 3 :]}"
+    if len(line) <= limit:
+        return line
+    return f"{line[: limit // 3]} ... {line[-limit * 2 // 3 :]}"
 
 
 def quantity(count: float, unit: str = "") -> str:
@@ -33,21 +42,30 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
 
 
 def some_names(names: Iterable[str]) -> str:
-    """The first few in quotes, and how many more there are."""
+    """Lists the first few names in quotes, and says how many more there are."""
     distinct = list(dict.fromkeys(names))
     listed = ", ".join(f"'{name}'" for name in distinct[:3])
-    return f"{listed} and {len(distinct) - 3} more" if len(distinct) > 3 else listed
+    if len(distinct) > 3:
+        listed += f" and {len(distinct) - 3} more"
+    return listed
 
 
 def parse_size(text: str) -> int | None:
-    """Bytes, from the likes of 12GB, 1.5 GiB or 800m."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", text.lower())
-    return int(Decimal(found[1]) * _UNITS[found[2] or ""]) if found else None
+    """Reads a size such as 12GB, 1.5 GiB or 800m as bytes. Returns None for anything else."""
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", text.lower())
+    if found is None:
+        return None
+    number, unit = found.groups()
+    return int(Decimal(number) * _UNITS[unit])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import click
 
+from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.progress import Progress, ProgressCallback
 from onnx_qmoe.report import comparison, summary
 from onnx_qmoe.report.evaluation import Evaluation
@@ -21,6 +22,7 @@ _LABEL_WIDTH = 12
 
 
 def say(line: str = "", err: bool = False) -> None:
+    """Prints a line, with escapes for control characters and for what the stream cannot encode."""
     stream = sys.stderr if err else sys.stdout
     if stream is None:  # it was closed before we started
         return
@@ -29,19 +31,23 @@ def say(line: str = "", err: bool = False) -> None:
 
 
 def _status(state: Progress, seconds: float) -> str:
-    left = "" if state.seconds_left is None else f"about {duration(state.seconds_left)} left in all"
-    return "; ".join(filter(None, (_amount(state, seconds), left)))
+    parts = []
+    if state.total:
+        parts.append(_amount(state, seconds))
+    if state.seconds_left is not None:
+        parts.append(f"about {duration(state.seconds_left)} left in all")
+    return "; ".join(parts)
 
 
 def _amount(state: Progress, seconds: float) -> str:
-    if not state.total:
-        return ""
     if state.unit == "%":
         return f"{state.done}%"
     if state.unit != "B":
         return f"{state.done}/{state.total} {state.unit}"
-    rate = f", {size(state.done / seconds)}/s" if state.done and seconds else ""
-    return f"{size(state.done)} of {size(state.total)}{rate}"
+    amount = f"{size(state.done)} of {size(state.total)}"
+    if state.done and seconds:
+        amount += f", {size(state.done / seconds)}/s"
+    return amount
 
 
 @contextlib.contextmanager
@@ -56,6 +62,8 @@ def showing_progress(quiet: bool) -> Iterator[ProgressCallback | None]:
 
 
 class _Lines:
+    """Shows progress as plain lines, for a log or a pipe."""
+
     def __init__(self) -> None:
         self._started = self._shown = time.monotonic()
 
@@ -96,14 +104,17 @@ def _labelled(label: str, text: str) -> None:
 
 
 def _table(table: summary.Table, indent: int = 0) -> None:
+    if len(table) < 2:
+        return
     rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if len(rows) > 1 else ():
+    for row in rows:
         say(" " * indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def _validation(validation: Validation) -> None:
-    if figures := summary.layer_figures(validation):
+    figures = summary.layer_figures(validation)
+    if figures:
         _labelled("worst layer", figures)
     _table(summary.output_table(validation), _LABEL_WIDTH)
     failures = summary.failures(validation)
@@ -116,7 +127,8 @@ def _validation(validation: Validation) -> None:
 def _evaluation(evaluation: Evaluation) -> None:
     _table(comparison.table(evaluation))
     say()
-    if method := comparison.method(evaluation):
+    method = comparison.method(evaluation)
+    if method:
         _labelled("compared on", method)
     for remark in comparison.remarks(evaluation):
         _labelled("note", remark)
@@ -137,7 +149,7 @@ def show_report(report: Report | Evaluation) -> None:
             _labelled("refused", refusal)
         if len(parts) > 1 and part.validation is not None:
             _validation(part.validation)
-    if report.exit_status == 3 and report.command != "inspect":
+    if report.exit_status == RefusedError.exit_status and report.command != "inspect":
         return
     for name, value in summary.facts(report):
         _labelled(name, value)

@@ -29,18 +29,20 @@ def _terminating_signals() -> list[int]:
 
 
 class Signals:
+    """Handles the terminating signals, and remembers the first that came."""
+
     def __init__(self) -> None:
         self._first: int | None = None
 
     def install(self) -> None:
-        """Leaves alone a signal that is ignored, as under nohup or in a shell's background job."""
+        """Handles each signal but those that are ignored, as under nohup or in a shell's background job."""
         for number in _terminating_signals():
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 signal.signal(number, self._interrupt)
         sys.unraisablehook = self._repeat_a_lost_interrupt
 
     def ignore(self) -> None:
-        """For a process whose status is settled."""
+        """Ignores the signals from now on, since the exit status is settled."""
         for number in _terminating_signals():
             if signal.getsignal(number) == self._interrupt:
                 signal.signal(number, signal.SIG_IGN)
@@ -61,7 +63,7 @@ class Signals:
         raise KeyboardInterrupt
 
     def _repeat_a_lost_interrupt(self, lost: sys.UnraisableHookArgs) -> None:
-        """Python drops what is raised in a finalizer, and the run would go on."""
+        """Raises an interrupt again if it came in a finalizer, where Python drops it."""
         if self._first is None or lost.exc_type is not KeyboardInterrupt:
             sys.__unraisablehook__(lost)
             return
