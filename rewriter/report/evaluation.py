@@ -10,7 +10,7 @@ from onnx_qmoe.report.records import OutputCheck, as_json
 
 @dataclass
 class ModelFigures:
-    """None means that a figure was not measured; `error` or `notes` say why."""
+    """What was measured of one model. A figure is None if it was not measured; `error` or `notes` say why."""
 
     path: str | None
     bytes: int
@@ -27,7 +27,7 @@ class ModelFigures:
     peak_memory: int | None = None  # resident bytes of a process that loads and runs it
     gpu_memory: int | None = None
     provider: str | None = None
-    stand_ins: list[str] = field(default_factory=list)  # what ran instead of the file as it is
+    stand_ins: list[str] = field(default_factory=list)  # the fallbacks: what ran instead of the file as it is
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     kl_second_half: float | None = None  # of each whole sequence, as llama-perplexity scores it

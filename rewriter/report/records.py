@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets import PROVIDERS
 from onnx_qmoe.version import __version__
 
 REPORT_VERSION = 1
@@ -16,7 +16,7 @@ REPORT_VERSION = 1
 
 @dataclass
 class Cost:
-    """The experts of one layer, or of all of them."""
+    """The size and the work of the experts of one layer, or of all layers."""
 
     parameters: int = 0
     active_parameters: int = 0  # for each token
@@ -34,7 +34,7 @@ class Cost:
 @dataclass
 class LayerCalibration:
     tokens_per_expert: list[int]
-    damage: float | None  # the harm of quantizing this layer alone in the usual format, if there was a budget to spend
+    damage: float | None  # its sensitivity: the harm of quantizing it alone in the usual format, if measured
     matrices_improved: int = 0  # those where the calibrated result beat plain search on held-out tokens
     matrices: int = 0
 
@@ -69,7 +69,7 @@ class Layer:
 
 @dataclass
 class DenseSite:
-    """One stored matrix outside the experts. A `tied` one serves an embedding and a product."""
+    """One stored matrix outside the experts. A `tied` one serves an embedding and a linear ("product")."""
 
     name: str
     kind: Literal["product", "embedding", "tied"]
@@ -90,7 +90,7 @@ class Failure:
 
 @dataclass
 class LayerCheck:
-    """Relative errors. None means that the check was not run."""
+    """The relative errors of one layer. One is None if its check was not run."""
 
     index: int
     name: str
@@ -125,14 +125,14 @@ class OutputCheck:
 
 @dataclass
 class Validation:
-    """`partial`: nothing failed, but something in `skipped` was checked in no way at all."""
+    """What validation found. `partial` means that nothing failed, but something in `skipped` was not checked."""
 
     verdict: Literal["passed", "partial", "failed"] = "failed"
-    provider: str = HOST.name
+    provider: str = next(name for name, provider in PROVIDERS.items() if not provider.needs_device)
     inputs: str | None = None
     qmoe_nodes: int = 0
     qmoe_nodes_on_gpu: int = 0
-    stand_ins: list[str] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)  # the fallbacks: what ran instead of the file as it is
     skipped: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
@@ -188,7 +188,7 @@ class Report:
 
 
 def as_json(record: Any) -> str:
-    """Strict JSON: a figure that is not finite becomes null."""
+    """Writes a record as strict JSON, in which a figure that is not finite is null."""
     content = {"report_version": REPORT_VERSION, "onnx_qmoe_version": __version__} | dataclasses.asdict(record)
     return json.dumps(_finite(content), indent=2, allow_nan=False) + "\n"
 
@@ -198,4 +198,6 @@ def _finite(content: Any) -> Any:
         return {key: _finite(value) for key, value in content.items()}
     if isinstance(content, list):
         return [_finite(value) for value in content]
-    return None if isinstance(content, float) and not math.isfinite(content) else content
+    if isinstance(content, float) and not math.isfinite(content):
+        return None
+    return content
