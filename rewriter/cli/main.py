@@ -257,4 +257,4 @@ def main() -> NoReturn:
         if os.environ.get("ONNX_QMOE_DEBUG"):
             raise
         cause = f"{type(error).__name__}: {first_line(error)}"
-        _fail(f"a damaged model, or a bug ({cause}); nothing was written. ONNX_QMOE_DEBUG=1 shows where", 2)
+        _fail(f"a corrupt model, or a bug ({cause}); nothing was written. ONNX_QMOE_DEBUG=1 shows where", 2)

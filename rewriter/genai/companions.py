@@ -9,14 +9,13 @@ from pathlib import Path
 
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.io.load import is_inside
-from onnx_qmoe.io.local_paths import without_local_paths
-from onnx_qmoe.io.needed import is_of_a_repository, needed_files
+from onnx_qmoe.io.needed import is_of_a_repository, needed_files, without_local_paths
 
 _SEARCHED = ("*", "*chat_templates/*", "licen[cs]es/*", "LICEN[CS]ES/*")
 
 
 def companions(model: Path, private: Collection[Path]) -> dict[Path, Path]:
-    """What a rewrite of its folder would copy for this model, by each file's name within that folder.
+    """Finds the files that a rewrite of the model's folder would copy for it, by their names within that folder.
 
     The folder may be any project's, so its README stays and most of its subfolders are not searched.
     """
@@ -65,6 +64,7 @@ def copy_new(files: Mapping[Path, Path], folder: Path) -> list[Path]:
 
 
 def rename_decoder(folder: Path, name: str) -> None:
+    """Points the folder's config at another file, if the decoder is its only model."""
     with contextlib.suppress(ValueError):  # whoever reads it next says so
         config = GenaiConfig(folder)
         if list(config.parts) == ["decoder"]:

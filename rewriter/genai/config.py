@@ -14,12 +14,12 @@ NAME = "genai_config.json"
 
 
 def provider_name(spelling: str) -> str:
-    """onnxruntime-genai takes any case, and ONNX Runtime's full names."""
+    """Normalizes a provider's name, which onnxruntime-genai takes in any case, and also in full."""
     return spelling.lower().removesuffix("executionprovider")
 
 
 class GenaiConfig:
-    """Raises ValueError, with the cause, for a file that onnxruntime-genai would not read either."""
+    """A folder's config. Loading raises ValueError for a file that onnxruntime-genai would not read either."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,29 +46,35 @@ class GenaiConfig:
 
     @functools.cached_property
     def models(self) -> dict[str, Loaded]:
-        return {name: load(file) for name, part in self.parts.items() if (file := self.file(part))}
+        files = {name: self.file(part) for name, part in self.parts.items()}
+        return {name: load(file) for name, file in files.items() if file is not None}
 
     @property
     def loads_a_library(self) -> bool:
         return '"custom_ops_library"' in json.dumps(self.content)
 
     def length_for(self, tokens: int) -> int:
-        """A max_length that holds them if the context does. A sliding-window cache needs room for its whole window."""
+        """Returns a max_length that holds the tokens and a whole sliding window, as far as the context allows."""
+        length = tokens
         sliding = self.decoder.get("sliding_window")
-        window = sliding.get("window_size") if isinstance(sliding, dict) else None
+        if isinstance(sliding, dict) and isinstance(sliding.get("window_size"), int):
+            length = max(length, sliding["window_size"])
         context = self.model.get("context_length")
-        length = max(tokens, window) if isinstance(window, int) else tokens
-        return min(length, context) if isinstance(context, int) else length
+        if isinstance(context, int):
+            length = min(length, context)
+        return length
 
     def file(self, part: dict[str, Any]) -> Path | None:
-        """None unless it is an ONNX model inside the folder."""
+        """Returns the file that a part names, if that is an ONNX model inside the folder."""
         path = Path(os.path.normpath(self.folder.absolute() / str(part.get("filename", ""))))
         is_inside = path.is_relative_to(os.path.normpath(self.folder.absolute()))
-        return path if is_inside and path.suffix.lower() == ".onnx" and path.is_file() else None
+        if is_inside and path.suffix.lower() == ".onnx" and path.is_file():
+            return path
+        return None
 
     @staticmethod
     def providers(part: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        """Each provider that a part selects, in order, with its options."""
+        """Returns each provider that a part selects, in order, with its options."""
         entries = part.get("session_options", {}).get("provider_options", [])
         found = {provider_name(name): options for entry in entries for name, options in entry.items()}
         if not all(isinstance(options, dict) for options in found.values()):
@@ -76,23 +82,28 @@ class GenaiConfig:
         return found
 
     def put(self, owner: dict[str, Any], key: str, value: Any, label: str, why: str = "") -> None:
-        """`label` is where `owner` is, in words."""
-        if key in owner and owner[key] == value:
-            return
-        old = f"{json.dumps(owner[key])} -> " if key in owner else ""
+        """Sets a key of `owner`, and records the change under `label`, which says where `owner` is."""
+        change = json.dumps(value)
+        if key in owner:
+            if owner[key] == value:
+                return
+            change = f"{json.dumps(owner[key])} -> {change}"
+        if why:
+            change += f", {why}"
         owner[key] = value
-        self.changes.append(f"{label} {key}: {old}{json.dumps(value)}{f', {why}' if why else ''}")
+        self.changes.append(f"{label} {key}: {change}")
 
     def put_search(self, key: str, value: Any, why: str = "") -> None:
         self.content["search"] = self.search
         self.put(self.search, key, value, "search", why)
 
     def keep_to_the_host(self) -> None:
+        """Deselects every provider, so that the models run without a device."""
         for part in self.parts.values():
             if "session_options" in part:
                 self.put(part["session_options"], "provider_options", [], "")
 
     def save(self) -> None:
-        """An unchanged file keeps its bytes."""
+        """Writes the file, unless nothing has changed."""
         if self.changes:
             (self.folder / NAME).write_text(json.dumps(self.content, indent=4) + "\n", encoding="utf-8")

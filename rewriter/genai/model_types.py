@@ -24,7 +24,10 @@ _WITH_VISION = {"qwen3_vl_moe": "qwen3_vl", "qwen3_5_moe_vl": "qwen3_5_moe"}
 
 
 def fix_model_type(config: GenaiConfig, is_known: Callable[[str], bool] | None) -> None:
-    """`is_known` asks the installed package. Without one, only the types that are listed here change."""
+    """Replaces a model type that onnxruntime-genai lacks.
+
+    `is_known` asks the installed package. Without it, only the types that are listed here change.
+    """
     own = config.model.get("type")
     if not isinstance(own, str):
         return
@@ -32,9 +35,13 @@ def fix_model_type(config: GenaiConfig, is_known: Callable[[str], bool] | None) 
         with_vision = {text: full for full, text in _WITHOUT_VISION.items()}
         candidates = [with_vision.get(own, own), _WITH_VISION.get(own)]
     elif list(config.parts) == ["decoder"]:
-        candidates = [_WITHOUT_VISION.get(own, own), _FOR_TEXT.get(own), _ANY_DECODER if is_known else None]
+        candidates = [_WITHOUT_VISION.get(own, own), _FOR_TEXT.get(own)]
+        if is_known is not None:
+            candidates.append(_ANY_DECODER)
     else:
         return
     listed = [name for name in candidates if name]
-    chosen = listed[-1] if is_known is None else next(filter(is_known, listed), own)
+    chosen = listed[-1]
+    if is_known is not None:
+        chosen = next(filter(is_known, listed), own)
     config.put(config.model, "type", chosen, "model", f"since onnxruntime-genai cannot load it as {own}")

@@ -11,6 +11,7 @@ from onnx_qmoe.execution.child import ChildFailure
 from onnx_qmoe.execution.tokenizer import find_tokenizer
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.package import Genai
+from onnx_qmoe.io.needed import read_settings
 
 SETTINGS = "tokenizer_config.json"
 QUESTION, OPENING = "What is the capital of France?", "The capital of France is"
@@ -28,6 +29,7 @@ class Prompt(NamedTuple):
 
 
 def missing_tokenizer(folder: Path) -> list[str]:
+    """Gives a note if the folder lacks one of the tokenizer's files."""
     missing = [name for name in _NEEDED if not (folder / name).is_file()]
     if not missing:
         return []
@@ -37,14 +39,8 @@ def missing_tokenizer(folder: Path) -> list[str]:
     ]
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / SETTINGS).read_bytes()))
-    return {}
-
-
 def has_chat_template(folder: Path) -> bool:
-    return (folder / "chat_template.jinja").is_file() or bool(_settings(folder).get("chat_template"))
+    return (folder / "chat_template.jinja").is_file() or bool(read_settings(folder / SETTINGS).get("chat_template"))
 
 
 def _encode(genai: Genai, folder: Path, text: str, as_chat: bool = False) -> list[int]:
@@ -53,7 +49,7 @@ def _encode(genai: Genai, folder: Path, text: str, as_chat: bool = False) -> lis
 
 
 def _sample(folder: Path) -> Prompt:
-    """What of it the tokenizer can spell, and its tokens. There are none if tokenizer.json cannot be read."""
+    """Tokenizes what tokenizer.json can spell of a sample text. If that file cannot be read, there are no tokens."""
     tokenizer: Any = find_tokenizer(folder)
 
     def tokens(text: str) -> list[int]:
@@ -68,6 +64,7 @@ def _sample(folder: Path) -> Prompt:
 
 
 def _fault(genai: Genai, folder: Path, sample: Prompt) -> str | None:
+    """Says what onnxruntime-genai gets wrong about the sample, or returns None if it makes the right tokens."""
     expected = sample.tokens
     try:
         tokens = _encode(genai, folder, sample.text or OPENING)
@@ -79,31 +76,42 @@ def _fault(genai: Genai, folder: Path, sample: Prompt) -> str | None:
 
 
 def fix_tokenizer(genai: Genai, folder: Path, changes: list[str]) -> list[str]:
-    """Gives it a class with which onnxruntime-genai makes the right tokens, or else returns a warning."""
+    """Gives the tokenizer a class with which onnxruntime-genai makes the right tokens, or else returns a warning."""
     sample = _sample(folder)
     fault = _fault(genai, folder, sample)
     if fault is None:
         return []
-    file, settings = folder / SETTINGS, _settings(folder)
+    file, settings = folder / SETTINGS, read_settings(folder / SETTINGS)
+    warning = f"onnxruntime-genai {fault}; make the token ids with the tokenizers package instead"
+    if not sample.tokens or not settings:
+        return [warning]
     original = file.read_bytes()
-    for name in _CLASSES if sample.tokens and settings else ():
+    for name in _CLASSES:
         file.write_text(json.dumps(settings | {"tokenizer_class": name}, indent=2) + "\n", encoding="utf-8")
         if _fault(genai, folder, sample) is None:
             old = json.dumps(settings.get("tokenizer_class"))
             changes.append(f'{SETTINGS} tokenizer_class: {old} -> "{name}", with which it makes the right tokens')
             return []
     file.write_bytes(original)
-    return [f"onnxruntime-genai {fault}; make the token ids with the tokenizers package instead"]
+    return [warning]
+
+
+def _prompt_texts(folder: Path) -> list[tuple[str, bool]]:
+    """Lists the texts to try, each with whether it goes through the chat template."""
+    if missing_tokenizer(folder):
+        return []
+    if has_chat_template(folder):
+        return [(QUESTION, True), (OPENING, False)]
+    return [(OPENING, False)]
 
 
 def make_prompt(genai: Genai, config: GenaiConfig, notes: list[str]) -> Prompt:
-    """A question in the model's chat template, or else the start of a sentence, or else a few token ids."""
+    """Makes a question in the model's chat template, or else the start of a sentence, or else a few token ids."""
     folder, vocabulary = config.folder, config.model.get("vocab_size")
     if not isinstance(vocabulary, int) or vocabulary < 1:
         vocabulary = 1
-    attempts = [(QUESTION, True)] * has_chat_template(folder) + [(OPENING, False)]
     failures = []
-    for text, as_chat in [] if missing_tokenizer(folder) else attempts:
+    for text, as_chat in _prompt_texts(folder):
         try:
             tokens = _encode(genai, folder, text, as_chat)
         except ChildFailure as failure:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.io.tensors import all_nodes
 from onnx_qmoe.rules.graph.nodes import subgraphs_of
-from onnx_qmoe.targets import HOST, PROVIDERS, TARGETS
+from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
 
 _SHARING = "past_present_share_buffer"
@@ -34,7 +34,7 @@ def shares_caches(model: ir.Model) -> bool:
 
 
 def _running_operators(model: ir.Model) -> set[str]:
-    """What follows from constants alone, as a computed rotary table does, is folded when the model loads."""
+    """Lists the operators that run in every step. What follows from constants alone is folded on loading."""
     varying, operators = set(model.graph.inputs), set()
     for node in model.graph:
         if not varying.isdisjoint(node.inputs) or subgraphs_of(node):
@@ -44,24 +44,26 @@ def _running_operators(model: ir.Model) -> set[str]:
 
 
 def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
+    """Says why the provider cannot capture the model's graph, or returns None if it can."""
     if not shares_caches(model):
         return f"not every cache is updated in place, by {_IN_PLACE}"
     if not all(_has_type(cache, provider) for cache in _caches(model)):
         return f"its attention is not in {' or '.join(provider.types)}"
-    if others := sorted(_running_operators(model) - provider.serving.capturable):
+    others = sorted(_running_operators(model) - provider.serving.capturable)
+    if others:
         return f"{', '.join(others[:3])} may not stay on the device"
     return None
 
 
 def session_options(model: ir.Model, provider: Provider) -> dict[str, str]:
-    products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
-    if any(_has_type(value, provider) for node in products for value in (node.inputs[0], node.inputs[2])):
+    linears = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
+    if any(_has_type(value, provider) for node in linears for value in (node.inputs[0], node.inputs[2])):
         return dict(provider.serving.matmul_options)
     return {}
 
 
 def advice(model: ir.Model, target: Target) -> list[str]:
-    """For a model that has no genai_config.json to hold its options."""
+    """Names the fastest options, for a model that has no genai_config.json to hold them."""
     lines = []
     for provider in target.providers:
         options = [f"the session option {key}={value}" for key, value in session_options(model, provider).items()]
@@ -74,22 +76,26 @@ def advice(model: ir.Model, target: Target) -> list[str]:
 
 
 def selected_provider(config: GenaiConfig) -> str:
-    return next((name for name in config.providers(config.decoder) if name != HOST.name), HOST.name)
+    """Names the device's provider that the decoder selects, or else the one that needs no device."""
+    [default] = (name for name, provider in PROVIDERS.items() if not provider.needs_device)
+    for name in config.providers(config.decoder):
+        if name != default:
+            return name
+    return default
 
 
 def provider_warnings(config: GenaiConfig, target: Target) -> list[str]:
     provider = selected_provider(config)
     if PROVIDERS.get(provider) in target.providers:
         return []
-    remedy = f"use --target {provider}, or change" if provider in TARGETS else "change"
-    return [
-        f"{NAME} selects the {provider} provider, which the {target.name} target does not serve; "
-        f"{remedy} its provider_options"
-    ]
+    remedy = "change its provider_options"
+    if provider in TARGETS:
+        remedy = f"use --target {provider}, or {remedy}"
+    return [f"{NAME} selects the {provider} provider, which the {target.name} target does not serve; {remedy}"]
 
 
 class Tuner:
-    """Adds what is missing. What is set stays, unless `is_ours` says that an exporter wrote it on our behalf."""
+    """Adds the fastest options to a config. Those that are set stay, unless `is_ours`: our own export set them."""
 
     def __init__(self, config: GenaiConfig, is_ours: bool) -> None:
         self._config, self._is_ours = config, is_ours
@@ -98,7 +104,7 @@ class Tuner:
 
     def tune(self, target: Target) -> None:
         config = self._config
-        if HOST.providers[0] not in target.providers and not config.providers(config.decoder):
+        if target.needs_device and not config.providers(config.decoder):
             self._select(target.providers[0])
         provider = PROVIDERS.get(selected_provider(config))
         if provider is None or provider not in target.providers:
@@ -111,13 +117,14 @@ class Tuner:
                     self._offer(part["session_options"], key, value, f"{name} session option")
 
     def _select(self, provider: Provider) -> None:
-        """A part without session options of its own takes the decoder's."""
+        """Selects the provider for each part. One without session options of its own inherits the decoder's."""
         self._config.decoder.setdefault("session_options", {})
         for name, part in self._config.parts.items():
             if "session_options" in part and not self._config.providers(part):
                 self._config.put(part["session_options"], "provider_options", [{provider.name: {}}], name)
 
     def _offer(self, owner: dict[str, Any], key: str, value: Any, label: str) -> None:
+        """Sets an option, or only notes that it would be faster if the user has set it."""
         if self._is_ours or key not in owner:
             self._config.put(owner, key, value, label)
         elif owner[key] != value:
@@ -148,7 +155,7 @@ class Tuner:
         return None
 
     def _keep_others_from_capture(self, provider: Provider, key: str) -> None:
-        """Their inputs change in size, and they would inherit the option."""
+        """Keeps the other parts from inheriting graph capture, since their inputs change in size."""
         config = self._config
         for name, part in config.parts.items():
             if "session_options" not in part:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
 from onnx_qmoe.cupy_kernels.layout import unpack_bits
-from onnx_qmoe.io.tensors import FileTensor, memory_of, read_bytes
+from onnx_qmoe.io.tensors import FileTensor, byte_range
+from onnx_qmoe.io.tensors import read_bytes as read_bytes
 from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.rules.graph.views import Unpacked, View, Weight, listed
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
@@ -19,9 +20,16 @@ _SLAB_BYTES = 8 << 20
 
 
 def span(view: View) -> range:
-    """The stretch of the flattened tensor that holds the view's elements."""
-    ends = [sorted((a[0], a[-1])) if isinstance(a, range) else (a.min(), a.max()) for a in view.axes]
-    return range(view.offset + int(sum(low for low, _ in ends)), view.offset + int(sum(high for _, high in ends)) + 1)
+    """Returns the stretch of the flattened tensor that holds the view's elements."""
+    first = last = view.offset
+    for axis in view.axes:
+        if isinstance(axis, range):
+            first += min(axis[0], axis[-1])
+            last += max(axis[0], axis[-1])
+        else:
+            first += int(axis.min())
+            last += int(axis.max())
+    return range(first, last + 1)
 
 
 def is_strided(view: View) -> bool:
@@ -34,7 +42,7 @@ def is_compact(stretch: range, elements: int) -> bool:
 
 
 def over(view: View, elements: np.ndarray, first: int) -> np.ndarray:
-    """The view, given the tensor's flattened elements from number `first` on. No copy if it is strided."""
+    """Picks the view out of the tensor's flat elements, given from number `first` on. A strided one is no copy."""
     if is_strided(view):
         start = view.offset + sum(axis[0] for axis in view.axes) - first
         strides = [axis.step * elements.itemsize for axis in view.axes if isinstance(axis, range)]
@@ -52,7 +60,7 @@ def _elements(tensor: ir.TensorProtocol, stretch: range) -> np.ndarray:
     start, stop = stretch.start * bits // 8, -(-stretch.stop * bits // 8)
     if isinstance(tensor, Unpacked):
         tensor = tensor.packed
-    data = read_bytes(tensor, start, stop - start) if isinstance(tensor, FileTensor) else memory_of(tensor)[start:stop]
+    data = byte_range(tensor, start, stop)
     if bits < 8:
         skipped = stretch.start - start * 8 // bits
         data = unpack_bits(data, bits, skipped + len(stretch))[skipped:]
@@ -60,15 +68,17 @@ def _elements(tensor: ir.TensorProtocol, stretch: range) -> np.ndarray:
 
 
 def read_view(view: View, out: np.ndarray | None = None) -> np.ndarray:
-    """The view's elements in their stored type."""
+    """Reads the view's elements in their stored type."""
     stretch, tensor = span(view), view.tensor
     mappable = isinstance(tensor, FileTensor) and tensor.dtype.bitwidth >= 8 and is_strided(view)
     if not mappable or is_compact(stretch, math.prod(view.shape)):
         array = over(view, _elements(tensor, stretch), stretch.start)
-        if out is not None:
-            out[...] = array
-        return array if out is None else out
-    out = np.empty(view.shape, tensor.dtype.numpy()) if out is None else out
+        if out is None:
+            return array
+        out[...] = array
+        return out
+    if out is None:
+        out = np.empty(view.shape, tensor.dtype.numpy())
     steps = [abs(int(axis[-1] - axis[0])) // max(1, len(axis) - 1) for axis in view.axes]
     outer = steps.index(max(steps))
     count = max(1, _SLAB_BYTES // (steps[outer] * out.itemsize))
@@ -79,7 +89,7 @@ def read_view(view: View, out: np.ndarray | None = None) -> np.ndarray:
 
 
 def _copy_mapped(view: View, out: np.ndarray) -> None:
-    """Many short runs are cheaper to copy from a mapping than to read; unmapping keeps memory flat."""
+    """Copies a view from a short-lived mapping of its file, which is cheaper than reading many short runs."""
     tensor, stretch = view.tensor, span(view)
     assert isinstance(tensor, FileTensor)
     start = (tensor.offset or 0) + stretch.start * out.itemsize
@@ -98,7 +108,7 @@ def _as_float32(array: np.ndarray) -> np.ndarray:
 
 
 def read_weight(weight: Weight) -> np.ndarray:
-    """The weight in float32, with its zero points and scales applied."""
+    """Reads the weight in float32, with its zero points and scales applied."""
     with np.errstate(all="ignore"):
         array = _as_float32(read_view(weight.values))
         if weight.zero is not None:
@@ -109,7 +119,7 @@ def read_weight(weight: Weight) -> np.ndarray:
 
 
 def are_equal(one: Weight, other: Weight) -> bool:
-    """For matrices of one shape. Two that differ mostly do so at once, so the first slab is one row."""
+    """Compares two matrices of one shape, starting with a single row, in which most that differ do."""
     (rows, columns), first, count = one.shape, 0, 1
     while first < rows:
         some = slice(first, first + count)
@@ -120,9 +130,13 @@ def are_equal(one: Weight, other: Weight) -> bool:
 
 
 def read_affine(linear: Linear) -> Affine:
-    return Affine(read_weight(linear.matrix), None if linear.bias is None else read_weight(linear.bias))
+    if linear.bias is None:
+        return Affine(read_weight(linear.matrix), None)
+    return Affine(read_weight(linear.matrix), read_weight(linear.bias))
 
 
 def read_mlp(expert: Expert, activation: Activation) -> Mlp:
-    gate = None if expert.gate is None else read_affine(expert.gate)
+    gate = None
+    if expert.gate is not None:
+        gate = read_affine(expert.gate)
     return Mlp(gate, read_affine(expert.up), read_affine(expert.down), activation)

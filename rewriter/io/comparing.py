@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.io.tensors import FileTensor, memory_of, read_bytes
+from onnx_qmoe.io.tensors import byte_range
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES
 
@@ -19,7 +19,7 @@ _LARGEST_NARROWED = 1e4  # converters to float16 may clip here
 
 
 class Row(NamedTuple):
-    """Along the last axis. The error is relative, and infinite for a type that is no float."""
+    """A row along the last axis, and its relative error, which is infinite for a type that is no float."""
 
     error: float
     number: int
@@ -30,12 +30,13 @@ def are_comparable(old: ir.TensorProtocol, new: ir.TensorProtocol) -> bool:
 
 
 def worst_rows(pairs: Sequence[tuple[ir.TensorProtocol, ir.TensorProtocol]]) -> list[Row | None]:
-    """None where two tensors have the same bytes."""
+    """Finds the row that differs most in each pair of tensors, or None where the two have the same bytes."""
     worst: list[Row | None] = [None] * len(pairs)
     chunks = []
     for number, (old, new) in enumerate(pairs):
         if old.dtype == ir.DataType.STRING:
-            worst[number] = None if np.array_equal(old.numpy(), new.numpy()) else Row(math.inf, 0)
+            if not np.array_equal(old.numpy(), new.numpy()):
+                worst[number] = Row(math.inf, 0)
         elif old.size:
             comparison = _Comparison(old, new)
             chunks += [(number, comparison, start) for start in range(0, old.size, comparison.step)]
@@ -57,9 +58,7 @@ class _Comparison:
 
     def _bytes(self, tensor: ir.TensorProtocol, start: int) -> np.ndarray:
         first, last = (min(at * tensor.dtype.bitwidth // 8, tensor.nbytes) for at in (start, start + self.step))
-        if isinstance(tensor, FileTensor):
-            return read_bytes(tensor, first, last - first)
-        return memory_of(tensor)[first:last]
+        return byte_range(tensor, first, last)
 
     def worst_row(self, start: int) -> Row | None:
         old, new = self._old, self._new

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.io.handles import opened_at
 from onnx_qmoe.io.staging import data_path
-from onnx_qmoe.io.tensors import FileTensor, bytes_of, memory_of, read_bytes, replace_tensors
+from onnx_qmoe.io.tensors import FileTensor, byte_range, bytes_of, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
 # As ONNX Runtime's own files. It maps them on Windows too, where it starts each view at the 64 KiB boundary below.
@@ -57,12 +57,14 @@ class Copy:
     nbytes: int
 
     def run(self) -> None:
-        if not isinstance(self.source, FileTensor):
-            _write(self.target, self.start, memory_of(self.source)[self.start : self.start + self.nbytes])
-        elif (done := self._within_the_kernel(self.source)) < self.nbytes:
-            _write(self.target, self.start + done, read_bytes(self.source, self.start + done, self.nbytes - done))
+        start, stop = self.start, self.start + self.nbytes
+        if isinstance(self.source, FileTensor):
+            start += self._within_the_kernel(self.source)
+        if start < stop:
+            _write(self.target, start, byte_range(self.source, start, stop))
 
     def _within_the_kernel(self, source: FileTensor) -> int:
+        """Copies as much as the operating system will from file to file, and returns the number of bytes."""
         if not hasattr(os, "copy_file_range"):
             return 0
         offsets = [(tensor.offset or 0) + self.start for tensor in (source, self.target)]
@@ -90,10 +92,11 @@ class DataFile:
         replace_tensors(model, self.place)
 
     def place(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """Gives the tensor a place in a file, unless it stays in the graph. Returns what the graph should hold."""
         if tensor.dtype == ir.DataType.STRING or (tensor.nbytes < INLINE_BELOW and not isinstance(tensor, Pending)):
-            return (
-                ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if isinstance(tensor, FileTensor) else tensor
-            )
+            if isinstance(tensor, FileTensor):
+                return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+            return tensor
         if id(tensor) in self._placed:
             _, file, offset = self._placed[id(tensor)]
             return FileTensor(file, offset, tensor)
@@ -122,7 +125,7 @@ class DataFile:
 
 
 class Shards(DataFile):
-    """The same with several files. A tensor cannot span two, so one above `most_bytes` gets a file to itself."""
+    """Spreads the tensors over several files. One above `most_bytes` gets a file to itself."""
 
     def __init__(self, model_path: Path, most_bytes: int) -> None:
         super().__init__(data_path(model_path, 0))
@@ -136,13 +139,15 @@ class Shards(DataFile):
 
 
 def _reserve(descriptor: int, nbytes: int) -> None:
-    """Writes to reserved blocks are faster. Where this fails, the writes themselves tell whether there is room."""
+    """Reserves the file's blocks, to make writes faster. If this fails, the writes show whether the disk is full."""
     if sys.platform == "linux" and sys.maxsize > 2**32:
         # os.posix_fallocate would write the whole file on a file system that cannot reserve.
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def _pieces(source: ir.TensorProtocol, target: FileTensor) -> Iterator[Copy]:
-    step = _COPY_BYTES if isinstance(source, (FileTensor, ir.Tensor)) else source.nbytes
+    step = _COPY_BYTES
+    if not isinstance(source, (FileTensor, ir.Tensor)):  # any other is produced whole for each piece
+        step = source.nbytes
     for start in range(0, source.nbytes, step):
         yield Copy(source, target, start, min(step, source.nbytes - start))

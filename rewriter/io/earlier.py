@@ -25,7 +25,7 @@ _REPORT_HEAD = re.compile(
 
 
 def is_our_report(path: Path) -> bool:
-    """An empty file counts, since scripts make one to reserve a name."""
+    """Whether we wrote this report. An empty file counts too, since scripts make one to reserve a name."""
     if not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
@@ -49,14 +49,14 @@ def content_digest(path: Path) -> str:
 def folder_record(
     folder: Path, rewritten: Iterable[Path], copied: Iterable[Path], edited: Mapping[Path, bytes]
 ) -> dict[str, str | None]:
-    """For the metadata of a folder's models: a digest of each file's name, with one of its content if it is a copy."""
+    """Lists a folder's files for its models' metadata: a digest of each name, and of the content if it is a copy."""
     record: dict[str, str | None] = {_name_digest(path, folder): None for path in rewritten}
     record |= {_name_digest(path, folder): content_digest(path) for path in copied}
     return record | {_name_digest(path, folder): _digest(content) for path, content in edited.items()}
 
 
 def record_export(folder: Path) -> None:
-    """Lists a float export's files in it, since its models have no metadata of ours. Data goes by its graph."""
+    """Writes a list of a float export's files into it, without the data files, which their graphs name."""
     files = set(files_under(folder))
     for graph in [file for file in files if file.suffix == ".onnx"]:
         files -= _read_model(graph).data
@@ -81,13 +81,13 @@ def _read_model(path: Path) -> _Model:
 
 
 def _unchanged(record: Mapping[str, Any], folder: Path, files: Iterable[Path]) -> set[Path]:
-    """The files that have the content which the record gives for their names."""
+    """Selects the files that have the content which the record gives for their names."""
     digests = {file: record.get(_name_digest(file, folder)) for file in files}
     return {file for file, digest in digests.items() if digest and file.is_file() and digest == content_digest(file)}
 
 
 def _exported(output: Path, present: Collection[Path]) -> set[Path]:
-    """The unchanged files of an export that was kept in this folder, without its models' data."""
+    """Selects the unchanged files of an export that was kept in this folder, without its models' data."""
     record = output / EXPORT_RECORD
     if record not in present:
         return set()
@@ -95,7 +95,7 @@ def _exported(output: Path, present: Collection[Path]) -> set[Path]:
 
 
 def stale_files(output: Path, present: Collection[Path], written: Collection[Path]) -> set[Path]:
-    """Of the files that are present, those of an earlier run onto this output that `written` does not replace."""
+    """Selects the files that an earlier run wrote for this output, and that `written` does not replace."""
     graphs = [path for path in present if path == output or path.suffix.lower() == ".onnx"]
     models = {path: _read_model(path) for path in graphs if path.is_relative_to(output)}
     exported = _exported(output, present)

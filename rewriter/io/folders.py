@@ -13,9 +13,8 @@ from typing import Any
 
 from onnx_qmoe.errors import InputError, OutputError, UsageError
 from onnx_qmoe.io.earlier import EXPORT_RECORD, folder_record
-from onnx_qmoe.io.load import CONVERT, Loaded, ModelLike, is_inside, other_format
-from onnx_qmoe.io.local_paths import without_local_paths
-from onnx_qmoe.io.needed import needed_files
+from onnx_qmoe.io.load import CONVERT, Loaded, ModelLike, is_inside, other_format, path_of
+from onnx_qmoe.io.needed import needed_files, without_local_paths
 from onnx_qmoe.io.output_guards import Destination, listing, without_detours
 from onnx_qmoe.io.staging import data_paths
 from onnx_qmoe.options import PathLike
@@ -24,7 +23,7 @@ _FEW_FILES, _LISTED_FILES = 3, 20
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """Hidden folders, such as .git and .cache, are not part of a model. Nor is a link back up the tree."""
+    """Yields a model folder's files, skipping hidden folders such as .git, and links back up the tree."""
     for root, folders, names in os.walk(folder, followlinks=True):
         above = [path.resolve() for path in (Path(root), *Path(root).parents) if path.is_relative_to(folder)]
         folders[:] = sorted(
@@ -70,7 +69,7 @@ class SideFiles:
         return [destination / file.relative_to(self.folder) for file in self.files]
 
     def copy_to(self, destination: Path) -> None:
-        """As plain files, ready to upload, even where the source has links or is read-only."""
+        """Copies them as plain files, ready to upload, even where the source has links or is read-only."""
         for file, target in zip(self.files, self.places(destination), strict=True):
             if target.exists():
                 raise _name_clash(file)
@@ -90,7 +89,7 @@ class SideFiles:
 
 
 def _compiled_parts(loaded: Loaded) -> Iterator[Path]:
-    """The files in which a model that was compiled for one provider keeps its weights."""
+    """Yields the files in which a model that was compiled for one provider keeps its weights."""
     for node in loaded.model.graph:
         if node.op_type == "EPContext" and loaded.folder and node.attributes.get_int("embed_mode", 1) == 0:
             name = node.attributes.get_string("ep_cache_context")
@@ -99,7 +98,7 @@ def _compiled_parts(loaded: Loaded) -> Iterator[Path]:
 
 
 def _notes_on_the_rest(left: Collection[Path], taken: Collection[Path], folder: Path) -> list[str]:
-    """A line for each of a few files, or else one line. Of many, a folder that gave nothing stands for its files."""
+    """Names the files that were not copied. Of many, a folder from which none was taken is named instead."""
     if len(left) <= _FEW_FILES:
         return [f"{listing([file], folder)} was not copied: the model does not need it" for file in left]
     if len(left) > _LISTED_FILES:
@@ -116,10 +115,10 @@ def _name_clash(file: Path) -> InputError:
 
 
 def file_destination(model: ModelLike, output: PathLike, force: bool, is_sharded: bool) -> Destination:
-    """As with `cp`, an output that ends in a slash is the folder for a file of the model's own name."""
+    """Says where one model goes. As with `cp`, an output that ends in a slash is a folder to put it in."""
     path = Path(output)
     if os.fspath(output).endswith(("/", os.sep)):
-        path /= Path(model).name if isinstance(model, (str, os.PathLike)) else "model.onnx"
+        path /= (path_of(model) or Path("model.onnx")).name
     return Destination(without_detours(path), False, force, is_sharded)
 
 
@@ -128,9 +127,12 @@ class Source:
 
     def __init__(self, given: ModelLike, private: Collection[Path] = ()) -> None:
         self._private = private
-        self._path = Path(given) if isinstance(given, (str, os.PathLike)) else None
-        self.folder = self._path if self._path and self._path.is_dir() else None
-        self.models: list[ModelLike] = [*models_in(self.folder)] if self.folder else [given]
+        self._path = path_of(given)
+        self.folder: Path | None = None
+        self.models: list[ModelLike] = [given]
+        if self._path is not None and self._path.is_dir():
+            self.folder = self._path
+            self.models = [*models_in(self._path)]
 
     def only_model(self) -> ModelLike:
         if len(self.models) > 1:
@@ -140,24 +142,30 @@ class Source:
         return self.models[0]
 
     def destination(self, output: PathLike | None, force: bool, is_sharded: bool) -> Destination:
-        path = self._default_output() if output is None else without_detours(Path(output))
+        if output is None:
+            output = self._default_output()
         if self.folder is None:
-            return file_destination(self.models[0], output or path, force, is_sharded)
+            return file_destination(self.models[0], output, force, is_sharded)
+        path = without_detours(Path(output))
         if self.folder.resolve() in path.resolve().parents:
             raise OutputError(f"{path} is inside the input folder; choose an output beside it")
         return Destination(path, True, force, is_sharded)
 
     def _default_output(self) -> Path:
-        if (path := self._path) is None:
+        path = self._path
+        if path is None:
             raise UsageError("a model in memory needs an output path; QMoEPass rewrites one in place")
         if self.folder is None:
             return path.with_name(f"{path.stem}.qmoe{path.suffix or '.onnx'}")
-        path = path.resolve() if path.name in ("", "..") else path
+        if path.name in ("", ".."):
+            path = path.resolve()
         return path.with_name(f"{path.name}-qmoe")
 
     def place(self, loaded: Loaded, output: Path) -> Path:
-        """Where one of the models goes in the output."""
-        return output / loaded.path.relative_to(self.folder) if self.folder and loaded.path else output
+        """Says where one of the models goes in the output."""
+        if self.folder is None or loaded.path is None:
+            return output
+        return output / loaded.path.relative_to(self.folder)
 
     def side_files(self, rewritten: Collection[Loaded], models: Collection[Loaded], is_sharded: bool) -> SideFiles:
         if self.folder is None:
@@ -177,7 +185,7 @@ class Source:
         return found
 
     def _choose_side_files(self, folder: Path, rewritten: Collection[Loaded], models: Collection[Loaded]) -> SideFiles:
-        """The other models and whatever the folder needs. The rest is named in notes."""
+        """Chooses the other models and whatever the folder needs, and names the rest in notes."""
         others = [loaded for loaded in models if loaded not in rewritten]
         carried = {file for loaded in others for file in loaded.files}
         replaced = {file for loaded in rewritten for file in loaded.files}
@@ -212,9 +220,11 @@ class Source:
 
 
 def genai_decoder(folder: Path | None) -> dict[str, Any]:
-    """The decoder's entry in genai_config.json; empty if there is none to read."""
+    """Reads the decoder's entry in genai_config.json, or returns an empty one if there is none."""
+    if folder is None:
+        return {}
     try:
-        config = json.loads(((folder or Path(os.devnull)) / "genai_config.json").read_text(encoding="utf-8-sig"))
+        config = json.loads((folder / "genai_config.json").read_text(encoding="utf-8-sig"))
         return {"session_options": {}} | config["model"]["decoder"]
     except (OSError, ValueError, KeyError, TypeError):
         return {}

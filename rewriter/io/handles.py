@@ -32,13 +32,18 @@ def keeping_open() -> Iterator[None]:
 
 @contextlib.contextmanager
 def opened_at(path: Path, offset: int, mode: Literal["r", "r+"]) -> Iterator[io.FileIO]:
-    """Unbuffered, so a read or a write may be short."""
-    with keeping_open() if _kept.files is None else contextlib.nullcontext():
-        files = _kept.files
-        assert files is not None
-        if mode in files and files[mode][0] != path:
-            files.pop(mode)[1].close()
-        if mode not in files:
-            files[mode] = path, io.FileIO(path, mode)
-        files[mode][1].seek(offset)
-        yield files[mode][1]
+    """Opens a file at an offset. It is unbuffered, so a read or a write may be short."""
+    files = _kept.files
+    if files is None:
+        with io.FileIO(path, mode) as file:
+            file.seek(offset)
+            yield file
+        return
+    if mode in files and files[mode][0] != path:
+        _, other = files.pop(mode)
+        other.close()
+    if mode not in files:
+        files[mode] = path, io.FileIO(path, mode)
+    _, file = files[mode]
+    file.seek(offset)
+    yield file

@@ -36,30 +36,38 @@ class _Field(NamedTuple):
 
 
 def parse_without_weights(path: Path) -> onnx.ModelProto:
-    """Raises DecodeError."""
+    """Parses a model, whose large tensors point into the file if that is large. Raises DecodeError if it is bad."""
     if path.stat().st_size < _SMALL_FILE:
         return onnx.ModelProto.FromString(path.read_bytes())
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return onnx.ModelProto.FromString(_lightened(data, 0, len(data), onnx.ModelProto.DESCRIPTOR, 0))
+        return onnx.ModelProto.FromString(_without_weights(data, 0, len(data), onnx.ModelProto.DESCRIPTOR, 0))
 
 
-def _lightened(data: mmap.mmap, start: int, end: int, kind: Any, depth: int) -> bytes:
+def _without_weights(data: mmap.mmap, start: int, end: int, kind: Any, depth: int) -> bytes:
+    """Copies one message, with a reference in place of the data of each large tensor in it."""
     if depth > _DEEPEST:
         raise DecodeError
     if kind is _TENSOR.DESCRIPTOR:
-        return _pointing_at_its_data(data, start, end)
+        return _as_external(data, start, end)
     pieces, done = [], start
     for field in _fields(data, start, end):
-        declared = kind.fields_by_number.get(field.number) if field.is_large else None
+        if not field.is_large:
+            continue
+        declared = kind.fields_by_number.get(field.number)
         if declared is not None and declared.message_type is not None and declared.name in _TOWARDS_WEIGHTS:
-            inner = _lightened(data, field.content, field.end, declared.message_type, depth + 1)
-            pieces += [data[done : field.start], _encoded(field.number << 3 | _DELIMITED), _encoded(len(inner)), inner]
+            inner = _without_weights(data, field.content, field.end, declared.message_type, depth + 1)
+            pieces += [
+                data[done : field.start],
+                _as_varint(field.number << 3 | _DELIMITED),
+                _as_varint(len(inner)),
+                inner,
+            ]
             done = field.end
     return b"".join([*pieces, data[done:end]])
 
 
-def _pointing_at_its_data(data: mmap.mmap, start: int, end: int) -> bytes:
-    """Packed float32 numbers have the bytes of raw data. Numbers of the other types stay where they are."""
+def _as_external(data: mmap.mmap, start: int, end: int) -> bytes:
+    """Makes a tensor external if it has raw data, or packed float32 numbers, which have the same bytes."""
     numbers = (_TENSOR.RAW_DATA_FIELD_NUMBER, _TENSOR.FLOAT_DATA_FIELD_NUMBER)
     payloads = [field for field in _fields(data, start, end) if field.number in numbers]
     if len(payloads) != 1 or not payloads[0].is_large:
@@ -78,12 +86,12 @@ def _pointing_at_its_data(data: mmap.mmap, start: int, end: int) -> bytes:
 
 def _fields(data: mmap.mmap, start: int, end: int) -> Iterator[_Field]:
     while start < end:
-        tag, content = _varint(data, start, end)
+        tag, content = _read_varint(data, start, end)
         if tag & 7 == _DELIMITED:
-            length, content = _varint(data, content, end)
+            length, content = _read_varint(data, content, end)
             stop = content + length
         elif tag & 7 == _VARINT:
-            content = stop = _varint(data, content, end)[1]
+            content = stop = _read_varint(data, content, end)[1]
         elif tag & 7 in _FIXED_BYTES:
             content = stop = content + _FIXED_BYTES[tag & 7]
         else:
@@ -94,8 +102,8 @@ def _fields(data: mmap.mmap, start: int, end: int) -> Iterator[_Field]:
         start = stop
 
 
-def _varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+def _read_varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
+    """Reads a number, and returns it with the position after it."""
     number = 0
     for at in range(start, min(end, start + 10)):
         number |= (data[at] & 127) << 7 * (at - start)
@@ -104,7 +112,7 @@ def _varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _encoded(number: int) -> bytes:
+def _as_varint(number: int) -> bytes:
     if number < 128:
         return bytes([number])
-    return bytes([number & 127 | 128]) + _encoded(number >> 7)
+    return bytes([number & 127 | 128]) + _as_varint(number >> 7)

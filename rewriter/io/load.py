@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -34,6 +35,8 @@ _AGAIN = "download or export the model again"
 
 @dataclasses.dataclass(eq=False)
 class Loaded:
+    """A checked model whose weights are still on the disk, and where it came from."""
+
     source: ModelLike
     model: ir.Model
     path: Path | None
@@ -47,26 +50,38 @@ class Loaded:
 
     @property
     def names(self) -> set[str]:
-        """The same files, as the model's folder names them."""
-        locations = {os.fspath(tensor.location) for tensor in tensors_of(self.model) if isinstance(tensor, FileTensor)}
-        return locations | ({self.path.name} if self.path else set())
+        """The names that the same files have in the model's folder."""
+        names = {os.fspath(tensor.location) for tensor in tensors_of(self.model) if isinstance(tensor, FileTensor)}
+        if self.path is not None:
+            names.add(self.path.name)
+        return names
+
+
+def path_of(source: ModelLike) -> Path | None:
+    """Returns the path that was given, or None for a model in memory."""
+    if isinstance(source, (onnx.ModelProto, ir.Model)):
+        return None
+    return Path(source)
 
 
 def load(source: ModelLike) -> Loaded:
-    """A private, checked copy of the model; the caller's own is not changed."""
-    path = None if isinstance(source, (onnx.ModelProto, ir.Model)) else Path(source)
+    """Makes a private, checked copy of the model. The caller's own is not changed."""
+    path = path_of(source)
     label = str(path or "the model")
     if isinstance(source, ir.Model):
         model = ModelCopy(source, {}).model
         replace_tensors(model, own_copy)
+    elif isinstance(source, onnx.ModelProto):
+        model = _deserialize(copy.deepcopy(source), label)
     else:
-        model = _deserialize(_copy_of(source) if isinstance(source, onnx.ModelProto) else parse(Path(source)), label)
+        model = _deserialize(parse(Path(source)), label)
     checker = _TensorChecker(path, label, has_folder=not isinstance(source, onnx.ModelProto))
     replace_tensors(model, checker.check)
     notes = tidy(model, label)
-    files = {*checker.sizes, *([path.resolve()] if path else [])}
-    nbytes = sum(file.stat().st_size for file in files) if path else checker.total
-    return Loaded(source, model, path, files, nbytes, notes)
+    if path is None:
+        return Loaded(source, model, None, set(checker.sizes), checker.total, notes)
+    files = {*checker.sizes, path.resolve()}
+    return Loaded(source, model, path, files, sum(file.stat().st_size for file in files), notes)
 
 
 def serialize(model: ir.Model) -> onnx.ModelProto:
@@ -77,16 +92,13 @@ def serialize(model: ir.Model) -> onnx.ModelProto:
 
 
 def _root_cause(error: BaseException) -> str:
-    return first_line(error, 160) if error.__cause__ is None else _root_cause(error.__cause__)
-
-
-def _copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
-    copied = onnx.ModelProto()
-    copied.CopyFrom(proto)
-    return copied
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return first_line(error, 160)
 
 
 def other_format(head: bytes) -> str | None:
+    """Says what a file is, and what to do, if its first bytes show that it is no ONNX model."""
     if not head:
         return f"is empty; {_AGAIN}"
     if head.startswith(b"version https://git-lfs"):
@@ -103,18 +115,21 @@ def other_format(head: bytes) -> str | None:
 
 
 def parse(path: Path) -> onnx.ModelProto:
+    """Parses a graph file, or raises InputError with the reason why it cannot."""
     try:
         if not path.exists():
-            may_be_a_name = len(path.parts) == 2 and not path.is_absolute() and path.suffix.lower() != ".onnx"
-            remedy = f", or for a Hugging Face name run {CONVERT}" if may_be_a_name else ""
-            raise InputError(f"{path} does not exist; check the path{remedy}")
+            remedy = "check the path"
+            if len(path.parts) == 2 and not path.is_absolute() and path.suffix.lower() != ".onnx":
+                remedy += f", or for a Hugging Face name run {CONVERT}"
+            raise InputError(f"{path} does not exist; {remedy}")
         if not path.is_file():
             raise InputError(f"{path} is not a regular file; check the path")
         with path.open("rb") as file:
-            if problem := other_format(file.read(128)):
-                raise InputError(f"{path} {problem}")
-            if path.stat().st_size >= LARGEST_GRAPH_FILE:
-                raise InputError(f"{path} is larger than an ONNX graph can be; pass the .onnx file, not its data")
+            problem = other_format(file.read(128))
+        if problem:
+            raise InputError(f"{path} {problem}")
+        if path.stat().st_size >= LARGEST_GRAPH_FILE:
+            raise InputError(f"{path} is larger than an ONNX graph can be; pass the .onnx file, not its data")
         return parse_without_weights(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -128,7 +143,8 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse initializers, which would be lost; store them as dense tensors")
     for tensor in proto.graph.initializer:
-        if odd := [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]:
+        odd = [entry.key for entry in tensor.external_data if not str(entry.key).startswith(_DATA_KEYS)]
+        if odd:
             raise InputError(f"{label}: the place of tensor '{tensor.name}' has the unknown key {odd[0]!r}; {_AGAIN}")
     try:
         return ir.serde.deserialize_model(proto)
@@ -137,6 +153,8 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
 
 
 class _TensorChecker:
+    """Checks that each tensor holds what it declares, and that its data file lies beside the model."""
+
     def __init__(self, path: Path | None, label: str, has_folder: bool) -> None:
         self.path, self.label, self.has_folder = path, label, has_folder
         self.sizes: dict[Path, int] = {}
@@ -159,17 +177,23 @@ class _TensorChecker:
             if isinstance(tensor, ir.serde.TensorProtoTensor):
                 # Reading checks the size. A large one is kept, since protobuf copies it on every access.
                 array = tensor.numpy()
-                return own_copy(tensor) if array.size > _LARGE_INLINE else tensor
+                if array.size > _LARGE_INLINE:
+                    return own_copy(tensor)
         except (ValueError, TypeError, AssertionError) as error:
             raise self.bad(tensor, f"does not hold what its type and shape declare ({first_line(error, 80)})") from None
         return tensor
 
     def _external(self, tensor: ir.ExternalTensor) -> FileTensor:
         location, offset = os.fspath(tensor.location), tensor.offset or 0
-        file = tensor.file if isinstance(tensor, FileTensor) else self.locate(location, os.fspath(tensor.base_dir))
+        if isinstance(tensor, FileTensor):
+            file = tensor.file
+        else:
+            file = self.locate(location, os.fspath(tensor.base_dir))
         if location == OWN_FILE and self.path:
             location = self.path.name
-        held = self.sizes.setdefault(file, self.sizes.get(file) or file.stat().st_size)
+        if file not in self.sizes:
+            self.sizes[file] = file.stat().st_size
+        held = self.sizes[file]
         if tensor.length not in (None, 0, tensor.nbytes):
             raise self.bad(tensor, f"declares {tensor.length} bytes, but its shape needs {tensor.nbytes}")
         if offset < 0 or offset + tensor.nbytes > held:
@@ -184,7 +208,10 @@ class _TensorChecker:
             raise InputError(f"the model's data is in '{location}', in a folder that it does not know; pass its path")
         if location == OWN_FILE and self.path:
             return self.path.resolve()
-        folder = (self.path.absolute().parent if self.path else Path(base)).resolve()
+        if self.path is None:
+            folder = Path(base).resolve()
+        else:
+            folder = self.path.absolute().parent.resolve()
         file = Path(os.path.realpath(folder / location))
         absolute = PurePosixPath(location).is_absolute() or PureWindowsPath(location).drive
         climbs = os.path.normpath(location).startswith(os.pardir + os.sep)
@@ -198,7 +225,7 @@ class _TensorChecker:
 
 
 def is_inside(file: Path, folder: Path) -> bool:
-    """For resolved paths. A Hugging Face snapshot's files are links into its cache's blobs, and count as inside."""
+    """Whether a resolved path is in a resolved folder. The blobs that a Hugging Face snapshot links to count too."""
     if file.is_relative_to(folder):
         return True
     repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]

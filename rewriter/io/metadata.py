@@ -15,7 +15,7 @@ METADATA_VERSION = 1
 
 
 def record(model: ir.Model, options: Mapping[str, Any], folder: Mapping[str, str | None] | None = None) -> None:
-    """`folder` tells a later run which files were written with this model."""
+    """Writes the options into the model's metadata. `folder` tells a later run which files were written with it."""
     content = {"metadata_version": METADATA_VERSION, "version": __version__, "options": options}
     if folder:
         content["folder"] = folder
@@ -23,7 +23,7 @@ def record(model: ir.Model, options: Mapping[str, Any], folder: Mapping[str, str
 
 
 def read_record(text: str | None) -> dict[str, Any]:
-    """Empty if there is none, or it is damaged."""
+    """Parses the metadata that `record` wrote, or returns an empty record if it is absent or corrupt."""
     try:
         content = dict(json.loads(text or ""))
         return content | {"options": dict(content["options"])}

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from onnx_qmoe.io.licences import is_licence
@@ -50,6 +50,25 @@ _NAMING_FILES = ("genai_config.json", "*tokenizer_config.json", *_PROCESSORS)
 _KEY_OF_NO_FILE = re.compile(r"(_token|_tokens|_tokens_decoder|name_or_path)$")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 
+# transformers saves local paths in these, which give away a user's name and folders.
+_CONFIGS_WITH_PATHS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+# Where the model was loaded from. transformers sets each of them again when it loads the folder.
+_ORIGINS = (
+    "_name_or_path",
+    "name_or_path",
+    "cache_dir",
+    "special_tokens_map_file",
+    "tokenizer_file",
+    "vocab_file",
+    "merges_file",
+)
+
 
 def _matches(name: PurePath, patterns: Collection[str]) -> bool:
     if name.name.startswith(".") and name.name not in patterns:
@@ -84,7 +103,7 @@ def is_private(file: Path, private: Collection[Path], folder: Path) -> bool:
 
 
 def needed_files(folder: Path, files: Iterable[Path], models: Collection[Path], private: Collection[Path]) -> set[Path]:
-    """Those of `files` that go with the `models` in `folder`, and the files that these name.
+    """Selects those of `files` that go with the `models` in `folder`, and the files that these name.
 
     `private` are the run's own files and folders, such as its calibration text. They go only where a config names them.
     """
@@ -107,7 +126,7 @@ def needed_files(folder: Path, files: Iterable[Path], models: Collection[Path], 
 
 
 def _named_by(file: Path, folder: Path) -> Iterator[Path]:
-    """The files in `folder` that a config names, or that hold the classes that it names."""
+    """Yields the files in `folder` that a config names, or that hold the classes that it names."""
     names_files = _matches(file, _NAMING_FILES)
     if not names_files and file.name != "config.json":
         return
@@ -122,7 +141,7 @@ def _named_by(file: Path, folder: Path) -> Iterator[Path]:
 
 
 def read_settings(file: Path) -> dict[str, Any]:
-    """Empty unless the file holds a JSON object."""
+    """Reads a file's JSON object, or returns an empty one if it holds none."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         if file.is_file():
             settings = json.loads(file.read_bytes())
@@ -144,7 +163,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _file_at(path: Path, folder: Path) -> list[Path]:
-    """That file, spelt as a walk of `folder` would, or none if `folder` has no such file."""
+    """Lists the file at `path` as a walk of `folder` would spell it, or nothing if `folder` has no such file."""
     with contextlib.suppress(OSError, ValueError):  # most strings are no names, and some are too long for one
         file = folder / Path(os.path.normpath(path.absolute())).relative_to(os.path.normpath(folder.absolute()))
         if file.is_file():
@@ -153,14 +172,14 @@ def _file_at(path: Path, folder: Path) -> list[Path]:
 
 
 def _classes(auto_map: Any) -> Iterator[str]:
-    """As `module.Class`. The ONNX graph takes the place of the model's own class."""
+    """Yields each `module.Class` of an auto_map but the model's own, which the ONNX graph replaces."""
     if isinstance(auto_map, dict):
         auto_map = [value for key, value in auto_map.items() if not key.startswith("AutoModel")]
     return _strings(auto_map)
 
 
 def _code(modules: set[str], home: Path, folder: Path) -> Iterator[Path]:
-    """The modules' files, and those that they import from beside them. None is run."""
+    """Yields the modules' files and those that they import from beside them, without running any."""
     done: set[str] = set()
     while modules - done:
         module = min(modules - done)
@@ -170,3 +189,26 @@ def _code(modules: set[str], home: Path, folder: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):  # copying it will say so
                 imports = _RELATIVE_IMPORT.findall(file.read_text(encoding="utf-8", errors="replace"))
                 modules |= {source or imported for source, imported in imports}
+
+
+def without_local_paths(file: Path) -> bytes | None:
+    """Returns a config's content without its local paths, or None if the file can be copied as it is."""
+    if file.name not in _CONFIGS_WITH_PATHS:
+        return None
+    settings = read_settings(file)
+    cleaned = _cleaned(settings)
+    if json.dumps(cleaned) == json.dumps(settings):  # as text, in which a NaN equals itself
+        return None
+    return json.dumps(cleaned, indent=2).encode() + b"\n"
+
+
+def _cleaned(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _cleaned(each) for key, each in value.items() if not _is_a_local_origin(key, each)}
+
+
+def _is_a_local_origin(key: str, value: Any) -> bool:
+    if key not in _ORIGINS or not isinstance(value, str):
+        return False
+    return value.startswith("~") or PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()

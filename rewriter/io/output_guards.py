@@ -22,7 +22,7 @@ class Destination(NamedTuple):
 
 
 def listing(paths: Iterable[Path], folder: Path, most: int = _LISTED_FILES) -> str:
-    """Their names within the folder, for a note."""
+    """Lists the paths' names within the folder, for a note."""
     names = sorted(path.relative_to(folder).as_posix() for path in paths)
     if len(names) > most:
         names[most:] = [f"{len(names) - most} more"]
@@ -30,20 +30,24 @@ def listing(paths: Iterable[Path], folder: Path, most: int = _LISTED_FILES) -> s
 
 
 def without_detours(path: Path) -> Path:
-    """A path that ends in a name and has no `..`, so that it means the same before and after its folders are made."""
+    """Resolves a path's `..` and `.`, so that it means the same before and after its folders are made."""
     if ".." not in path.parts and path.name:
         return path
-    return path.parent.resolve() / path.name if path.name not in ("", "..") else path.resolve()
+    if path.name in ("", ".."):
+        return path.resolve()
+    return path.parent.resolve() / path.name
 
 
 def check_not_an_input(path: Path, inputs: Collection[Path]) -> None:
-    """`inputs` are resolved. The comparison is by identity, so no link or spelling gets past it."""
+    """Raises if the path is or holds one of the resolved `inputs`, under any link or spelling."""
     real = Path(os.path.realpath(path))
     if not real.exists():
         return
     for source in inputs:
         if source.exists() and (real.samefile(source) or source.is_relative_to(real)):
-            what = "holds" if real.is_dir() and real != source else "is"
+            what = "is"
+            if real.is_dir() and real != source:
+                what = "holds"
             raise OutputError(f"{path} {what} the input {source}, which is never overwritten; choose another output")
 
 
@@ -55,35 +59,49 @@ def _require_unchanged(path: Path, seen: list[int] | None) -> None:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """We write through no link, and into no hidden folder."""
+    """Yields the files that an output could replace, which are behind no link and in no hidden folder."""
     for root, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from (Path(root, name) for name in names)
 
 
 class OutputGuard:
-    """Raises if the output may not or cannot be written."""
+    """Guards what lies at the output's place. Making one raises if the output may not or cannot be written."""
 
     def __init__(self, destination: Destination, inputs: Collection[Path]) -> None:
-        self._output, self._is_folder, self._force = output, is_folder, force = destination[:3]
+        self._output, self._is_folder, self._force = destination.path, destination.is_folder, destination.force
         self._inputs = inputs
-        paths = [output] if is_folder or not output.name else [output, *data_paths(output, destination.is_sharded)]
-        for path in paths:
-            check_not_an_input(path, inputs)
-        for path in paths:
-            if os.path.lexists(path) and path.is_dir() != is_folder:
-                raise OutputError(f"{path} exists and is {'no' if is_folder else 'a'} folder; choose another output")
-        check_writable(output)
-        if is_folder:
-            self._seen = {path: identity(path) for path in _files_under(output)}
-            is_taken = output.exists() and any(not path.name.endswith(SUFFIX) for path in output.iterdir())
-            if is_taken and not any(path.suffix.lower() == ".onnx" for path in self._seen):
-                raise OutputError(f"{output} holds files but no model, so even --force keeps it; choose another output")
-            if is_taken and not force:
-                raise OutputError(f"{output} exists; pass --force to replace its model, or choose another output")
+        self._seen: dict[Path, list[int] | None] = {}  # the files that were there before the work
+        if destination.is_folder:
+            self._check_folder(destination.path)
         else:
-            self._seen = {path: identity(path) for path in output.parent.glob("*")}
-            self.require_free(paths)
+            self._check_file(destination.path, destination.is_sharded)
+
+    def _check_folder(self, output: Path) -> None:
+        check_not_an_input(output, self._inputs)
+        if os.path.lexists(output) and not output.is_dir():
+            raise OutputError(f"{output} exists and is no folder; choose another output")
+        check_writable(output)
+        self._seen = {path: identity(path) for path in _files_under(output)}
+        if not output.exists() or all(path.name.endswith(SUFFIX) for path in output.iterdir()):
+            return
+        if not any(path.suffix.lower() == ".onnx" for path in self._seen):
+            raise OutputError(f"{output} holds files but no model, so even --force keeps it; choose another output")
+        if not self._force:
+            raise OutputError(f"{output} exists; pass --force to replace its model, or choose another output")
+
+    def _check_file(self, output: Path, is_sharded: bool) -> None:
+        paths = [output]
+        if output.name:
+            paths += data_paths(output, is_sharded)
+        for path in paths:
+            check_not_an_input(path, self._inputs)
+        for path in paths:
+            if path.is_dir():
+                raise OutputError(f"{path} exists and is a folder; choose another output")
+        check_writable(output)
+        self._seen = {path: identity(path) for path in output.parent.glob("*")}
+        self.require_free(paths)
 
     def require_free(self, paths: Iterable[Path]) -> None:
         """Raises unless files may be written under these names now."""
@@ -99,7 +117,7 @@ class OutputGuard:
                 raise OutputError(f"{path} exists; pass --force to replace it, or choose another output")
 
     def stale(self, written: Collection[Path]) -> set[Path]:
-        """What an earlier run wrote as part of this output, and the new files do not replace."""
+        """Returns what an earlier run wrote as part of this output, and the new files do not replace."""
         if not self._force:
             return set()
         found = stale_files(self._output, self._seen, set(written))
@@ -116,7 +134,7 @@ class OutputGuard:
 
 
 class ReportGuard:
-    """Raises if the report may not or cannot be written."""
+    """Guards what lies at the report's place. Making one raises if the report may not or cannot be written."""
 
     def __init__(self, path: Path, force: bool, inputs: Collection[Path] = ()) -> None:
         self.path = path

@@ -24,7 +24,7 @@ _SECONDS_TO_LOCK = 600
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """An empty folder that lasts for the block, and is locked meanwhile."""
+    """Makes an empty folder that lasts for the block, and is locked meanwhile."""
     try:
         with contextlib.ExitStack() as cleanup:
             folder = Path(tempfile.mkdtemp(SUFFIX, _PREFIX))
@@ -53,7 +53,7 @@ def _is_own_folder(path: Path) -> bool:
 
 
 def _has_been_locked(folder: Path) -> bool:
-    """A run makes its folder a moment before it locks it."""
+    """Whether the folder's run has had time to lock it, which it does a moment after making it."""
     return (folder / _FILES).exists() or time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
 
 

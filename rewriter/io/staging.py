@@ -27,15 +27,18 @@ Sync = Callable[[Path], None]
 
 
 def data_path(model: Path, shard: int | None = None) -> Path:
-    """Shards have the names that Transformers.js asks for. The graph holds them in UTF-8: other bytes are spelt out."""
+    """Names a model's data file, or one of its shards as Transformers.js expects."""
+    # The graph holds the name in UTF-8, so other bytes are spelt out.
     name = re.sub("[\udc80-\udcff]", lambda found: f"%{os.fsencode(found[0]).hex()}", model.name)
     if shard is None:
         return model.with_name(f"{name}.data")
-    return model.with_name(f"{name}_data_{shard}" if shard else f"{name}_data")
+    if shard == 0:
+        return model.with_name(f"{name}_data")
+    return model.with_name(f"{name}_data_{shard}")
 
 
 def data_paths(model: Path, is_sharded: bool) -> list[Path]:
-    """The names that its data may take. The number of shards is open, so of the later ones, those that exist."""
+    """Lists the names that a model's data may take: the first, and those of later shards that exist."""
     if not is_sharded:
         return [data_path(model)]
     first = data_path(model, 0)
@@ -44,7 +47,7 @@ def data_paths(model: Path, is_sharded: bool) -> list[Path]:
 
 
 def identity(path: Path) -> list[int] | None:
-    """Changes when the file is written or replaced, but not when it is moved."""
+    """Returns numbers that change when the file is written or replaced, but not when it is moved."""
     if not os.path.lexists(path):
         return None
     status = path.lstat()
@@ -52,8 +55,11 @@ def identity(path: Path) -> list[int] | None:
 
 
 def require_disk_space(folder: Path, nbytes: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < nbytes:
-        raise OutputError(f"the output needs {size(nbytes)}, but its disk has {size(free)} free; make room or use -o")
+    free = shutil.disk_usage(folder).free
+    if free < nbytes:
+        raise OutputError(
+            f"the output needs {size(nbytes)}, but its disk has {size(free)} free; clear disk space or use -o"
+        )
 
 
 class Stage:
@@ -70,7 +76,7 @@ class Stage:
         self._moves_whole = False
 
     def files(self) -> list[Path]:
-        """Where each staged file will go."""
+        """Lists where each staged file will go."""
         return [self.output.parent / name for name in _names_in(self._new)]
 
     def sync(self) -> None:
@@ -100,7 +106,7 @@ class Stage:
             _remove_if_empty(folder for folder in path.parents if self.output in folder.parents)
 
     def commit(self) -> None:
-        """From here on, what was published stays."""
+        """Makes publishing final, so that `discard` no longer undoes it."""
         self._is_publishing = False
 
     def discard(self) -> None:
@@ -118,7 +124,7 @@ class Stage:
             _try_to_sync(self._folder.parent)
 
     def _roll_back(self) -> None:
-        """The new files go back into the stage, so that a run that finds it later sees that it is unfinished."""
+        """Restores the old files. The new ones go back into the stage, which shows a later run that it is unfinished."""
         home = self.output.parent
         with contextlib.suppress(ValueError):  # the journal is cut off, so nothing has moved
             journal = json.loads(self._journal.read_text())
@@ -149,7 +155,7 @@ def _names_in(folder: Path) -> list[Path]:
 
 
 def _move_all(names: Collection[Path], source: Path, target: Path, sync: Sync) -> None:
-    """These moves reach the disk after their folders, and before any later move."""
+    """Moves files so that they reach the disk after their folders, and before any later move."""
     subfolders = sorted({name.parent for name in names})
     for subfolder in subfolders:
         _make_folder(target / subfolder, sync)
@@ -172,7 +178,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _try_to_sync(folder: Path) -> None:
-    """For cleaning up, which goes on even on a failing disk."""
+    """Syncs a folder if it can, since cleaning up must go on even on a failing disk."""
     with contextlib.suppress(OSError):
         sync_folder(folder)
 
@@ -186,32 +192,43 @@ def _prefix(output: Path) -> str:
 
 @contextlib.contextmanager
 def staged(output: Path) -> Iterator[Stage]:
-    """Whatever happens, nothing of the stage remains, nor any folder made for an output that never came.
+    """Gives the block a locked stage for the output, and removes it afterwards, whatever happens.
 
-    If the block fails after it has published, that is undone too.
+    If the block fails, its publishing is undone, and the folders that were made for the output are removed.
     """
     try:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(_remove_if_empty, [folder for folder in output.parents if not folder.exists()])
             output.parent.mkdir(parents=True, exist_ok=True)
-            place = output if output.is_dir() else output.parent  # a folder may be another disk, or a link to one
-            folder = Path(tempfile.mkdtemp(SUFFIX, _prefix(output), place))
+            folder = _make_stage_folder(output)
             stage = Stage(output, folder)
             cleanup.callback(despite_an_interrupt, stage.discard)
             cleanup.enter_context(filelock.FileLock(folder / LOCK))
-            pattern = f"{glob.escape(_prefix(output))}{'?' * 8}{SUFFIX}"
-            for other in [*output.parent.glob(pattern), *output.glob(pattern)]:
-                if other.name == folder.name:
-                    continue
-                if not is_abandoned(other):
-                    raise OutputError(f"another run is writing {output}; wait for it, or choose another output")
-                Stage(output, other).discard()
+            _clear_other_stages(output, folder)
             for made in (stage.result.parent, stage.scratch):
                 made.mkdir()
             yield stage
             stage.commit()
     except OSError as error:
         raise OutputError(f"cannot write {output}: {error.strerror or error}; nothing was kept") from None
+
+
+def _make_stage_folder(output: Path) -> Path:
+    place = output.parent
+    if output.is_dir():  # it may be another disk, or a link to one
+        place = output
+    return Path(tempfile.mkdtemp(SUFFIX, _prefix(output), place))
+
+
+def _clear_other_stages(output: Path, own: Path) -> None:
+    """Discards the stages that killed runs left for this output. Raises if a run still holds one."""
+    pattern = f"{glob.escape(_prefix(output))}{'?' * 8}{SUFFIX}"
+    for other in [*output.parent.glob(pattern), *output.glob(pattern)]:
+        if other.name == own.name:
+            continue
+        if not is_abandoned(other):
+            raise OutputError(f"another run is writing {output}; wait for it, or choose another output")
+        Stage(output, other).discard()
 
 
 def is_abandoned(folder: Path) -> bool:
@@ -224,7 +241,7 @@ def is_abandoned(folder: Path) -> bool:
 
 
 def despite_an_interrupt(clean_up: Callable[[], None]) -> None:
-    """Removing gigabytes takes long enough for a signal to come. Then it starts again, and the interrupt waits."""
+    """Runs a clean-up, and runs it again before passing on an interrupt that came in the middle of it."""
     try:
         clean_up()
     except KeyboardInterrupt:

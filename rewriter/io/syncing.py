@@ -40,7 +40,7 @@ def _sync(path: Path, flags: int, unsupported: set[int]) -> None:
 
 
 def sync_file(path: Path) -> None:
-    """Raises if the disk did not take the file's content."""
+    """Syncs a file's content, and raises if the disk did not take it."""
     _sync(path, os.O_RDWR, _UNSUPPORTED)  # Windows flushes only what is open for writing
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ class FileTensor(ir.ExternalTensor):
     __slots__ = ("file",)
 
     def __init__(self, file: Path, offset: int, like: ir.TensorProtocol, location: str | None = None) -> None:
+        base_dir: str | os.PathLike[str] = file.parent
+        if isinstance(like, ir.ExternalTensor) and location:
+            base_dir = like.base_dir
         super().__init__(
             location or file.name,
             offset,
@@ -32,7 +36,7 @@ class FileTensor(ir.ExternalTensor):
             name=like.name or "",
             doc_string=like.doc_string,
             metadata_props=dict(like.metadata_props) or None,
-            base_dir=like.base_dir if isinstance(like, ir.ExternalTensor) and location else file.parent,
+            base_dir=base_dir,
         )
         self.file = file
 
@@ -57,16 +61,28 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 def memory_of(tensor: ir.TensorProtocol) -> np.ndarray:
-    """The bytes of a tensor that is not in a file, without a copy where it is an array."""
+    """Returns the bytes of a tensor that is not in a file, without a copy where it is an array."""
     if isinstance(tensor, Unpacked):
         return memory_of(tensor.packed)
-    return bytes_of(tensor.numpy()) if tensor.dtype.bitwidth >= 8 else np.frombuffer(tensor.tobytes(), np.uint8)
+    if tensor.dtype.bitwidth < 8:
+        return np.frombuffer(tensor.tobytes(), np.uint8)
+    return bytes_of(tensor.numpy())
+
+
+def byte_range(tensor: ir.TensorProtocol, start: int, stop: int) -> np.ndarray:
+    """Returns some of a tensor's bytes: read from its file, or as a view of its memory."""
+    if isinstance(tensor, FileTensor):
+        return read_bytes(tensor, start, stop - start)
+    return memory_of(tensor)[start:stop]
 
 
 def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarray | None = None) -> np.ndarray:
+    """Copies `count` of a tensor's bytes into `out`, or into a new array."""
     if isinstance(tensor, Unpacked):
         return read_bytes(tensor.packed, start, count, out)
-    out = np.empty(count, np.uint8) if out is None else out[:count]
+    if out is None:
+        out = np.empty(count, np.uint8)
+    out = out[:count]
     if not isinstance(tensor, FileTensor):
         out[:] = memory_of(tensor)[start : start + count]
         return out
@@ -74,7 +90,8 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
         with opened_at(tensor.file, (tensor.offset or 0) + start, "r") as file:
             done = 0
             while done < count:
-                if not (got := file.readinto(out[done:].data)):
+                got = file.readinto(out[done:].data)
+                if not got:
                     raise InputError(f"{tensor.file} ends inside tensor '{tensor.name}'; did it change just now?")
                 done += got
     except OSError as error:
@@ -83,7 +100,7 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
 
 
 def leading_part(tensor: ir.TensorProtocol, some: range, count: int) -> ir.TensorProtocol:
-    """`some` of the tensor's `count` equal parts, flattened and not copied."""
+    """Returns `some` of the tensor's `count` equal parts, flattened and not copied."""
     start, stop = (tensor.size // count * edge for edge in (some.start, some.stop))
     if not isinstance(tensor, FileTensor):
         return ir.Tensor(tensor.numpy().ravel()[start:stop], tensor.dtype, name=tensor.name)
@@ -96,13 +113,16 @@ def all_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def replace_tensors(model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
-    """Pass every initializer and tensor attribute, in subgraphs and functions too, through `replace`."""
+    """Passes every initializer and tensor attribute, in subgraphs and functions too, through `replace`."""
     graphs = [model.graph]
     for node in all_nodes(model):
         if node.attributes.data:
             graphs += subgraphs_of(node)
             for found in [each for each in node.attributes.data.values() if each.type == ir.AttributeType.TENSOR]:
-                if not found.is_ref() and (new := replace(found.value)) is not found.value:
+                if found.is_ref():
+                    continue
+                new = replace(found.value)
+                if new is not found.value:
                     node.attributes[found.name] = ir.AttrTensor(found.name, new, found.doc_string)
     for graph in graphs:
         for value in graph.initializers.values():
@@ -117,7 +137,7 @@ def tensors_of(model: ir.Model) -> list[ir.TensorProtocol]:
 
 
 def own_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same data under an object that may be renamed: serializing names a tensor after its value."""
+    """Wraps the same data in a new tensor, since serializing renames a tensor after its value."""
     if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype.bitwidth >= 8:
         return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name, doc_string=tensor.doc_string)
     return copy.copy(tensor)

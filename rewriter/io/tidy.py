@@ -14,7 +14,7 @@ _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def tidy(model: ir.Model, label: str) -> list[str]:
-    """Returns notes on what the user will find changed."""
+    """Inlines the layers' functions, checks and sorts the nodes, and returns notes on what the user will notice."""
     try:
         inline_layer_functions(model)
     except (ir.passes.PassError, ir.passes.InvariantError, ValueError, RecursionError) as error:
@@ -30,7 +30,7 @@ def tidy(model: ir.Model, label: str) -> list[str]:
 
 
 def _fix_listed_initializers(model: ir.Model) -> list[str]:
-    """Old exports list every initializer as an input, and do not mean that a caller should feed them."""
+    """Removes the initializers from the inputs of an old export, which lists them all without meaning it."""
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     is_old = model.ir_version < _FIRST_IR_WITH_PLAIN_INITIALIZERS
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
@@ -48,11 +48,14 @@ def _fix_listed_initializers(model: ir.Model) -> list[str]:
 
 def _check_names(label: str, *names: object) -> None:
     if bytes in map(type, names):  # protobuf hands over as bytes what is not UTF-8
-        raise InputError(f"{label} is damaged: a name in it is not text; download or export the model again")
+        raise InputError(f"{label} is corrupt: a name in it is not text; download or export the model again")
 
 
 def _check_wiring(graph: ir.Graph, label: str) -> bool:
-    """Whether the nodes are sorted. Gives repeated node names a suffix, since ONNX Runtime refuses them."""
+    """Raises for a value that nothing computes, and returns whether the nodes are sorted.
+
+    Repeated node names get a suffix, since ONNX Runtime refuses them.
+    """
     done: set[ir.Node] = set()
     names: set[str | None] = set()
     in_order = True
@@ -62,10 +65,12 @@ def _check_wiring(graph: ir.Graph, label: str) -> bool:
         if not node.outputs:
             raise InputError(f"{label}: its {node.op_type} node '{node.name}' has no output; export the model again")
         for value in node.inputs:
-            source = None if value is None else value.producer()
+            if value is None:
+                continue
+            source = value.producer()
             if source is not None:
                 in_order = in_order and (source in done or source.graph is not graph)
-            elif value is not None and value.name and not value.is_graph_input() and not value.is_initializer():
+            elif value.name and not value.is_graph_input() and not value.is_initializer():
                 raise InputError(
                     f"{label}: nothing computes '{value.name}', which a {node.op_type} needs; export again"
                 )
