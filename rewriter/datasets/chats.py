@@ -17,9 +17,11 @@ _MOST_SECONDS = 20
 
 
 def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
-    """Without a template, and where the template turns a chat down, the turns follow each other as paragraphs."""
+    """Renders each chat with the model's template. Without one, or if it refuses, the turns become paragraphs."""
     plain = ["\n\n".join(turn["content"] for turn in chat) for chat in chats]
-    found = _find_template(model_folder) if chats else None
+    if not chats or model_folder is None:
+        return plain
+    found = _find_template(model_folder)
     if found is None:
         return plain
     file, template, special_tokens = found
@@ -34,9 +36,9 @@ def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
     return [text or fallback for text, fallback in zip(json.loads(done.stdout), plain, strict=True)]
 
 
-def _find_template(folder: Path | None) -> tuple[Path, str, dict[str, str]] | None:
-    """Its file, its text and the special tokens that it may name. It lies where the tokenizer does."""
-    for place in () if folder is None else (folder, folder.absolute().parent):
+def _find_template(folder: Path) -> tuple[Path, str, dict[str, str]] | None:
+    """Finds the template beside the tokenizer, and returns its file, its text and the special tokens."""
+    for place in (folder, folder.absolute().parent):
         file = place / "tokenizer_config.json"
         try:
             settings = _settings(file)
@@ -58,8 +60,12 @@ def _find_template(folder: Path | None) -> tuple[Path, str, dict[str, str]] | No
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    if not file.is_file():
+        return {}
+    return json.loads(file.read_bytes())
 
 
 def _token(value: Any) -> str:
-    return str(value.get("content") if isinstance(value, Mapping) else value)
+    if isinstance(value, Mapping):
+        return str(value.get("content"))
+    return str(value)

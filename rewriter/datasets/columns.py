@@ -27,7 +27,7 @@ _MOST_METADATA_WORDS = 8
 
 
 def choose_column(rows: Sequence[Mapping[str, Any]], file: Path, text_column: str | None) -> str | None:
-    """The column to read, or None where each row gives its `text` or its chat."""
+    """Chooses the column to read, or returns None where each row gives its `text` or its chat."""
     columns: dict[str, list[Any]] = defaultdict(list)
     for row in rows:
         for name, cell in row.items():
@@ -61,7 +61,7 @@ def choose_column(rows: Sequence[Mapping[str, Any]], file: Path, text_column: st
 
 
 def _candidates(columns: Mapping[str, list[Any]]) -> list[str]:
-    """The columns with prose; failing those, those with labels or a usual name, or the only one."""
+    """Lists the columns with prose; failing those, those with labels or a usual name, or the only one."""
     texts = {name: _texts(cells) for name, cells in columns.items()}
     prose = [name for name in columns if any(map(_is_prose, texts[name]))]
     prose = [name for name in prose if not _is_metadata(name, texts[name])]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
+import io
 import json
 import lzma
 from collections.abc import Callable
@@ -25,19 +25,24 @@ class Start(NamedTuple):
 
 
 def read_start(path: Path, limit: int) -> Start:
-    """Reads the first `limit` characters, with every kind of line end as a newline."""
+    """Reads the first `limit` characters, with every kind of line end as a newline. Refuses a binary file."""
     most_bytes = (limit + 2) * _MOST_BYTES_A_CHARACTER  # with a byte order mark, and one character to show a cut
     with COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
         data = file.read(most_bytes)
-    is_whole = len(data) < most_bytes
-    text = _decode(data, path, is_whole)
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # files that were joined keep their byte order marks
-    return Start(text[:limit], is_cut=len(text) > limit or not is_whole)
+    encoding = _detect_encoding(data)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogatepass").read(limit + 1)
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text, nor in another usual encoding; save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text, for it has null bytes; save it as UTF-8")
+    if not encoding.startswith("utf"):
+        _refuse_corrupt_utf8(data, path)
+    # Files that were joined keep their byte order marks.
+    return Start(text[:limit].replace("\n\ufeff", "\n").lstrip("\ufeff"), is_cut=len(text) > limit)
 
 
-def _decode(data: bytes, path: Path, is_whole: bool) -> str:
-    """Decodes the bytes in the encoding that chardet finds, and refuses what is binary or damaged."""
+def _detect_encoding(data: bytes) -> str:
     import chardet
 
     found = chardet.detect(
@@ -48,19 +53,10 @@ def _decode(data: bytes, path: Path, is_whole: bool) -> str:
         compat_names=False,
     )
     # It names none for Unicode with many control codes, or with half of a surrogate pair.
-    encoding = found["encoding"] or json.detect_encoding(data)
-    try:
-        text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(data, final=is_whole)
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text, nor in another usual encoding; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text, for it has null bytes; save it as UTF-8")
-    if not encoding.startswith("utf"):
-        _refuse_damaged_utf8(data, path)
-    return text
+    return found["encoding"] or json.detect_encoding(data)
 
 
-def _refuse_damaged_utf8(data: bytes, path: Path) -> None:
+def _refuse_corrupt_utf8(data: bytes, path: Path) -> None:
     """Raises for UTF-8 with stray bytes, which passes for a code page that would garble every other accent."""
     as_utf8 = data.decode("utf-8", "replace")
     stray = as_utf8.count("\ufffd")

@@ -30,7 +30,7 @@ _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser may need several hundred t
 
 
 def named(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """The row under its columns' plain names."""
+    """Returns the row under its columns' plain names."""
     return {plain_name(name): value for name, value in row.items()}
 
 
@@ -53,7 +53,7 @@ def is_chat(value: Any) -> bool:
 
 
 def parsed(cell: Any) -> Any:
-    """The turns that a table's cell spells out, in JSON or as pandas prints them. Any other cell stays as it is."""
+    """Parses a cell that spells out turns, in JSON or as pandas prints them. Any other cell stays as it is."""
     if not isinstance(cell, str) or not _ENCODED_TURNS.match(cell):
         return cell
     for parse in (json.loads, _python_literal):
@@ -72,7 +72,7 @@ def _python_literal(cell: str) -> Any:
 
 
 def in_row(row: Mapping[str, Any]) -> list[Any] | None:
-    """The turns of a record that has them under a usual name, or is one of Alpaca's instructions."""
+    """Returns the turns of a record that has them under a usual name, or is one of Alpaca's instructions."""
     for column in CHAT_COLUMNS:
         if is_chat(row.get(column)):
             return row[column]
@@ -84,7 +84,7 @@ def in_row(row: Mapping[str, Any]) -> list[Any] | None:
 
 
 def grouped(records: Sequence[Record]) -> list[Record] | None:
-    """The chats in a file that has one turn a record, or None if its records are anything else."""
+    """Joins records that are one turn each into chats. Returns None if they are anything else."""
     records = [record for record in records if record.value and not _is_blank(record.value)]
     if not all(is_turn(record.value) for record in records):
         return None
@@ -123,7 +123,7 @@ def to_chat(turns: Sequence[Mapping[str, Any] | None], place: str) -> Chat:
 
 
 def text_in(value: Any) -> str:
-    """The text of a turn or of its parts. Images, sound and calls of tools have none."""
+    """Returns the text of a turn or of its parts. Images, sound and calls of tools have none."""
     if isinstance(value, list):
         return "\n".join(filter(None, map(text_in, value)))
     if isinstance(value, Mapping):

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -108,6 +109,51 @@ def test_a_bad_template_is_named(template, cause, tmp_path, monkeypatch):
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(InputError, match=f"chat_template.jinja.*{cause}"):
         read(tmp_path, "a.jsonl", lines([{"messages": TURNS}]), None, tmp_path)
+
+
+def short_chats(count):
+    return [
+        {"messages": [{"role": "user", "content": f"Is {number} odd?"}, {"role": "assistant", "content": "Maybe."}]}
+        for number in range(count)
+    ]
+
+
+def test_many_chats_are_sampled_evenly_before_they_are_rendered(tmp_path, monkeypatch):
+    (tmp_path / "chat_template.jinja").write_text("A long system prompt. " * 100 + TEMPLATE)
+    rendered, render = [], chats.render
+    monkeypatch.setattr(chats, "render", lambda some, folder: rendered.extend(some) or render(some, folder))
+    texts = read(tmp_path, "a.jsonl", lines(short_chats(5000)), None, tmp_path)
+    assert len(rendered) < 1200 and sum(map(len, texts)) > 1 << 20
+    assert "Is 49" in texts[-1]
+
+
+def test_many_chats_that_fit_the_sample_are_all_kept(tmp_path):
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    texts = read(tmp_path, "a.jsonl", lines(short_chats(3000)), None, tmp_path)
+    assert texts == [f"<user>Is {number} odd?<assistant>Maybe." for number in range(3000)]
+
+
+SHORT_CHATS = {
+    "a.jsonl": lines,
+    "a.json": lambda rows: json.dumps({"data": rows}),
+    "a.csv": lambda rows: table([{"messages": json.dumps(row["messages"])} for row in rows]),
+    "a.parquet": parquet,
+}
+
+
+@pytest.mark.parametrize("name", SHORT_CHATS)
+def test_reading_short_records_takes_bounded_memory(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MOST_CHARACTERS", 1 << 20)
+    monkeypatch.setattr(documents, "MOST_PARSED_BYTES", 1 << 19)
+    content = SHORT_CHATS[name](short_chats(10_000))
+    read(tmp_path, name, content)  # so that imports do not count
+    tracemalloc.start()
+    try:
+        texts = read_documents(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20
+    finally:
+        tracemalloc.stop()
+    assert len(texts) > 200 and texts[-1] == f"Is {len(texts) - 1} odd?\n\nMaybe."
 
 
 def test_an_ambiguous_column_must_be_named(tmp_path):
