@@ -24,7 +24,7 @@ def thread_count() -> int:
 
 
 def free_memory() -> int:
-    """Returns the bytes that this process can still take, within its container's limit too. The page cache counts as free."""
+    """Returns the bytes that this process can still take within its container, counting the page cache as free."""
     free = psutil.virtual_memory().available
     for limit, statistics, used in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or one with no limit

@@ -56,12 +56,8 @@ def _without_weights(data: mmap.mmap, start: int, end: int, kind: Any, depth: in
         declared = kind.fields_by_number.get(field.number)
         if declared is not None and declared.message_type is not None and declared.name in _TOWARDS_WEIGHTS:
             inner = _without_weights(data, field.content, field.end, declared.message_type, depth + 1)
-            pieces += [
-                data[done : field.start],
-                _as_varint(field.number << 3 | _DELIMITED),
-                _as_varint(len(inner)),
-                inner,
-            ]
+            tag = _as_varint(field.number << 3 | _DELIMITED)
+            pieces += [data[done : field.start], tag, _as_varint(len(inner)), inner]
             done = field.end
     return b"".join([*pieces, data[done:end]])
 

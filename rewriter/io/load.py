@@ -185,10 +185,7 @@ class _TensorChecker:
 
     def _external(self, tensor: ir.ExternalTensor) -> FileTensor:
         location, offset = os.fspath(tensor.location), tensor.offset or 0
-        if isinstance(tensor, FileTensor):
-            file = tensor.file
-        else:
-            file = self.locate(location, os.fspath(tensor.base_dir))
+        file = self._file_of(tensor)
         if location == OWN_FILE and self.path:
             location = self.path.name
         if file not in self.sizes:
@@ -203,14 +200,18 @@ class _TensorChecker:
             raise self.bad(tensor, f"ends at {size(offset + tensor.nbytes)}, but {location} has only {size(held)}")
         return FileTensor(file, offset, tensor, location)
 
+    def _file_of(self, tensor: ir.ExternalTensor) -> Path:
+        if isinstance(tensor, FileTensor):
+            return tensor.file
+        return self.locate(os.fspath(tensor.location), os.fspath(tensor.base_dir))
+
     def _locate(self, location: str, base: str) -> Path:
         if not self.has_folder:
             raise InputError(f"the model's data is in '{location}', in a folder that it does not know; pass its path")
         if location == OWN_FILE and self.path:
             return self.path.resolve()
-        if self.path is None:
-            folder = Path(base).resolve()
-        else:
+        folder = Path(base).resolve()
+        if self.path is not None:
             folder = self.path.absolute().parent.resolve()
         file = Path(os.path.realpath(folder / location))
         absolute = PurePosixPath(location).is_absolute() or PureWindowsPath(location).drive

@@ -57,9 +57,7 @@ def identity(path: Path) -> list[int] | None:
 def require_disk_space(folder: Path, nbytes: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < nbytes:
-        raise OutputError(
-            f"the output needs {size(nbytes)}, but its disk has {size(free)} free; clear disk space or use -o"
-        )
+        raise OutputError(f"the output needs {size(nbytes)}, but its disk has {size(free)} free; free more or use -o")
 
 
 class Stage:
@@ -124,7 +122,7 @@ class Stage:
             _try_to_sync(self._folder.parent)
 
     def _roll_back(self) -> None:
-        """Restores the old files. The new ones go back into the stage, which shows a later run that it is unfinished."""
+        """Restores the old files. The new ones go back into the stage, so a later run sees it as unfinished."""
         home = self.output.parent
         with contextlib.suppress(ValueError):  # the journal is cut off, so nothing has moved
             journal = json.loads(self._journal.read_text())

@@ -110,11 +110,12 @@ def formats(layers: Sequence[Layer]) -> str:
 
 def facts(report: Report) -> list[tuple[str, str]]:
     """Lists the labelled lines that sum a report up."""
+    rows = [("input", report.input), ("output", report.output)]
     if report.command == "inspect":
-        rows = _inspection_facts(report)
+        rows += _inspection_facts(report)
     else:
-        rows = _run_facts(report)
-    return [(name, value) for name, value in [("input", report.input), ("output", report.output), *rows] if value]
+        rows += _run_facts(report)
+    return [(name, value) for name, value in rows if value]
 
 
 def _inspection_facts(report: Report) -> _Facts:
@@ -124,10 +125,8 @@ def _inspection_facts(report: Report) -> _Facts:
         yield "target", report.options.get("target")
     yield "dense", _dense(report.dense)
     if accepted:
-        yield (
-            "experts",
-            f"{quantity(cost.parameters)} parameters, {quantity(cost.active_parameters)} active for each token",
-        )
+        active = quantity(cost.active_parameters)
+        yield "experts", f"{quantity(cost.parameters)} parameters, {active} active for each token"
         flops = f"{quantity(cost.flops_before, 'FLOP')} -> {quantity(cost.flops_after, 'FLOP')} in the experts"
         yield "each token", f"{flops}, {size(cost.bytes_read_before)} -> {size(cost.bytes_read_after)} read"
     yield from _size_facts(report)

@@ -30,7 +30,7 @@ import onnx_qmoe
 from onnx_qmoe.io import datafile, staging
 
 SPEC = Spec(bias=True, residual=False)
-DAMAGED_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "150"))
+CORRUPT_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "150"))
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals or resource limits")
 
 
@@ -423,7 +423,7 @@ def test_at_every_moment_of_publishing_the_name_holds_a_whole_model_or_none(out,
     assert len(states) >= 3 and set(states) == {False, state()} and state() != old
 
 
-def damage(content, chance):
+def corrupt(content, chance):
     content = bytearray(content)
     for _ in range(chance.choice([1, 1, 2, 5])):
         at, kind = chance.randrange(len(content)), chance.random()
@@ -436,7 +436,7 @@ def damage(content, chance):
     return bytes(content)
 
 
-def test_random_damage_ends_in_a_status(export, tmp_path, out):
+def test_random_corruption_ends_in_a_status(export, tmp_path, out):
     names = [
         "handwritten-dynamo-einsum-fp32",
         "gptoss-genai_cpu-fp32",
@@ -449,9 +449,9 @@ def test_random_damage_ends_in_a_status(export, tmp_path, out):
         for form in ("nonzero-loop", "gathered-weights", "fused-moe")
     ]
     graphs, statuses, crashes = [path.read_bytes() for path in sources], set(), []
-    for seed in range(DAMAGED_FILES):
+    for seed in range(CORRUPT_FILES):
         source = sources[seed % len(sources)]
-        source.write_bytes(damage(graphs[seed % len(sources)], random.Random(seed)))
+        source.write_bytes(corrupt(graphs[seed % len(sources)], random.Random(seed)))
         try:
             statuses.add(onnx_qmoe.rewrite(source, out).exit_status)
             shutil.rmtree(out.parent)

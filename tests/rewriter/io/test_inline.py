@@ -64,7 +64,7 @@ def outcome(parse):
         return None
 
 
-def test_a_damaged_file_reads_as_protobuf_reads_it(tmp_path, monkeypatch):
+def test_a_corrupt_file_reads_as_protobuf_reads_it(tmp_path, monkeypatch):
     monkeypatch.setattr(inline, "_SMALL_FILE", 0)
     model, chance, path = make_model(Spec(experts=2)), random.Random(0), tmp_path / "model.onnx"
     whole, parsed = model.SerializeToString(), 0
