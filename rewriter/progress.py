@@ -76,19 +76,21 @@ class Forecast:
 
     def __call__(self, state: Progress) -> None:
         if not state.done:
-            self._phases.append(_Stopwatch(self._take_work(state.phase), self._clock()))
+            self._begin(state.phase)
         elif state.total:
             self._phases[-1].record(min(state.done / state.total, 1), self._clock())
         if self._callback is not None:
             self._callback(dataclasses.replace(state, seconds_left=self._seconds_left()))
 
-    def _take_work(self, phase: str) -> float:
-        """Returns the work that was announced for a phase, and drops the phases that were skipped before it."""
-        for position, (name, work) in enumerate(self._expected):
+    def _begin(self, phase: str) -> None:
+        """Starts timing a phase, and drops the announced phases that were skipped before it."""
+        work = 0.0
+        for position, (name, announced) in enumerate(self._expected):
             if name == phase:
+                work = announced
                 del self._expected[: position + 1]
-                return work
-        return 0
+                break
+        self._phases.append(_Stopwatch(work, self._clock()))
 
     def _seconds_left(self) -> float | None:
         current, pace = self._phases[-1], self._pace()
