@@ -3,40 +3,41 @@
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.datasets.turns import Chat
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.execution.child import Child, ChildFailure, ChildTimeout
 from onnx_qmoe.text import first_line
 
 _MOST_SECONDS = 20
 
 
 def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
-    """Without a template, and where the template turns a chat down, the turns follow each other as paragraphs."""
+    """Renders each chat with the model's template. Without one, or if it refuses, the turns become paragraphs."""
     plain = ["\n\n".join(turn["content"] for turn in chat) for chat in chats]
-    found = _find_template(model_folder) if chats else None
+    if not chats or model_folder is None:
+        return plain
+    found = _find_template(model_folder)
     if found is None:
         return plain
     file, template, special_tokens = found
-    command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py"))]
-    request = json.dumps([template, special_tokens, chats])
     try:
-        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_MOST_SECONDS)
-    except subprocess.TimeoutExpired:
+        with Child() as child, child.within(_MOST_SECONDS):
+            texts = child.call(f"{__package__}.sandbox", "render", template, special_tokens, list(chats), _MOST_SECONDS)
+    except ChildTimeout:
         raise InputError(f"the chat template in {file} does not end; give plain text instead of chats") from None
-    if done.returncode:
-        raise InputError(f"the chat template in {file} fails ({first_line(done.stderr, 120)}); give plain text instead")
-    return [text or fallback for text, fallback in zip(json.loads(done.stdout), plain, strict=True)]
+    except ChildFailure as failure:
+        cause = first_line(failure, 120)
+        raise InputError(f"the chat template in {file} fails ({cause}); give plain text instead") from None
+    return [text or fallback for text, fallback in zip(texts, plain, strict=True)]
 
 
-def _find_template(folder: Path | None) -> tuple[Path, str, dict[str, str]] | None:
-    """Its file, its text and the special tokens that it may name. It lies where the tokenizer does."""
-    for place in () if folder is None else (folder, folder.absolute().parent):
+def _find_template(folder: Path) -> tuple[Path, str, dict[str, str]] | None:
+    """Finds the template beside the tokenizer, and returns its file, its text and the special tokens."""
+    for place in (folder, folder.absolute().parent):
         file = place / "tokenizer_config.json"
         try:
             settings = _settings(file)
@@ -58,8 +59,12 @@ def _find_template(folder: Path | None) -> tuple[Path, str, dict[str, str]] | No
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    if not file.is_file():
+        return {}
+    return json.loads(file.read_bytes())
 
 
 def _token(value: Any) -> str:
-    return str(value.get("content") if isinstance(value, Mapping) else value)
+    if isinstance(value, Mapping):
+        return str(value.get("content"))
+    return str(value)

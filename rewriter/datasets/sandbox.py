@@ -1,12 +1,13 @@
 """Renders chats with a model's template, which is a stranger's program.
 
-Jinja's sandbox keeps it from Python and from files. Being a script of its own bounds its time and memory.
+Jinja's sandbox keeps it from Python and from files. A child process of its own bounds its time and memory.
 """
 
 from __future__ import annotations
 
 import datetime
 import json
+import math
 import re
 import sys
 from typing import Any, NoReturn
@@ -31,36 +32,31 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def render(source: str, special_tokens: dict[str, str], chats: list[Any]) -> list[str]:
+def render(source: str, special_tokens: dict[str, str], chats: list[Any], seconds: float) -> list[str]:
+    _limit_this_process(math.ceil(seconds))
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _turn_down, "strftime_now": _TODAY.strftime}
     template = environment.from_string(_TRAINING_MARK.sub("", source))
-    texts, room = [], _MOST_CHARACTERS
+    texts, left = [], _MOST_CHARACTERS
     for chat in chats:
         text = ""
-        if chat and room > 0:
+        if chat and left > 0:
             try:
-                text = template.render(messages=chat, add_generation_prompt=False, **special_tokens)[:room]
+                text = template.render(messages=chat, add_generation_prompt=False, **special_tokens)[:left]
             except TurnedDown:
                 text = ""
         texts.append(text)
-        room -= len(text)
+        left -= len(text)
     return texts
 
 
-def main() -> None:
+def _limit_this_process(seconds: int) -> None:
+    """The system ends it even inside one long operation, where no thread of ours could."""
     if sys.platform == "linux":
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-    try:
-        json.dump(render(*json.load(sys.stdin)), sys.stdout)
-    except Exception as error:
-        sys.exit(ascii(error))
-
-
-if __name__ == "__main__":
-    main()
+        resource.setrlimit(resource.RLIMIT_CPU, (2 * seconds, 2 * seconds))

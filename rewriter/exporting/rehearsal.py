@@ -112,7 +112,7 @@ class Rehearsal:
             if genai.obstacle:
                 return
             fix_model_type(config, genai.has_type)
-            config.keep_to_the_host()
+            config.clear_providers()
             config.save()
             result = SmokeTest(genai, self.runtime).run(config, cpu.PROVIDER, prompt)
         if result.verdict != "agrees":

@@ -20,9 +20,9 @@ from onnx_qmoe.checks.validation import namesakes
 from onnx_qmoe.checks.validation.biases import lost_biases
 from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes, is_glue
 from onnx_qmoe.checks.validation.pairing import Opaque, Pair
+from onnx_qmoe.checks.validation.tensors import are_comparable, worst_rows
 from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
 from onnx_qmoe.editing.copying import live_nodes
-from onnx_qmoe.io.comparing import are_comparable, worst_rows
 from onnx_qmoe.io.metadata import recorded_options
 from onnx_qmoe.ops.qmoe.guards import is_guard
 from onnx_qmoe.ops.rotary import read_table, stands_for

@@ -12,7 +12,7 @@ from onnx_ir.passes import common
 from synthetic import Spec, make_model
 
 import onnx_qmoe
-from onnx_qmoe.io.comparing import worst_rows
+from onnx_qmoe.checks.validation.tensors import worst_rows
 from onnx_qmoe.io.tensors import FileTensor
 
 SPEC = Spec(layers=2, experts=8, router="softmax")
@@ -186,7 +186,7 @@ def test_an_unused_input_that_a_later_pass_dropped_is_no_damage(tmp_path):
 
 
 def test_tensors_are_compared_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnx_qmoe.io.comparing.thread_count", lambda: 1)
+    monkeypatch.setattr("onnx_qmoe.checks.validation.tensors.thread_count", lambda: 1)
     array = np.ones((20000, 1000), np.float32)
     array.tofile(tmp_path / "old")
     array[12345] = 1.5
