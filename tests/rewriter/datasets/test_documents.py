@@ -98,8 +98,8 @@ def test_chats_go_through_the_template(name, tmp_path):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
-        ("{% for %}", "TemplateSyntaxError"),
+        ("{{ messages.__class__.__mro__ }}", "is unsafe"),
+        ("{% for %}", "Expected an expression"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "does not end"),
     ],
 )
