@@ -129,17 +129,18 @@ class _Session:
         carry: Mapping[str, str],
     ) -> tuple[dict[str, Any], float]:
         """Returns the `outputs`, each on the device that is named for it, and the seconds that they took."""
-        arrays = {name: np.array(array, order="C") for name, array in feeds.items()}  # the runtime only borrows them
         inputs = {name: value for name, value in self._carried.items() if name in carry.values()}
-        for name, array in arrays.items():
-            inputs[name] = _to_ort_value(array, self._device if name in in_place.values() else _HOST)
+        for name, array in feeds.items():
+            inputs[name] = _to_ort_value(np.array(array, order="C"), self._device if name in in_place.values() else _HOST)
         binding = self._session.io_binding()
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
         devices = {**outputs, **dict.fromkeys(carry, self._device)}
+        shared = {}
         for name, device in devices.items():
             if name in in_place and inputs[in_place[name]].device_name() == self._device:
-                binding.bind_ortvalue_output(name, inputs[in_place[name]])
+                shared[name] = inputs[in_place[name]]
+                binding.bind_ortvalue_output(name, shared[name])
             else:
                 binding.bind_output(name, device)
         started = time.perf_counter()
@@ -147,8 +148,8 @@ class _Session:
         binding.synchronize_outputs()
         seconds = time.perf_counter() - started
         results = dict(zip(devices, binding.get_outputs(), strict=True))
+        results |= shared  # only these values keep the borrowed arrays alive
         self._carried = {past: results[present] for present, past in carry.items()}
-        self._carried |= {past: inputs[past] for present, past in carry.items() if present in in_place}
         return results, seconds
 
 
