@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := .venv/$(BIN)/python
 HEAVY := .venv-heavy/$(BIN)/python
-WEBGPU := .venv-webgpu/$(BIN)/python
 # Mesa's software Vulkan driver stands in for a GPU. `make test-webgpu MESA=` takes this machine's own instead.
 MESA ?= .venv-mesa
 ON_MESA = ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 LD_LIBRARY_PATH="$(abspath $(MESA))/lib" \
@@ -12,22 +11,19 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*
 # The development install links each file, so it is made again when one comes or goes.
 SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffix /$(depth).py,rewriter rules cupy_kernels)))))
 
-.PHONY: demo test test-heavy test-webgpu lint kernels wheel benchmarks
+.PHONY: demo test test-integration test-heavy test-webgpu lint kernels wheel benchmarks
 
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet --editable ".[dev$(CUDA)]"
+	$(RUN) -m pip install --quiet --no-compile --editable ".[dev$(CUDA)]"
 	touch $@
 
-# Apart, because onnxruntime-genai brings plain onnxruntime, which overwrites onnxruntime-gpu.
-.venv-heavy/ready: pyproject.toml $(SOURCE_FOLDERS) tests/heavy-requirements.txt
-	$(PYTHON) -m venv .venv-heavy
-	$(HEAVY) -m pip install --quiet --requirement tests/heavy-requirements.txt --editable ".[dev,olive]"
-	touch $@
-
-.venv-webgpu/ready: pyproject.toml $(SOURCE_FOLDERS)
-	$(PYTHON) -m venv .venv-webgpu
-	$(WEBGPU) -m pip install --quiet --editable ".[dev,webgpu]"
+# On top of .venv and apart from it, because onnxruntime-genai brings plain onnxruntime, which overwrites onnxruntime-gpu.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-heavy/ready: tests/heavy-requirements.txt pyproject.toml | .venv/ready
+	$(PYTHON) -m venv --without-pip .venv-heavy
+	echo "import site; site.addsitedir(r'$$($(RUN) $(SITE))')" > "$$($(HEAVY) $(SITE))/base.pth"
+	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt "onnx-qmoe[olive,webgpu]"
 	touch $@
 
 .venv-mesa:
@@ -42,11 +38,15 @@ test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
 	$(RUN) -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# A few of the heavy and WebGPU tests, one for each thing that we are used with.
+test-integration: .venv-heavy/ready $(MESA)
+	$(if $(MESA),$(ON_MESA)) $(HEAVY) -m pytest --quiet -m integration $(shell grep -rl mark.integration tests --include=*.py)
+
 test-heavy: .venv-heavy/ready
 	$(HEAVY) -m pytest --quiet -m heavy
 
-test-webgpu: .venv-webgpu/ready $(MESA)
-	$(if $(MESA),$(ON_MESA)) $(WEBGPU) -m pytest --quiet -m webgpu
+test-webgpu: .venv-heavy/ready $(MESA)
+	$(if $(MESA),$(ON_MESA)) $(HEAVY) -m pytest --quiet -m webgpu
 
 lint: .venv/ready
 	$(RUN) -m ruff check .

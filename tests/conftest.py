@@ -17,12 +17,12 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if find_driver() is None or importlib.util.find_spec("cupy") is None:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
-    if PROVIDERS["webgpu"].why_absent():
+    if PROVIDERS["webgpu"].why_absent() and config.option.markexpr != "integration":  # in CI, that is a failure
         for item in items:
             if item.get_closest_marker("webgpu"):
                 item.add_marker(pytest.mark.skip(reason="needs the WebGPU plugin"))

@@ -56,6 +56,7 @@ def answer():
     return subprocess.check_output([sys.executable, EXAMPLES / "generate.py", "olive-output", "Hello"], text=True)
 
 
+@pytest.mark.integration
 def test_the_shipped_recipe_gives_a_folder_that_answers(recipe):
     for name in ("notes.txt", "tokenizer.notes.txt", "USE_POLICY.md", "additional_chat_templates/tools.jinja"):
         Path("export", name).parent.mkdir(exist_ok=True)

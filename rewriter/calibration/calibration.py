@@ -138,7 +138,7 @@ class Calibration:
             "--device": self._device.gpu is not None,
             **{flag(name): value for name, value in self._settings.recorded().items()},
         }
-        with checkpoint.claimed(folder, identity) as self._checkpoint:
+        with checkpoint.opened(folder, identity) as self._checkpoint:
             yield
 
     def run(self, plan: Plan, resources: Resources) -> Calibrated:

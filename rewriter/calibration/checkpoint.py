@@ -39,7 +39,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def model_digest(model: ir.Model) -> str:
-    """Of every byte, since a fine-tuned model has the same graph and the same sizes."""
+    """Hashes every byte, since a fine-tuned model has the same graph and the same sizes."""
 
     def chunk_digest(chunk: tuple[ir.TensorProtocol, int]) -> bytes:
         tensor, start = chunk
@@ -94,7 +94,7 @@ class Checkpoint:
             self._open(name)
 
     def _require_same_version(self) -> None:
-        """First, since another version's manifest may have another form."""
+        """Checks the version first, since another version's manifest may have another form."""
         version = read_json(self._folder, self._manifest).get(_VERSION)
         if isinstance(version, str) and version != self._identity[_VERSION]:
             raise UsageError(
@@ -112,7 +112,7 @@ class Checkpoint:
             sync_parents(self._folder)
 
     def store(self, model: int, name: str) -> Store:
-        """The store of one attempt at a model. The first attempt must be one that the earlier runs made."""
+        """Opens the store of one attempt at a model. The first attempt must be one that the earlier runs made."""
         is_first_attempt = model not in self._begun
         self._begun.add(model)
         if name in self._stores:
@@ -129,8 +129,8 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, identity: Mapping[str, Any]) -> Iterator[Checkpoint]:
-    """Each key of `identity` names, for a message, something that the folder's work depends on."""
+def opened(folder: Path, identity: Mapping[str, Any]) -> Iterator[Checkpoint]:
+    """Locks and opens a checkpoint. Each key of `identity` names, for a message, what its work depends on."""
     lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)

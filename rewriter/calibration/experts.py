@@ -95,7 +95,7 @@ class _Share(NamedTuple):
 
 
 class SiteFitter:
-    """Each projection is fitted to, and judged on, what the quantized ones before it really give it."""
+    """Fits one site. Each projection is fitted to, and judged on, what the quantized ones before it really give it."""
 
     def __init__(
         self, replacement: Replacement, tokens: Tokens, method: str, workspace: Workspace, folder: Path
@@ -103,7 +103,9 @@ class SiteFitter:
         self._replacement, self._tokens, self._method, self._workspace = replacement, tokens, method, workspace
         self._xp = xp = workspace.xp
         padding = replacement.projections[0].shape[1] - tokens.x.shape[1]
-        self._x = xp.asarray(np.pad(tokens.x, ((0, 0), (0, padding))) if padding else tokens.x)
+        self._x = xp.asarray(tokens.x)
+        if padding:
+            self._x = xp.pad(self._x, ((0, 0), (0, padding)))
         self._quantized = _Total(tokens.quantized, tokens.mixing, replacement.width, workspace, folder)
         self._exact = _Total(tokens.exact, tokens.mixing, replacement.width, workspace, folder)
         self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
@@ -111,14 +113,17 @@ class SiteFitter:
             method != "rtn" and replacement.projections[0].scheme.codec.can_be_calibrated and tokens.fitted.any()
         )
 
-        # A sample of the layer's tokens stands in for those that an expert has not seen.
-        random, has_prior = np.random.default_rng(0), self._learns and replacement.experts > 1
-        self._sample = random.permutation(np.flatnonzero(tokens.fitted))[: _PRIOR_TOKENS * has_prior]
-        self._judges = random.permutation(np.flatnonzero(tokens.held_out))[: _PRIOR_JUDGES * has_prior]
         weights = tokens.mixing[tokens.fitted]
         self._typical_weight = float(np.square(weights).sum() / max(1, np.count_nonzero(weights))) ** 0.5
-        with threadpool_limits(thread_count(), "blas"):
-            self._prior = self._layer_hessian() if has_prior else None
+        # A sample of the layer's tokens makes up for those that an expert has not seen.
+        self._sample = self._judges = np.zeros(0, int)
+        self._prior: Array | None = None
+        if self._learns and replacement.experts > 1:
+            random = np.random.default_rng(0)
+            self._sample = random.permutation(np.flatnonzero(tokens.fitted))[:_PRIOR_TOKENS]
+            self._judges = random.permutation(np.flatnonzero(tokens.held_out))[:_PRIOR_JUDGES]
+            with threadpool_limits(thread_count(), "blas"):
+                self._prior = self._layer_hessian()
 
     @np.errstate(all="ignore")
     def _layer_hessian(self) -> Array:
@@ -130,7 +135,7 @@ class SiteFitter:
         return total
 
     def run(self, sink: CodeSink | None, advance: Callable[[int], None]) -> Outcome:
-        """Without a `sink` nothing is quantized, and only the exact result is computed."""
+        """Fits every expert. Without a `sink` nothing is quantized, and only the exact result is computed."""
         loads = np.count_nonzero(self._tokens.mixing, axis=0) + len(self._sample) + len(self._judges)
         groups, threads = self._workspace.share_out(self._replacement, len(self._x), loads.tolist())
         if threads == 1:
@@ -152,7 +157,7 @@ class SiteFitter:
     def _gather(
         self, groups: Sequence[range], results: Iterable[Iterable[_Share]], advance: Callable[[int], None]
     ) -> Outcome:
-        """In the experts' order, so that every run gives the same sums."""
+        """Adds the results up in the experts' order, so that every run gives the same sums."""
         for group, shares in zip(groups, results, strict=True):
             for share in shares:
                 share.total.add(share.expert, share.tokens, share.first_column, share.values)
@@ -160,10 +165,12 @@ class SiteFitter:
         return Outcome(to_host(self._quantized.array), to_host(self._exact.array), int(self._wins.sum()))
 
     def _flow(self, expert: int, wanted: np.ndarray, with_samples: bool = False) -> _Flow:
-        """In this order: the layer's sample, the fitted tokens, the others, and the layer's judges."""
+        """Gathers an expert's tokens: the layer's sample, the fitted tokens, the others, and the layer's judges."""
         routed = wanted & (self._tokens.mixing[:, expert] != 0)
         parts = [np.flatnonzero(routed & self._tokens.fitted), np.flatnonzero(routed & ~self._tokens.fitted)]
-        tokens = np.concatenate([self._sample, *parts, self._judges] if with_samples else parts)
+        if with_samples:
+            parts = [self._sample, *parts, self._judges]
+        tokens = np.concatenate(parts)
         return _Flow(expert, tokens, self._as_taken(self._x[self._xp.asarray(tokens)], tokens))
 
     def _as_taken(self, rows: Array, tokens: np.ndarray) -> Array:
@@ -179,7 +186,9 @@ class SiteFitter:
     def _group(self, experts: range, sink: CodeSink | None) -> Iterator[_Share]:
         tokens, inner = self._tokens, range(len(self._replacement.projections) - 1)
         wanted = tokens.fitted | tokens.held_out | tokens.quantized
-        flows = [self._flow(expert, wanted, with_samples=True) for expert in experts] if sink else []
+        flows = []
+        if sink is not None:
+            flows = [self._flow(expert, wanted, with_samples=True) for expert in experts]
         exact = [self._flow(expert, tokens.exact) for expert in experts]
         for which in inner:
             statistics = self._statistics(flows, is_first=which == 0)
@@ -203,7 +212,7 @@ class SiteFitter:
         statistics: fitting.Statistics | None,
         sink: CodeSink | None,
     ) -> Iterator[tuple[range, list[Array]]]:
-        """For each piece of rows: what it makes of the `flows` once it is rounded, and of the `exact` ones as it is."""
+        """Yields what each piece of rows makes of the `flows` once it is rounded, and of the `exact` ones as it is."""
         projection = self._replacement.projections[which]
         biases = {expert: read_bias(projection, expert, self._xp) for expert in experts}
         for piece in pieces(projection):
@@ -230,14 +239,16 @@ class SiteFitter:
         return _Flow(flow.expert, tokens[kept], rows[self._xp.asarray(kept)])
 
     def _activate(self, products: Sequence[Array]) -> Array:
-        product = products[0] if len(products) == 1 else np.concatenate(products, axis=1)
+        product = products[0]
+        if len(products) > 1:
+            product = np.concatenate(products, axis=1)
         step = max(1, CACHED_WEIGHTS // 2 // product.shape[1])
         if self._xp is not np or len(product) <= step:
             return self._replacement.activate(product)
         return np.concatenate([self._replacement.activate(product[n : n + step]) for n in range(0, len(product), step)])
 
     def _statistics(self, flows: Sequence[_Flow], is_first: bool) -> fitting.Statistics | None:
-        """Tokens count by their routing weight. The first projection takes its prior from the whole layer."""
+        """Collects each expert's Hessian and held-out rows, in which tokens count by their routing weight."""
         if not self._learns or not flows:
             return None
         xp, tokens, sampled = self._xp, self._tokens, len(self._sample)
@@ -248,7 +259,9 @@ class SiteFitter:
             weights = tokens.mixing[flow.tokens, flow.expert]
             weights[:sampled] = self._typical_weight * (_PRIOR_TOKENS / max(1, sampled)) ** 0.5
             weights[sampled + len(own) :] = self._typical_weight * 0.5**0.5
-            fitted = slice(sampled * is_first, sampled + np.count_nonzero(tokens.fitted[flow.tokens[own]]))
+            fitted = slice(0, sampled + np.count_nonzero(tokens.fitted[flow.tokens[own]]))
+            if is_first:  # the prior holds the sample
+                fitted = slice(sampled, fitted.stop)
             rows = fitting.weighted(flow.rows[fitted], xp.asarray(weights[fitted]))
             hessians[member] = rows.T @ rows
             counts.append(int(fitted.stop))
@@ -263,7 +276,7 @@ class SiteFitter:
     def _round(
         self, weights: Array, which: int, statistics: fitting.Statistics | None
     ) -> tuple[Packed, Array, np.ndarray]:
-        """The codes, the weights that they stand for, and which matrices beat plain search."""
+        """Returns the codes, the weights that they stand for, and which matrices beat plain search."""
         _, _, shape, scheme = self._replacement.projections[which]
         if not scheme.codec.can_be_calibrated:  # its square blocks are the encoder's alone
             packed = NumpyEncoder().quantize([[matrix.T] for matrix in to_host(weights)], shape, scheme)

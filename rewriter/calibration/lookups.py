@@ -1,6 +1,6 @@
 """What an embedding makes of some tokens. Each row is used alone, so there is nothing to fit.
 
-A tied table is fitted as the head, which comes later and has most of the damage. Here plain rounding stands in.
+A tied table is fitted as the head, which comes later and is the more sensitive. Here it is plainly rounded.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from onnx_qmoe.ops.site import Replacement
 def look_up(replacement: Replacement, tokens: Tokens) -> Outcome:
     [(_, [[linear]], (count, _), scheme)] = replacement.projections
     ids = tokens.x[:, 0].astype(np.int64)
-    if len(outside := ids[(ids < -count) | (ids >= count)]):
+    outside = ids[(ids < -count) | (ids >= count)]
+    if len(outside):
         raise RuntimeFailure(f"it has no embedding for the id {outside[0]}")
     distinct, places = np.unique(ids % count, return_inverse=True)
     exact = np.empty((len(distinct), linear.shape[1]), np.float32)

@@ -20,7 +20,7 @@ _TRANSPOSED_ROWS = 32  # at a time, which stay in the cache
 
 
 def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) -> Array:
-    """These rows of each expert's matrix, transposed: [experts, K, rows]."""
+    """Reads these rows of each expert's matrix, transposed: [experts, K, rows]."""
     count = len(projection.linears[0])
     taken, places, parts = slice(rows.start // count, rows.stop // count), [], []
     for member, expert in enumerate(experts):
@@ -39,7 +39,7 @@ def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) 
 
 
 def read_bias(projection: Projection, expert: int, xp: Any) -> Array:
-    """[N], or None."""
+    """Reads an expert's [N] bias, if it has one."""
     linears = projection.linears[expert]
     if all(linear.bias is None for linear in linears):
         return None
@@ -56,14 +56,19 @@ def _transpose(source: Array, out: Array) -> None:
 
 
 def _read_unwidened(weight: Weight) -> np.ndarray:
-    """Contiguous along one axis or the other. The GPU widens and transposes far faster than the host."""
+    """Reads it as it lies in the file, since the GPU widens and transposes far faster than the host."""
     is_plain = len(weight.views) == 1 and weight.values.tensor.dtype.numpy() in SOURCE_TYPES
-    array = read_view(weight.values) if is_plain else read_weight(weight)
-    return array if array.flags.forc else array.copy(order="K")
+    if is_plain:
+        array = read_view(weight.values)
+    else:
+        array = read_weight(weight)
+    if not array.flags.forc:
+        array = array.copy(order="K")
+    return array
 
 
 def _upload(parts: Sequence[Weight], cupy: Any) -> list[Array]:
-    """On many threads, since each matrix is first copied into pinned memory. bfloat16 travels as its bits."""
+    """Uploads on many threads, since each matrix is first copied into pinned memory. bfloat16 travels as bits."""
     device, allocator = cupy.cuda.Device().id, cupy.cuda.get_allocator()
 
     def upload(part: Weight) -> Array:

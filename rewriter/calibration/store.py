@@ -45,7 +45,7 @@ class _Saved(NamedTuple):
 
 
 class Store:
-    """Data counts only once a record names it. In a `lasting` store it is on the disk by then, with its digest."""
+    """A folder of work. Data counts once a record names it; in a `lasting` store it is on the disk by then."""
 
     def __init__(self, folder: Path, lasting: bool, owner: str = "") -> None:
         self._folder = folder
@@ -115,11 +115,13 @@ class Store:
         return data.view(dtype).reshape(shape)
 
     def write_codes(self, replacement: Replacement, which: int, expert: int, first_row: int, packed: Packed) -> None:
-        """Consecutive experts' matrices, or the same rows of each."""
+        """Writes consecutive experts' matrices, or the same rows of each."""
         _, _, shape, scheme = replacement.projections[which]
         for name, (dims, dtype) in scheme.arrays(1, shape).items():
             nbytes = math.prod(dims) * dtype.itemsize
-            start = 0 if name == "global_scales" else first_row * nbytes // shape[0]
+            start = first_row * nbytes // shape[0]
+            if name == "global_scales":
+                start = 0
             for number, array in enumerate(packed.arrays()[name], expert):
                 with self._writing():
                     self._write(self._codes(replacement, which, name), array.reshape(-1), number * nbytes + start)
@@ -146,12 +148,16 @@ class Store:
 
     def finished(self, replacement: Replacement) -> LayerCalibration | None:
         fields = self.recorded(_name(replacement))
-        return None if fields is None else LayerCalibration(**fields)
+        if fields is None:
+            return None
+        return LayerCalibration(**fields)
 
     def keep_tokens(self, site: Site, tokens: Tokens, dtype: np.dtype) -> None:
-        """Those that fitting the site in another format would need. `dtype` is what x was computed in."""
+        """Keeps the tokens that fitting the site in another format would need. x was computed in `dtype`."""
         count = int(np.flatnonzero(tokens.fitted | tokens.held_out).max(initial=-1)) + 1
-        x = tokens.x[:count].astype(np.float32 if site.scales_input else dtype, copy=False)
+        x = tokens.x[:count]
+        if not site.scales_input:  # else the weights have made other numbers of it
+            x = x.astype(dtype, copy=False)
         arrays = [x, tokens.mixing[:count], tokens.fitted[:count], tokens.held_out[:count]]
         name = f"{site.name}-tokens"
         saved = [self._save(f"{name}.{number}", array) for number, array in enumerate(arrays)]
@@ -165,7 +171,7 @@ class Store:
     def save_snapshot(
         self, after: Site, forks: list[str], runs: Sequence[Run], values: Callable[[], Sequence[ir.Value]]
     ) -> None:
-        """`values` are all of the model's, in a fixed order."""
+        """Saves the runs as they leave a site. `values` lists all of the model's, in a fixed order."""
         if self._ledger is None:
             return
         folder = self._folder / f"{_SNAPSHOT}-{after.name}"

@@ -131,7 +131,9 @@ class _Session:
         """Returns the `outputs`, each on the device that is named for it, and the seconds that they took."""
         inputs = {name: value for name, value in self._carried.items() if name in carry.values()}
         for name, array in feeds.items():
-            inputs[name] = _to_ort_value(np.array(array, order="C"), self._device if name in in_place.values() else _HOST)
+            inputs[name] = _to_ort_value(
+                np.array(array, order="C"), self._device if name in in_place.values() else _HOST
+            )
         binding = self._session.io_binding()
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)

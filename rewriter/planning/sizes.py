@@ -38,7 +38,7 @@ def _stored_values(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtoco
 
 
 def _final_readers(value: ir.Value) -> Iterator[ir.Node]:
-    """Past transposes and the like."""
+    """Yields the nodes that read a stored value, past transposes and the like."""
     for node in readers(value):
         if not is_static(node.outputs[0]):
             yield node
@@ -48,7 +48,7 @@ def _final_readers(value: ir.Value) -> Iterator[ir.Node]:
 
 
 def bytes_by_part(model: ir.Model, float_experts: Collection[str]) -> Counter[str]:
-    """Of the tensors that belong to a part. `float_experts` name those of the layers that stay as they are."""
+    """Adds up the tensors of each part. `float_experts` name those of the layers that stay as they are."""
     parts: Counter[str] = Counter()
     with remembering():
         routers = router_nodes(nodes_of(model.graph), [])
@@ -58,8 +58,10 @@ def bytes_by_part(model: ir.Model, float_experts: Collection[str]) -> Counter[st
                 parts["float_experts"] += tensor.nbytes
             elif value in tables:
                 parts["rotary_tables"] += tensor.nbytes
-            elif len(tensor.shape) > 1 and (part := _part_read_by(list(_final_readers(value)), routers)):
-                parts[part] += tensor.nbytes
+            elif len(tensor.shape) > 1:
+                part = _part_read_by(list(_final_readers(value)), routers)
+                if part is not None:
+                    parts[part] += tensor.nbytes
     return parts
 
 
@@ -71,17 +73,20 @@ def _part_read_by(nodes: Collection[ir.Node], routers: Collection[ir.Node]) -> s
 
 
 def loaded_bytes(model: ir.Model, target: Target) -> int:
-    """An estimate of the weights in a session of the target's first provider, without activations and caches."""
+    """Estimates the weights in a session of the target's first provider, without activations and caches."""
     provider, total = target.providers[0], 0
     with remembering():
         for value, tensor in _stored_values(model):
             operators = {node.op_type for node in _final_readers(value)}
             is_packed = provider.packs_when_loading and not operators.isdisjoint(_PACKING)
-            total += 4 * tensor.size if is_packed and tensor.dtype == ir.DataType.FLOAT16 else tensor.nbytes
+            total += tensor.nbytes
+            if is_packed and tensor.dtype == ir.DataType.FLOAT16:  # it widens the scales
+                total += tensor.nbytes
             if is_packed and "GatherBlockQuantized" in operators:  # which needs the table as it was
                 total += tensor.nbytes
         for node in nodes_of(model.graph):
             value = node.outputs[0]
-            if value.dtype and (table := read_table(value)) is not None:
+            table = read_table(value)
+            if value.dtype and table is not None:
                 total += int(math.prod(table.shape) * value.dtype.itemsize)
     return total

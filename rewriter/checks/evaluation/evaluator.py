@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ from onnx_qmoe.execution.spilled import Held
 from onnx_qmoe.io.folders import genai_decoder
 from onnx_qmoe.progress import Forecast, Phase
 from onnx_qmoe.report.evaluation import Evaluation
+from onnx_qmoe.report.records import OutputCheck
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
 
@@ -49,7 +50,8 @@ class _Results:
 
     def take(self, number: int, outputs: Mapping[str, Held]) -> None:
         subject = self.subject
-        if missing := [name for name in subject.compared if name not in outputs]:
+        missing = [name for name in subject.compared if name not in outputs]
+        if missing:
             raise Unmeasurable(f"its output '{missing[0]}' is no tensor that follows from its inputs")
         if not subject.only_logits or self._has_no_distribution:
             self._outputs[number] = [outputs[name] for name in subject.compared]
@@ -75,7 +77,7 @@ class _Results:
 
     @property
     def tokens(self) -> int:
-        """Of the original."""
+        """The number of tokens or rows that are compared, for the original."""
         if self._logits:
             return sum(len(logits.rows) for logits in self._logits.values())
         return sum(math.prod(outputs[0].shape[:-1]) for outputs in self._outputs.values())
@@ -85,21 +87,25 @@ class _Results:
         if self.subject.logits is not None and not self._has_no_distribution:
             self._score.record(figures)
         if self._outputs and self.reference is not None:
-            checks = []
-            for index, name in enumerate(self.subject.compared):
-                pairs = [(got[index], self.reference._outputs[n][index]) for n, got in self._outputs.items()]
-                if any(got.shape != expected.shape for got, expected in pairs):
-                    raise Unmeasurable(f"its output '{name}' differs in shape from the original's")
-                if pairs := [pair for pair in pairs if pair[0].size and pair[0].dtype.kind not in "OU"]:
-                    checks.append(Comparison(pairs).check("run", name))
-                    if checks[-1].non_finite:
-                        raise Unmeasurable(f"its output '{name}' holds NaN or infinite values, or the original's does")
-            figures.outputs = checks
-            figures.relative_error = max((check.relative_error for check in checks), default=None)
+            figures.outputs = list(self._output_checks(self.reference))
+            figures.relative_error = max((check.relative_error for check in figures.outputs), default=None)
+
+    def _output_checks(self, reference: _Results) -> Iterator[OutputCheck]:
+        for index, name in enumerate(self.subject.compared):
+            pairs = [(got[index], reference._outputs[number][index]) for number, got in self._outputs.items()]
+            if any(got.shape != expected.shape for got, expected in pairs):
+                raise Unmeasurable(f"its output '{name}' differs in shape from the original's")
+            numbers = [pair for pair in pairs if pair[0].size and pair[0].dtype.kind not in "OU"]
+            if not numbers:
+                continue
+            check = Comparison(numbers).check("run", name)
+            if check.non_finite:
+                raise Unmeasurable(f"its output '{name}' holds NaN or infinite values, or the original's does")
+            yield check
 
 
 class Evaluator:
-    """Its findings go into `result`, and into each subject's figures."""
+    """Measures every model. Its findings go into `result`, and into each subject's figures."""
 
     def __init__(
         self,
@@ -156,7 +162,7 @@ class Evaluator:
             raise
 
     def _fail(self, subject: Subject, why: str) -> None:
-        """The speed of a model that computes nothing usable is no figure to choose by."""
+        """Records the error and drops the speed, which is no figure to choose by for a model that does not work."""
         figures = subject.figures
         figures.error = why
         figures.prefill_tokens_per_second = figures.decode_tokens_per_second = None
@@ -238,11 +244,11 @@ class Evaluator:
         return f"it ran in segments, since loading it whole may take {size(lacking)} more than --max-memory allows"
 
     def _time(self, subject: Subject, feeds: Feeds, executor: Executor) -> str | None:
-        """Leaves the model open, or says why it does not load."""
+        """Loads a model whole, times it and leaves it open. Returns why it does not load, if it does not."""
         Phase(self._progress, f"evaluating: timing {self._others[subject]}")
-        free_memory = subject.provider.free_memory
+        free_memory = subject.provider.free_memory or (lambda: 0)
         executor.restart()  # the peak is that of a process that has done nothing else
-        free = free_memory() if free_memory else 0
+        free = free_memory()
         loaded, runtime = subject.loaded, executor.runtime
         try:
             _require_placed(executor.open_whole(loaded.model, loaded.path, subject.provider, _session_entries(subject)))
@@ -253,7 +259,7 @@ class Evaluator:
         else:
             speed.time_one_run(subject, runtime, feeds)
         subject.figures.peak_memory = runtime.peak_memory()
-        if free_memory:
+        if subject.provider.free_memory is not None:
             subject.figures.gpu_memory = max(0, free - free_memory())
         return None
 

@@ -47,19 +47,24 @@ def _faults(subject: Subject, nodes: Sequence[QmoeNode], provider: Provider) -> 
             yield f"its MatMulNBits weights are packed for {prepacking_target().providers[0].label}"
 
 
+def _require_no_fault(subject: Subject, nodes: Sequence[QmoeNode], provider: Provider) -> None:
+    for fault in _faults(subject, nodes, provider):
+        raise Unmeasurable(f"it does not run rightly on {provider.label}: {fault}")
+
+
 class Placer:
-    """`asked` is the user's provider. Without one, the models share a provider if they can."""
+    """Gives each model a provider: the one that the user `asked` for, or else one that they share if they can."""
 
     def __init__(self, original: Subject, analysis: Analysis, asked: Provider | None, runtime: Runtime) -> None:
         self._original, self._analysis, self._asked = original, analysis, asked
         self._why_unusable = functools.cache(functools.partial(why_unusable, runtime))
         self._nodes = functools.cache(self._read_nodes)
-        if asked is not None and (why := self._why_unusable(asked)):
-            raise UsageError(f"--provider {asked.name} does not run here: {why}")
+        if asked is not None and self._why_unusable(asked):
+            raise UsageError(f"--provider {asked.name} does not run here: {self._why_unusable(asked)}")
 
     def place(self, subjects: Sequence[Subject]) -> None:
-        """Gives each its provider, or its error. A model may become a stand-in, and the original comes last."""
-        meant = {subject: [self._asked] if self._asked else self._meant_for(subject) for subject in subjects}
+        """Gives each its provider, or its error. A model may become a fallback copy, and the original comes last."""
+        meant = {subject: self._meant_for(subject) for subject in subjects}
         shared = [each for each in meant[subjects[0]] if all(each in others for others in meant.values())]
         for subject, providers in meant.items():
             try:
@@ -75,7 +80,7 @@ class Placer:
             raise InputError(f"{self._original.label} cannot be the original: {problem}") from None
 
     def _read_nodes(self, subject: Subject) -> list[QmoeNode]:
-        """A node that does not mark its layout gets the one in which its bytes resemble the original's weights."""
+        """Reads the QMoE nodes. An unmarked one gets the layout in which its bytes resemble the original's weights."""
         nodes = _readable_nodes(subject)
         if not any(found.layout_is_unmarked for found in nodes) or not self._is_prepacked(subject, nodes):
             return nodes
@@ -99,6 +104,8 @@ class Placer:
         return next(_faults(subject, self._nodes(subject), provider), None)
 
     def _meant_for(self, subject: Subject) -> list[Provider]:
+        if self._asked is not None:
+            return [self._asked]
         recorded = recorded_target(subject.loaded.model)
         if recorded is not None:
             return list(recorded.providers)
@@ -109,8 +116,7 @@ class Placer:
     def _place(self, subject: Subject, providers: Sequence[Provider]) -> None:
         provider = next((each for each in providers if not self._why_unusable(each)), None)
         if provider is not None:
-            if fault := self._fault(subject, provider):
-                raise Unmeasurable(f"it does not run rightly on {provider.label}: {fault}")
+            _require_no_fault(subject, self._nodes(subject), provider)
             self.settle(subject, provider)
             return
         subject.why_untimed = f"it is for {providers[0].label}, and {self._why_unusable(providers[0])}"
@@ -125,12 +131,12 @@ class Placer:
         for found in self._nodes(subject):
             if not provider.needs_device and found.layout_is_unmarked and found.layout != "raw":
                 found.marked(prepacked=True)
-        stand_ins = adapt(subject.loaded.model, provider)
-        remaining = _readable_nodes(subject) if stand_ins else self._nodes(subject)
-        if fault := next(_faults(subject, remaining, provider), None):
-            raise Unmeasurable(f"it does not run rightly on {provider.label}: {fault}")
+        fallbacks, nodes = adapt(subject.loaded.model, provider), self._nodes(subject)
+        if fallbacks:
+            nodes = _readable_nodes(subject)
+        _require_no_fault(subject, nodes, provider)
         subject.provider, subject.figures.provider = provider, provider.name
-        subject.figures.stand_ins += stand_ins
-        subject.figures.notes += [f"it ran on {provider.label} as {stand_in}" for stand_in in stand_ins]
-        if stand_ins:
+        subject.figures.stand_ins += fallbacks
+        subject.figures.notes += [f"it ran on {provider.label} as {each}" for each in fallbacks]
+        if fallbacks:
             subject.why_untimed = subject.why_untimed or "a copy ran, and not the file itself"

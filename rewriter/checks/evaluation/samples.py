@@ -53,7 +53,7 @@ def _passage(name: str, ids: Sequence[int]) -> Sample:
 
 
 def _last_of(sample: Sample, following: int | None = None) -> Sample:
-    """Only each row's last token counts."""
+    """Returns the sample with only each row's last token counting."""
     assert sample.counted is not None and sample.following is not None
     counted, ahead = sample.counted.copy(), sample.following.copy()
     counted[:, :-1] = False
@@ -100,14 +100,15 @@ class Data:
             self._check_fixed_caches()
 
     def _check_fixed_caches(self) -> None:
-        """Such a cache is fed as zeros, which the model attends to."""
+        """Refuses caches of different fixed lengths. Such a cache is fed as zeros, which the model attends to."""
         for subject in self._subjects:
             if subject.maker.fixed_past != self._maker.fixed_past:
                 raise InputError(
                     f"the caches of {subject.label} and the original differ in a fixed length, so the two would not "
                     "see the same context; compare exports with the same shapes"
                 )
-        if length := self._maker.fixed_past:
+        length = self._maker.fixed_past
+        if length:
             self._notes.append(
                 f"the caches are fixed at {length} tokens, so each sequence follows that many blank ones"
             )
@@ -169,9 +170,11 @@ class Data:
             raise InputError(f"{subject.label}: {error}; pass --inputs FEEDS.npz") from None
 
     def attempts(self, last_token_only: bool) -> Iterator[SampleSet]:
-        """Each asks less of the original than the one before."""
+        """Yields samples that ask ever less of the original."""
         if self._given:
-            samples = [_last_of(each) for each in self._given] if last_token_only else self._given
+            samples = self._given
+            if last_token_only:
+                samples = list(map(_last_of, samples))
             yield SampleSet(samples, self._origin, list(self._notes))
         elif not self.text:
             yield from self._made_up()
@@ -190,7 +193,7 @@ class Data:
             raise InputError(f"{self._original.label}: {error}; pass --inputs FEEDS.npz") from None
 
     def _passages(self, length: int) -> SampleSet:
-        """The text in order; of a long one, evenly spread parts."""
+        """Cuts the text in order, or evenly spread parts of a long one."""
         if length < 2:
             raise InputError("a model takes one token a run, which gives it no context; pass --inputs FEEDS.npz")
         text, notes, most = self.text, list(self._notes), _MOST_TOKENS // length
@@ -211,7 +214,9 @@ class Data:
     def _last_tokens(self) -> SampleSet:
         fixed = {subject.maker.batch_shape(1, 0)[1] for subject in self._subjects} - {0}
         context = min(fixed, default=min(_THEIR_CONTEXT, self.longest)) - len(self.text.start)
-        first = context if fixed else 1  # padding would take the last token's place
+        first = 1
+        if fixed:  # padding would take the last token's place
+            first = context
         if len(fixed) > 1 or not 0 < first < len(self.text.ids):
             raise InputError("a model gives the last token's logits only, and its fixed length fits no passage")
         count = min(_LAST_TOKENS, len(self.text.ids) - first)

@@ -21,7 +21,7 @@ class LastTokenOnly(Exception):
 
 
 class Logits(NamedTuple):
-    """Those of one run."""
+    """The logits of one run."""
 
     array: Held
     rows: np.ndarray  # that count, along all axes but the last
@@ -34,14 +34,16 @@ class Logits(NamedTuple):
         return token_rows(self.array, slice(rows[0], rows[-1] + 1))[rows - rows[0]]
 
     def compacted(self, folder: Path) -> Logits:
-        """In a file, and without the other rows if it is a single one that counts."""
+        """Moves them to a file, without the other rows if only one counts."""
         if len(self.rows) == 1:
             return self._replace(array=spill(self.read(slice(1)), folder), rows=np.zeros(1, int))
-        return self._replace(array=spill(self.array, folder)) if isinstance(self.array, np.ndarray) else self
+        if isinstance(self.array, np.ndarray):
+            return self._replace(array=spill(self.array, folder))
+        return self
 
 
 def counted_logits(array: Held, sample: Sample, fed: tuple[int, ...]) -> Logits:
-    """`fed` is the shape of the tokens that went in, which is larger than the sample's if the model fixes it."""
+    """Finds the rows that count. `fed` is the shape of the ids that went in, which a model may fix as larger."""
     if not array.shape or not array.size:
         raise Unmeasurable("its logits are empty")
     if array.shape[-1] == 1:
@@ -99,11 +101,13 @@ def _block(got: Logits, expected: Logits | None, part: slice) -> _Tokens:
 @np.errstate(over="ignore")
 def _perplexity(surprise: np.ndarray) -> float | None:
     known = surprise[~np.isnan(surprise)]
-    return float(np.exp(known.mean())) if len(known) else None
+    if not len(known):
+        return None
+    return float(np.exp(known.mean()))
 
 
 class Score:
-    """Keeps a few numbers a token."""
+    """Sums up one model's logits, and keeps only a few numbers a token."""
 
     def __init__(self) -> None:
         self._blocks: list[_Tokens] = []
@@ -111,7 +115,7 @@ class Score:
         self._in_second_half: list[bool] = []
 
     def add(self, got: Logits, expected: Logits | None = None) -> None:
-        """The original has nothing to be compared with, and gets only its perplexity."""
+        """Scores one run. The original has nothing to be compared with, and gets only its perplexity."""
         width = got.array.shape[-1]
         if expected is not None and (len(got.rows), width) != (len(expected.rows), expected.array.shape[-1]):
             shapes = f"{list(got.array.shape)}, and the original's {list(expected.array.shape)}"

@@ -19,7 +19,7 @@ _ROUNDS, _ENOUGH_SECONDS = 3, 10
 
 
 def _shared_caches(subject: Subject) -> dict[str, str]:
-    """GroupQueryAttention appends to a buffer in place, if nothing else takes the length so far from its shape."""
+    """Finds the caches that GroupQueryAttention can append to in place: no other node may read their length."""
     inputs = {value.name: value for value in subject.loaded.model.graph.inputs}
     carry = subject.maker.carry
     shared = {}
@@ -34,7 +34,7 @@ def _shared_caches(subject: Subject) -> dict[str, str]:
 
 
 def _steps(subject: Subject, ids: Sequence[int], prompt: int, decoded: int, shared: dict[str, str]) -> list[Feeds]:
-    """Every model decodes the same tokens, those of the text, so that each meets the same experts."""
+    """Makes the feeds of a prompt and its decoding. All models get the text's tokens, and so meet the same experts."""
     maker, tokens = subject.maker, np.resize(ids, prompt + decoded)
     decoder = Decoder(maker)
     first = decoder.feeds(subject.fitted(tokens[:prompt]))
@@ -59,17 +59,18 @@ def _time(subject: Subject, runtime: Runtime, steps: Sequence[Feeds], shared: di
 
 
 def time_one_run(subject: Subject, runtime: Runtime, feeds: Feeds) -> None:
-    """For a model that generates no text."""
+    """Times a model that generates no text."""
     _time(subject, runtime, [feeds], {})
 
 
 def time_generation(subject: Subject, runtime: Runtime, ids: Sequence[int], longest: int) -> None:
-    """`longest` is the most tokens that one run has the memory for."""
+    """Times a prompt and the tokens after it. `longest` is the most tokens that one run has the memory for."""
     notes, fixed = subject.figures.notes, subject.maker.batch_shape(1, 0)[1]
-    prompts = [fixed] if fixed else [min(PROMPT, longest), min(_SHORT_PROMPT, longest)]
-    attempts = [(prompt, 0) for prompt in prompts]
-    why = "its length is fixed" if fixed else "it has no cache"
-    if subject.maker.has_cache and not fixed:
+    prompts = [min(PROMPT, longest), min(_SHORT_PROMPT, longest)]
+    attempts, why = [(prompt, 0) for prompt in prompts], "it has no cache"
+    if fixed:
+        attempts, why = [(fixed, 0)], "its length is fixed"
+    elif subject.maker.has_cache:
         attempts = [*zip(prompts, (DECODED, _FEW_DECODED), strict=True), *attempts]
     shared = _shared_caches(subject)
     for prompt, decoded in attempts:

@@ -20,15 +20,21 @@ class Unmeasurable(Exception):
 
 
 def _declared(value: ir.Value, axis: int) -> int | None:
-    size = value.shape[axis] if value.shape else None
-    return size if isinstance(size, int) else None
+    if not value.shape:
+        return None
+    size = value.shape[axis]
+    if not isinstance(size, int):
+        return None
+    return size
 
 
 class Subject:
     def __init__(self, loaded: Loaded, label: str) -> None:
         self.loaded, self.label = loaded, str(loaded.path or label)
         self.maker = FeedMaker(loaded.model, loaded.folder)
-        self.figures = ModelFigures(None if loaded.path is None else str(loaded.path), loaded.nbytes)
+        self.figures = ModelFigures(None, loaded.nbytes)
+        if loaded.path is not None:
+            self.figures.path = str(loaded.path)
         self.provider = plain_target().providers[0]  # until it is placed
         self.why_untimed: str | None = None
         self.inputs = {value.name or "" for value in loaded.model.graph.inputs}
@@ -36,8 +42,10 @@ class Subject:
         results = [value for value in loaded.model.graph.outputs if value.name not in self.maker.carry]
         self.outputs = [value.name or "" for value in results]
         logits = self._find_logits(results)
-        self.logits = None if logits is None else logits.name
-        self.width = None if logits is None else _declared(logits, -1)
+        self.logits: str | None = None
+        self.width: int | None = None
+        if logits is not None:
+            self.logits, self.width = logits.name, _declared(logits, -1)
         self.only_logits = self.predicts_tokens  # other models' outputs are all compared, number by number too
         self.declares_last_token_only = logits is not None and self._has_one_row(logits)
 
@@ -45,7 +53,9 @@ class Subject:
         named = [value for value in results if "logits" in (value.name or "") and "router" not in (value.name or "")]
         if named:
             return min(named, key=lambda value: value.name != "logits")
-        for value in results if self.maker.vocabulary else ():
+        if not self.maker.vocabulary:
+            return None
+        for value in results:
             if _declared(value, -1) == self.maker.vocabulary and "hidden" not in (value.name or ""):
                 return value
         return None
@@ -55,14 +65,14 @@ class Subject:
 
     @property
     def predicts_tokens(self) -> bool:
-        """Not so a classifier, whose logits are few, or a model whose decoder reads other tokens."""
+        """Whether it is a language model. A classifier has few logits, and an encoder's decoder reads other tokens."""
         if self.logits is None or self.maker.ids_name is None:
             return False
         is_wide = self.width is None or 2 * self.width > max(2, self.maker.vocabulary or 0)
         return is_wide and sum(name.endswith("input_ids") for name in self.inputs) <= 1
 
     def require_comparable(self, original: Subject) -> None:
-        """Also settles which of its outputs stand for the original's."""
+        """Settles which of its outputs stand for the original's, and raises if none can."""
         remedy = "give models that were made from BEFORE"
         self.only_logits = original.only_logits
         if original.maker.ids_name and not self.maker.ids_name:
@@ -86,16 +96,18 @@ class Subject:
 
     @property
     def compared(self) -> list[str]:
-        return [self.logits] if self.logits and self.only_logits else self.outputs
+        if self.logits and self.only_logits:
+            return [self.logits]
+        return self.outputs
 
     def feeds(self, given: Mapping[str, np.ndarray], ids_name: str) -> Feeds:
-        """`given` is in the original's names. What this model does not take is dropped, and what it lacks is made."""
+        """Adapts the original's feeds: what this model does not take is dropped, and what it lacks is made."""
         own = {name: array for name, array in given.items() if name in self.inputs and name != ids_name}
         if ids_name in given and self.maker.ids_name is not None:
             own[self.maker.ids_name] = given[ids_name]
         return self.maker.complete(own, f"the sample for {self.label}")
 
     def fitted(self, ids: np.ndarray) -> np.ndarray:
-        """One row of tokens, repeated and padded at its end where the model fixes its sizes."""
+        """Repeats one row of tokens, and pads its end, where the model fixes its sizes."""
         batch, length = self.maker.batch_shape(1, len(ids))
         return np.tile(np.pad(ids, (0, max(0, length - len(ids))), mode="edge")[:length], (batch, 1))

@@ -36,7 +36,9 @@ def change_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "olmoe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3_moe", marks=pytest.mark.integration), "mixtral", "olmoe", "gpt_oss", "deepseek_v3"]
+)
 def test_a_family_converts_and_generates(family, tmp_path):
     checkpoint = write(family, tmp_path / "secret")
     before = snapshot(checkpoint)

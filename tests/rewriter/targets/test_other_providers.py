@@ -91,6 +91,7 @@ def test_a_guard_against_webgpu_changes_nothing_elsewhere(provider, target, opse
     assert np.array_equal(*(run(each, inputs_for(spec), provider)["y"] for each in (out, model)))
 
 
+@pytest.mark.integration
 @pytest.mark.webgpu
 @pytest.mark.parametrize(("target", "cause"), [("cpu", "only on the CPU"), ("cuda", "only on CUDA")])
 def test_webgpu_names_the_cause_as_it_refuses_to_load(target, cause, runtime, out):

@@ -101,6 +101,7 @@ def test_activations_routers_and_ranges_validate(changes, out):
     assert validation.qmoe_nodes_on_gpu == 1
 
 
+@pytest.mark.integration
 @pytest.mark.webgpu
 @pytest.mark.parametrize("name", ["int4", "int8"])
 def test_dense_linears_run_there_too(name, export, runtime, out):
@@ -128,6 +129,7 @@ def test_a_portable_file_allows_graph_capture_once_repacked(runtime, out, tmp_pa
     assert "QMoE" in runtime.open(out, CAPTURING).taken
 
 
+@pytest.mark.integration
 @pytest.mark.webgpu
 def test_a_cuda_file_fails_on_the_provider(out):
     validation = onnx_qmoe.validate(make_model(SMALL), write(SMALL, out, target="cuda"), provider="webgpu").validation
