@@ -18,12 +18,12 @@ SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffi
 	$(RUN) -m pip install --quiet --no-compile --editable ".[dev$(CUDA)]"
 	touch $@
 
-# On top of .venv and apart from it, because onnxruntime-genai brings plain onnxruntime, which overwrites onnxruntime-gpu.
+# A layer over .venv, because onnxruntime-genai brings plain onnxruntime, which would overwrite onnxruntime-gpu.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-.venv-heavy/ready: tests/heavy-requirements.txt pyproject.toml | .venv/ready
+.venv-heavy/ready: .venv/ready tests/heavy-requirements.txt
 	$(PYTHON) -m venv --without-pip .venv-heavy
 	echo "import site; site.addsitedir(r'$$($(RUN) $(SITE))')" > "$$($(HEAVY) $(SITE))/base.pth"
-	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt "onnx-qmoe[olive,webgpu]"
+	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt --editable ".[olive,webgpu]"
 	touch $@
 
 .venv-mesa:
