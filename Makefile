@@ -11,6 +11,9 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\(1[23]\).*
 # The development install links each file, so it is made again when one comes or goes.
 SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffix /$(depth).py,rewriter rules cupy_kernels)))))
 
+# Packages are installed uncompiled, and the tests start hundreds of processes, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-integration test-heavy test-webgpu lint kernels wheel benchmarks
 
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
