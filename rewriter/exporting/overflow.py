@@ -21,7 +21,7 @@ _DRAWN_TOKENS = 24
 
 
 def overflows(export: Loaded, target: Target, runtime: Runtime, limit: int | None, scratch: Path) -> bool:
-    """One short run in segments. The validator would not see it, since it compares only what is finite."""
+    """One short run in segments. The validator would only fail the run, where a wider export can mend it."""
     model, maker = export.model, FeedMaker(export.model, export.folder)
     provider = usable_providers(runtime, target.providers)[0][0]
     room = Memory(limit, [export], uses_cupy=False).budget(estimate_run(model, provider))

@@ -57,7 +57,7 @@ class Rehearsal:
         try:
             reference = self.exporter.make_reference(checkpoint, self.scratch / "miniature")
         except ChildFailure as failure:
-            cause = f"transformers cannot make a miniature of it ({failure})"
+            cause = f"transformers cannot make a tiny model of it ({failure})"
             if family not in _USUALLY_RIGHT:
                 raise RefusedError(f"{unsupported}: mobius's export cannot be checked, since {cause}") from None
             self.notes.append(f"the export was not compared with the checkpoint, since {cause}")
@@ -95,7 +95,7 @@ class Rehearsal:
         }
         longest = next((each for each in errors if errors[each] <= _TOLERANCES[how.dtype]), None)
         error = errors[longest]
-        gap = f"on a miniature, its logits are {summary.percent(error)} off those of transformers"
+        gap = f"on a tiny model, its logits are {summary.percent(error)} off those of transformers"
         if not error <= _TOLERANCES[how.dtype]:
             raise _Unserved(f"mobius exports it wrongly; {gap}")
         if reason := self.refusal(config.models["decoder"]):
