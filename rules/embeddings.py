@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.naming import identify
-from onnx_qmoe.rules.graph.nodes import attribute, describe, nodes_of, op_of, operand, readers
+from onnx_qmoe.rules.graph.nodes import attribute, describe, nodes_of, op_of, operand, producer_of, readers, skip
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import is_static, weight_of
@@ -30,7 +30,7 @@ class Embedding(Finding):
 
 
 def match_embedding(node: ir.Node) -> Embedding:
-    """Raises Mismatch unless the node picks rows of one constant float matrix at run time."""
+    """Match a node that picks rows of one constant float matrix at run time, or raise Mismatch."""
     if op_of(node) != "Gather" or not is_static(operand(node, 0)) or is_static(operand(node, 1)):
         raise Mismatch(f"{describe(node)} does not look anything up in a constant table", STAYS, node)
     table = operand(node, 0)
@@ -45,7 +45,7 @@ def match_embedding(node: ir.Node) -> Embedding:
 def find_embeddings(
     model: ir.Model, findings: Sequence[Finding], matmuls: Sequence[MatMul], kept: Collection[str]
 ) -> list[Embedding]:
-    """Those whose table then leaves the file. No router, no part of the `findings`, and no table named in `kept`."""
+    """Find the lookups whose table can leave the file: no router, no part of the `findings`, and none in `kept`."""
     nodes = nodes_of(model.graph)
     routers = router_nodes(nodes, findings)
     routers.update(*(each.region.nodes for each in findings if isinstance(each, MoeLayer) and each.region))
@@ -68,16 +68,12 @@ def find_embeddings(
 
 def _is_a_choice(ids: ir.Value) -> bool:
     """Whether a router picks the rows, as it does from an identity matrix to make them one-hot."""
-    node = ids.producer()
-    while node is not None and node.inputs and op_of(node) not in _CHOOSERS:
-        node = operand(node, 0).producer()
-    return op_of(node) in _CHOOSERS
+    return producer_of(_source(ids, until=_CHOOSERS), *_CHOOSERS) is not None
 
 
-def _source(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and node.inputs:
-        value = operand(node, 0)
-    return value
+def _source(value: ir.Value, until: Collection[str] = ()) -> ir.Value:
+    """Go back along first inputs to a stored tensor, an input, or the result of one of these operators."""
+    return skip(lambda node: bool(node.inputs) and op_of(node) not in until, value)
 
 
 def _is_read_only_by(value: ir.Value, nodes: Collection[ir.Node]) -> bool:

@@ -1,4 +1,4 @@
-"""MatMul(x, W) or Gemm(x, W, b) -> a product with one constant matrix, outside the routers."""
+"""MatMul(x, W) or Gemm(x, W, b) -> a linear layer with one constant matrix, outside the routers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from onnx_qmoe.rules.graph.linears import linear_of
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.naming import identify
-from onnx_qmoe.rules.graph.nodes import MEASURES, describe, nodes_of, op_of, operands
-from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
+from onnx_qmoe.rules.graph.nodes import describe, nodes_behind, nodes_of, op_of, operands
+from onnx_qmoe.rules.graph.operators import LINEAR_OPS, MEASURES
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Finding, MoeLayer
@@ -39,23 +40,21 @@ class MatMul(Finding):
 
 
 def match_matmul(node: ir.Node) -> MatMul:
-    """Raises Mismatch unless the node multiplies its first input by one constant float matrix."""
-    product = product_of(node.outputs[0])
-    if op_of(node) not in ("MatMul", "Gemm") or product is None or product.data_index:
+    """Match a node that multiplies its first input by one constant float matrix, or raise Mismatch."""
+    linear = linear_of(node.outputs[0])
+    if op_of(node) not in ("MatMul", "Gemm") or linear is None or linear.data_index:
         raise Mismatch(f"{describe(node)} does not multiply its first input by constant weights", STAYS, node)
-    if product.axes not in ("kn", "nk"):
+    if linear.axes not in ("kn", "nk"):
         raise Mismatch(f"{describe(node)} multiplies by a stack of matrices", STAYS, node)
-    dtype = dtype_of(product.weights.anchor)
+    dtype = dtype_of(linear.weights.anchor)
     if dtype not in NODE_TYPES:
         raise Mismatch(f"{describe(node)} computes in {dtype}", STAYS, node)
-    fields = identify([product.weights.anchor], node)
-    return MatMul(
-        **fields, x=product.data, y=node.outputs[0], matrix=product.matrices[0], bias=product.bias, dtype=dtype
-    )
+    fields = identify([linear.weights.anchor], node)
+    return MatMul(**fields, x=linear.data, y=node.outputs[0], matrix=linear.matrices[0], bias=linear.bias, dtype=dtype)
 
 
 def find_matmuls(model: ir.Model, findings: Sequence[Finding]) -> list[MatMul]:
-    """Those that are no router, no gate, and no part of one of the `findings`."""
+    """Find the linear layers that are no router, no gate, and no part of one of the `findings`."""
     nodes = nodes_of(model.graph)
     routers = router_nodes(nodes, findings)
     taken = {name for finding in findings for name in finding.aliases}
@@ -73,18 +72,10 @@ def find_matmuls(model: ir.Model, findings: Sequence[Finding]) -> list[MatMul]:
 
 
 def router_nodes(nodes: Sequence[ir.Node], findings: Iterable[Finding]) -> set[ir.Node]:
-    """The nearest products before anything that chooses or weights experts."""
-    pending = [operands(node)[0] for node in nodes if node.op_type in ("TopK", "ArgMax")]
-    pending += [operands(node)[1] for node in nodes if node.op_type in ("MoE", "QMoE")]
+    """The nodes that choose or weight experts, back to the nearest linear operators."""
+    scores = [operands(node)[0] for node in nodes if node.op_type in ("TopK", "ArgMax")]
+    scores += [operands(node)[1] for node in nodes if node.op_type in ("MoE", "QMoE")]
     for finding in findings:
         if isinstance(finding, MoeLayer):
-            pending += finding.routing.values
-    seen: set[ir.Node] = set()
-    while pending:
-        source = pending.pop().producer()
-        if source is None or source in seen:
-            continue
-        seen.add(source)
-        if op_of(source) not in PRODUCTS | MEASURES:
-            pending += operands(source)
-    return seen
+            scores += finding.routing.values
+    return set(nodes_behind(scores, lambda node: op_of(node) not in LINEAR_OPS and op_of(node) not in MEASURES))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import fixed_tensor
-from onnx_qmoe.rules.graph.nodes import CASTS, RESHAPES, nodes_of, op_of, operand, optional_operand
+from onnx_qmoe.rules.graph.nodes import nodes_of, op_of, optional_operand, skip
+from onnx_qmoe.rules.graph.operators import CASTS, RESHAPES
 from onnx_qmoe.rules.matmuls import NODE_TYPES
 
 _COSINE_INPUT = {  # the sines are the next
@@ -25,7 +26,7 @@ class RotaryTables(NamedTuple):
 
 
 def find_rotary_tables(model: ir.Model) -> list[RotaryTables]:
-    """No table is in two pairs."""
+    """Find the pairs of stored cosines and sines. No table is in two of them."""
     found: dict[ir.Value, RotaryTables] = {}
     for node in nodes_of(model.graph):
         if op_of(node) not in _COSINE_INPUT:
@@ -39,12 +40,10 @@ def find_rotary_tables(model: ir.Model) -> list[RotaryTables]:
 
 
 def _table_behind(value: ir.Value | None) -> ir.Value | None:
-    while value is not None:
-        tensor, node = fixed_tensor(value), value.producer()
-        if tensor is not None:
-            is_table = len(tensor.shape) == 2 and tensor.dtype in NODE_TYPES
-            return value if is_table and not value.is_graph_output() else None
-        if node is None or op_of(node) not in _PICK_ROWS:
-            return None
-        value = operand(node, 0)
-    return None
+    if value is None:
+        return None
+    value = skip(lambda node: op_of(node) in _PICK_ROWS, value)
+    tensor = fixed_tensor(value)
+    if tensor is None or len(tensor.shape) != 2 or tensor.dtype not in NODE_TYPES or value.is_graph_output():
+        return None
+    return value

@@ -12,7 +12,8 @@ from onnx_qmoe.planning.candidates import Analysis, Candidate, is_named
 from onnx_qmoe.proof.outside import find_outside
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of, remembering
+from onnx_qmoe.rules.graph.nodes import MalformedGraphError, nodes_of, op_of
+from onnx_qmoe.rules.graph.walks import Memos, remembering
 from onnx_qmoe.rules.moe.finder import cause_behind, find
 from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
 from onnx_qmoe.rules.moe.traces import listing

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integers
-from onnx_qmoe.rules.graph.shapes import Dims
+from onnx_qmoe.rules.graph.inference import Dims
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Region
 

@@ -16,14 +16,15 @@ from onnx_qmoe.numerics.reference import add_share
 from onnx_qmoe.ops.qmoe.site import Proof
 from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, resized, tokens_past, usual_tokens
 from onnx_qmoe.proof.probes import Probe, Probes
-from onnx_qmoe.proof.reduced import Miniature, literal_of
+from onnx_qmoe.proof.reduced import ReducedSubgraph, literal_of
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import Memos, describe, remembering
+from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.graph.walks import Memos, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Horizon, Region
 from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
-from onnx_qmoe.targets import HOST
+from onnx_qmoe.targets import cpu
 
 TOLERANCE = 1e-3  # for each token; bfloat16 rounds GELU's constants by nearly this much
 
@@ -94,7 +95,7 @@ def _plain(setting: ir.Attr) -> Hashable:
 class _Trial:
     def __init__(self, layer: MoeLayer, region: Region, model: ir.Model, runtime: Runtime) -> None:
         self.layer, self.region, self.model, self.runtime = layer, region, model, runtime
-        self.miniature = Miniature(layer, region, model.opset_imports)
+        self.subgraph = ReducedSubgraph(layer, region, model.opset_imports)
         self.random = np.random.default_rng(1)
         self.errors: list[float] = []
         self.skipped: list[str] = []
@@ -103,7 +104,7 @@ class _Trial:
 
     def run(self) -> Proof:
         try:
-            self.runtime.open(self.miniature.model, HOST.providers[0], optimize=False)
+            self.runtime.open(self.subgraph.model, cpu.PROVIDER, optimize=False)
         except RuntimeFailure:
             reason = "ONNX Runtime does not load its nodes, as happens when their types or attributes do not fit"
             raise Mismatch(reason, "check that the original model loads, and export it again") from None
@@ -191,7 +192,7 @@ class _Trial:
         feeds = {f"input{index}": array for index, array in enumerate(arrays)}
         feeds |= {f"shape{index}": np.array(shape, np.int64) for index, shape in enumerate(frame.measured)}
         seen = dict(zip(self.region.inputs, arrays, strict=True))
-        seen |= zip(self.miniature.outputs, self.runtime.run(feeds).values(), strict=True)
+        seen |= zip(self.subgraph.outputs, self.runtime.run(feeds).values(), strict=True)
         if seen[layer.y].size != seen[layer.x].size:
             reason = f"its experts' outputs end in '{layer.y.name}', which is not their sum with one row a token"
             raise Mismatch(reason, LEAVE_IN_FLOAT, layer.y.producer())
@@ -221,7 +222,7 @@ class _Trial:
             return math.inf
         expected = np.zeros_like(x)
         for index in np.flatnonzero(mixing.any(axis=0)):
-            mlp = self.miniature.weights.mlp(layer, layer.experts[index])
+            mlp = self.subgraph.weights.mlp(layer, layer.experts[index])
             add_share(expected, mlp.__call__, x, mixing[:, index], routing.scales_input)
         return float(token_errors(y, expected + addend).max())
 

@@ -18,8 +18,9 @@ from onnx import helper, numpy_helper
 
 from onnx_qmoe.numerics.reference import Mlp
 from onnx_qmoe.rules.graph.constants import constant, stored
-from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, MEASURES, attribute, contents_read, op_of, operand, operands
-from onnx_qmoe.rules.graph.products import GEMMS, Operand, Product
+from onnx_qmoe.rules.graph.linears import LinearOp, Operand
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, attribute, contents_read, op_of, operand, operands
+from onnx_qmoe.rules.graph.operators import GEMMS, MEASURES
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.graph.weights import shape_of
@@ -71,10 +72,10 @@ class DrawnWeights:
     def apply(self, linear: Linear, x: np.ndarray) -> np.ndarray:
         rows, columns = linear.operand.shape
         project = self.project(columns)[:, linear.columns or slice(None)]
-        product = x @ project.T @ self.small(linear.operand).T @ self.lift(rows)[linear.rows].T * linear.gain
+        linear = x @ project.T @ self.small(linear.operand).T @ self.lift(rows)[linear.rows].T * linear.gain
         if linear.operand_bias is None:
-            return product
-        return product + self.bias(linear.operand_bias)[linear.rows] * linear.bias_gain
+            return linear
+        return linear + self.bias(linear.operand_bias)[linear.rows] * linear.bias_gain
 
     def mlp(self, layer: MoeLayer, expert: Expert) -> Mlp:
         gate, up, down = (
@@ -83,7 +84,7 @@ class DrawnWeights:
         return Mlp(gate, up, down, layer.activation)  # type: ignore[arg-type]
 
 
-class Miniature:
+class ReducedSubgraph:
     """Its inputs are `input{i}` for the region's, and `shape{i}` for the shapes of those only measured."""
 
     def __init__(self, layer: MoeLayer, region: Region, opsets: dict[str, int]) -> None:
@@ -137,8 +138,8 @@ class Miniature:
         self._nodes.append(clone)
 
     def _translate(self, node: ir.Node) -> None:
-        if node in self._region.products:
-            self._names[node.outputs[0]] = self._product(self._region.products[node])
+        if node in self._region.linear_ops:
+            self._names[node.outputs[0]] = self._linear(self._region.linear_ops[node])
         elif node.op_type in MEASURES and node.inputs[0] in self._region.measured:
             self._names[node.outputs[0]] = self._measure(node)
         elif op_of(node) in ("SwiGLU", "GeGLU"):
@@ -193,40 +194,40 @@ class Miniature:
         beta = self._constant(np.array(attribute(node, "activation_beta", 0.0), np.float32))
         return self._add("Mul", [gate, self._add("Add", [up, beta])])
 
-    def _product(self, product: Product) -> str:
-        node, (rows, columns) = product.node, product.matrices[0].shape
-        small = np.stack([self.weights.small(matrix) for matrix in product.matrices])
-        axes = product.axes.replace("1", "")
+    def _linear(self, linear: LinearOp) -> str:
+        node, (rows, columns) = linear.node, linear.matrices[0].shape
+        small = np.stack([self.weights.small(matrix) for matrix in linear.matrices])
+        axes = linear.axes.replace("1", "")
         small = np.einsum(f"enk->{axes}", small)
-        small = np.expand_dims(small, [axis for axis, letter in enumerate(product.axes) if letter == "1"])
-        data = self._resize(product, self._name(product.data), self.weights.project(columns), before=True)
-        names = {product.data_index: data, product.weights_index: self._operand(product.weights, small)}
-        inputs = [names.get(index) or self._name(product.factor) for index in range(2 + bool(product.factor))]
+        small = np.expand_dims(small, [axis for axis, letter in enumerate(linear.axes) if letter == "1"])
+        data = self._resize(linear, self._name(linear.data), self.weights.project(columns), before=True)
+        names = {linear.data_index: data, linear.weights_index: self._operand(linear.weights, small)}
+        inputs = [names.get(index) or self._name(linear.factor) for index in range(2 + bool(linear.factor))]
         if op_of(node) in GEMMS:
             name = self._add("Gemm", inputs, **{flag: attribute(node, flag, 0) for flag in ("transA", "transB")})
         elif node.op_type == "MatMulNBits":
             name = self._add("MatMul", inputs)
         elif node.op_type == "GroupedMatMul":
-            inputs[1] = self._add("Gather", [inputs[1], self._name(product.selector)])
+            inputs[1] = self._add("Gather", [inputs[1], self._name(linear.selector)])
             name = self._add("Einsum", inputs, equation=f"mk,ms{axes[1:]}->msn")
         else:
             self._clone(node, inputs, [name := next(self._fresh)])
-        name = self._resize(product, name, self.weights.lift(rows), before=False)
-        if product.bias is not None:
-            bias = self._input(node, product.bias_slot or 0)
+        name = self._resize(linear, name, self.weights.lift(rows), before=False)
+        if linear.bias is not None:
+            bias = self._input(node, linear.bias_slot or 0)
             if node.op_type == "GroupedMatMul":
-                bias = self._add("Gather", [bias, self._name(product.selector)])
+                bias = self._add("Gather", [bias, self._name(linear.selector)])
             name = self._add("Add", [name, bias])
         return self._add(attribute(node, "activation"), [name]) if node.op_type == "FusedGemm" else name
 
-    def _resize(self, product: Product, name: str, matrix: np.ndarray, before: bool) -> str:
+    def _resize(self, linear: LinearOp, name: str, matrix: np.ndarray, before: bool) -> str:
         """Apply a [to, from] matrix along the features of the product's data or result."""
-        if product.node.op_type == "Einsum":
-            data, weights, result = product.subscripts
-            letter = weights[product.axes.index("k" if before else "n") - len(product.axes)]
+        if linear.node.op_type == "Einsum":
+            data, weights, result = linear.subscripts
+            letter = weights[linear.axes.index("k" if before else "n") - len(linear.axes)]
             letters = data if before else result
             equation = f"{letters},Z{letter}->{letters.replace(letter, 'Z')}".replace(".", "...")
             return self._add("Einsum", [name, self._constant(matrix, id(matrix))], equation=equation)
-        if product.data_index:
+        if linear.data_index:
             return self._add("MatMul", [self._constant(matrix, id(matrix)), name])
         return self._add("MatMul", [name, self._constant(matrix.T, -id(matrix))])

@@ -1,1 +1,1 @@
-"""Products and tables outside the experts that can become one."""
+"""Linear layers and tables outside the experts that can become one."""

@@ -8,7 +8,7 @@ from onnx_qmoe.rules.matmuls import MatMul
 
 
 def find_siblings(matmuls: Iterable[MatMul]) -> list[list[MatMul]]:
-    """Groups of two or more products that read one value in one graph, each in the order given."""
+    """Find the groups of two or more MatMuls that read one value in one graph, each in the order given."""
     groups: dict[Hashable, list[MatMul]] = {}
     for matmul in matmuls:
         groups.setdefault((matmul.x, matmul.node.graph), []).append(matmul)

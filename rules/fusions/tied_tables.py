@@ -13,7 +13,7 @@ from onnx_qmoe.rules.matmuls import MatMul
 def tie_heads(
     matmuls: Sequence[MatMul], embeddings: Sequence[Embedding], are_equal: Callable[[Weight, Weight], bool]
 ) -> list[MatMul]:
-    """The products, each with an embedding's own view for its matrix if the two hold the same numbers."""
+    """Give each MatMul an embedding's own view for its matrix, if the two hold the same numbers."""
     return [_tied(matmul, embeddings, are_equal) for matmul in matmuls]
 
 

@@ -1,1 +1,1 @@
-"""Questions about any graph: walking, constants, shapes, products and lazy views of weights."""
+"""Questions about any graph: walking, constants, shapes, linear operators and lazy views of weights."""

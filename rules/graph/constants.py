@@ -10,20 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    RESHAPES,
-    attribute,
-    memoized,
-    op_of,
-    operand,
-    operands,
-    optional_operand,
-    producer_of,
-)
+from onnx_qmoe.rules.graph.nodes import attribute, both_orders, op_of, operand, operands, optional_operand, producer_of
+from onnx_qmoe.rules.graph.operators import CASTS, RESHAPES
+from onnx_qmoe.rules.graph.walks import memoized
 
 LARGEST_CONSTANT = 1 << 16  # elements; anything larger is a weight
-_DEEPEST_FOLD = 16
+_KEEP_SPLAT = RESHAPES | CASTS | {"Expand", "Tile", "Transpose", "Gather", "GatherND", "Slice"}
 
 
 def stored(value: ir.Value) -> ir.TensorProtocol | None:
@@ -35,16 +27,18 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
 
 
 def stored_before_cast(value: ir.Value) -> ir.TensorProtocol | None:
-    """The same, or the float16 tensor that a Cast widens to float32, which changes no number."""
+    """The stored tensor, looking through a Cast from float16 to float32, which changes no number."""
     cast = producer_of(value, "Cast")
     if cast is None or attribute(cast, "to") != ir.DataType.FLOAT:
         return stored(value)
     tensor = stored(operand(cast, 0))
-    return tensor if tensor is not None and tensor.dtype == ir.DataType.FLOAT16 else None
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT16:
+        return None
+    return tensor
 
 
 def is_overridable(value: ir.Value) -> bool:
-    """An initializer that is also a graph input is only a default: the caller may feed anything in its place."""
+    """Whether this initializer is also a graph input, so that the caller may feed anything in its place."""
     return value.const_value is not None and value.is_graph_input()
 
 
@@ -55,7 +49,7 @@ def overridden(value: ir.Value, node: ir.Node | None = None) -> Mismatch:
 
 @memoized
 def _tensor_of_constant(node: ir.Node) -> ir.TensorProtocol | None:
-    """Kept, since views tell tensors apart by their identity."""
+    """The node's tensor, which must be the same object each time: views tell tensors apart by their identity."""
     if node.domain or len(node.attributes) != 1 or "sparse_value" in node.attributes:
         return None
     return ir.convenience.get_const_tensor(node.outputs[0])
@@ -109,39 +103,47 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value's contents, if they are small and the same on every run."""
     if value is None:
         return None
-    return _fold(value, _DEEPEST_FOLD)
-
-
-def _fold(value: ir.Value, depth: int) -> np.ndarray | None:
-    tensor = fixed_tensor(value)
-    if tensor is not None:
-        return tensor.numpy() if tensor.size <= LARGEST_CONSTANT else None
-    node = value.producer()
-    if node is None or not depth:
+    tensor, node = fixed_tensor(value), value.producer()
+    if tensor is not None and tensor.size <= LARGEST_CONSTANT:
+        return tensor.numpy()
+    if tensor is not None or node is None:
         return None
+    if op_of(node) == "CastLike":
+        return _cast_like(node)
+    return _folded(node)
+
+
+def _folded(node: ir.Node) -> np.ndarray | None:
     op = op_of(node)
-    if op == "CastLike":
-        return _cast_like(node, depth)
     if op not in _FOLDS or (op == "Range" and not _is_short_range(node)):
         return None
     inputs = []
     for source in operands(node):
-        contents = _fold(source, depth - 1)
-        if contents is None:
+        contents = _typed_constant(source)
+        if contents is None or contents.size > LARGEST_CONSTANT:
             return None
         inputs.append(contents)
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(_FOLDS[node.op_type](node, *inputs))
+            return np.asarray(_FOLDS[op](node, *inputs))
     except (ValueError, IndexError, TypeError, OverflowError):
         return None
 
 
-def _cast_like(node: ir.Node, depth: int) -> np.ndarray | None:
-    contents, like = _fold(operand(node, 0), depth - 1), stored(operand(node, 1))
-    if contents is not None and like is not None:
-        return contents.astype(like.dtype.numpy())
-    return contents if depth == _DEEPEST_FOLD else None  # the right number, though perhaps not in the right type
+def _cast_like(node: ir.Node) -> np.ndarray | None:
+    """The numbers that a CastLike gives. They keep their old type unless the new one is a stored tensor's."""
+    contents, like = _typed_constant(operand(node, 0)), stored(operand(node, 1))
+    if contents is None or like is None:
+        return contents
+    return contents.astype(like.dtype.numpy())
+
+
+def _typed_constant(value: ir.Value) -> np.ndarray | None:
+    """The value's contents, if their type is known too, as arithmetic on them requires."""
+    cast = producer_of(value, "CastLike")
+    if cast is not None and stored(operand(cast, 1)) is None:
+        return None
+    return constant(value)
 
 
 def _is_short_range(node: ir.Node) -> bool:
@@ -156,6 +158,17 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(contents.ravel()[0])
 
 
+def with_scalar(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """A commutative node's computed operand and its constant one, if it has just these two."""
+    if node is None or len(node.inputs) != 2:
+        return None
+    for data, other in both_orders(node):
+        number = scalar(other)
+        if number is not None:
+            return data, number
+    return None
+
+
 def integers(value: ir.Value | None) -> list[int] | None:
     contents = constant(value)
     if contents is None or contents.dtype.kind not in "iu":
@@ -165,7 +178,9 @@ def integers(value: ir.Value | None) -> list[int] | None:
 
 def integer(value: ir.Value | None) -> int | None:
     listed = integers(value)
-    return listed[0] if listed else None
+    if not listed:
+        return None
+    return listed[0]
 
 
 def axes_of(node: ir.Node) -> list[int] | None:
@@ -185,43 +200,42 @@ def is_about(value: ir.Value | None, expected: float) -> bool:
     )
 
 
+def is_a_range(table: ir.Value) -> bool:
+    """Whether a stored table is 0, 1, 2 and so on."""
+    contents = constant(table)
+    return contents is not None and np.array_equal(contents.ravel(), np.arange(contents.size))
+
+
 def _only_number(contents: np.ndarray) -> float | None:
     if contents.size and (contents == contents.flat[0]).all():
         return float(contents.flat[0])
     return None
 
 
+@memoized
 def splat_value(value: ir.Value | None) -> float | None:
     """The one number that a tensor of any shape is filled with."""
-    while value is not None:
-        tensor, node = fixed_tensor(value), value.producer()
-        if tensor is not None:
-            return _only_number(tensor.numpy())
-        if node is None:
-            return None
-        op = op_of(node)
-        if op == "ConstantOfShape":
-            fill = attribute(node, "value")
-            return 0.0 if fill is None else _only_number(fill.numpy())
-        number = scalar(value)
-        if number is None and op == "Mul" and producer_of(node.inputs[0], "ConstantOfShape", "Expand"):
-            return _product(splat_value(node.inputs[0]), scalar(node.inputs[1]))
-        if number is not None or op not in _KEEP_SPLAT:
-            return number
-        value = operand(node, 0)
+    if value is None:
+        return None
+    tensor, node, number = fixed_tensor(value), value.producer(), scalar(value)
+    if tensor is not None:
+        return _only_number(tensor.numpy())
+    if node is None or number is not None:
+        return number
+    if op_of(node) == "ConstantOfShape":
+        return _only_number(fill_of(node))
+    if op_of(node) == "Mul" and producer_of(node.inputs[0], "ConstantOfShape", "Expand"):
+        number, factor = splat_value(node.inputs[0]), scalar(node.inputs[1])
+        if number is not None and factor is not None:
+            return number * factor
+    if op_of(node) in _KEEP_SPLAT:
+        return splat_value(operand(node, 0))
     return None
 
 
-def _product(left: float | None, right: float | None) -> float | None:
-    if left is None or right is None:
-        return None
-    return left * right
-
-
-_KEEP_SPLAT = RESHAPES | CASTS | {"Expand", "Tile", "Transpose", "Gather", "GatherND", "Slice"}
-
-
-def is_identity(value: ir.Value) -> bool:
-    """Whether the value is an identity matrix, whose rows are one-hot."""
-    matrix = constant(value)
-    return matrix is not None and matrix.ndim == 2 and np.array_equal(matrix, np.eye(len(matrix)))
+def fill_of(node: ir.Node) -> np.ndarray:
+    """The one element that a ConstantOfShape repeats."""
+    fill = attribute(node, "value")
+    if fill is None:
+        return np.zeros(1, np.float32)
+    return fill.numpy()

@@ -9,21 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import stored
-from onnx_qmoe.rules.graph.nodes import operands
+from onnx_qmoe.rules.graph.nodes import operands, values_behind
 
 
 def _stored_matrices(anchors: Iterable[ir.Value]) -> dict[ir.Value, ir.TensorProtocol]:
-    found, pending, seen = {}, list(anchors)[::-1], set()
-    while pending:
-        value = pending.pop()
-        tensor, source = stored(value), value.producer()
-        if tensor is not None:
-            if len(tensor.shape) > 1:
-                found[value] = tensor
-        elif source is not None and source not in seen:
-            seen.add(source)
-            pending += operands(source)
-    return found
+    tensors = {value: stored(value) for value in values_behind(list(anchors)[::-1], operands)}
+    return {value: tensor for value, tensor in tensors.items() if tensor is not None and len(tensor.shape) > 1}
 
 
 def identify(anchors: Iterable[ir.Value], node: ir.Node) -> dict[str, Any]:

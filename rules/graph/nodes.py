@@ -1,68 +1,20 @@
-"""Small questions about nodes and values, and a memo that lasts for one search."""
+"""Small questions about nodes and values."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-Key = TypeVar("Key", bound=Hashable)
-Result = TypeVar("Result")
-Memos: TypeAlias = dict[Any, dict[Any, Any]]
-
-
-def op_set(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
+from onnx_qmoe.rules.graph.operators import CASTS, CUTS, GATHERS, MEASURES, RESHAPES, SCATTERS, op_set
+from onnx_qmoe.rules.graph.walks import Memos, memoized, remembering, walk  # noqa: F401, for rewriter/
 
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE})
-RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
-GATHERS = frozenset({"Gather", "GatherND", "GatherElements", "Compress"})
-SCATTERS = frozenset({"ScatterND", "ScatterElements"})
-CUTS = frozenset({"Split", "Slice", "SplitToSequence", "SequenceAt"})
-CASTS = frozenset({"Cast", "CastLike"})
-COMPARISONS = op_set("Equal Less Greater LessOrEqual GreaterOrEqual")
-MEASURES = frozenset({"Shape", "Size"})
-_DATA_FIRST = (RESHAPES | GATHERS | CUTS) | op_set(
-    "CastLike Expand Tile Pad TopK CumSum OneHot ReduceSum ReduceMax ReduceMin ReduceMean ReduceProd"
+_DATA_FIRST = (RESHAPES | GATHERS | CUTS | CASTS) | op_set(
+    "Expand Tile Pad TopK CumSum OneHot ReduceSum ReduceMax ReduceMin ReduceMean ReduceProd"
 )
 _GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
-
-_memos: contextvars.ContextVar[Memos | None] = contextvars.ContextVar("memos", default=None)
-
-
-@contextlib.contextmanager
-def remembering(memos: Memos | None = None) -> Iterator[None]:
-    """Within this block the graph does not change, so `memoized` functions may keep their answers.
-
-    `memos` carries them from one block to a later one on the same graph.
-    """
-    token = _memos.set({} if memos is None else memos)
-    try:
-        yield
-    finally:
-        _memos.reset(token)
-
-
-def memoized(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
-    @functools.wraps(function)
-    def remembered(key: Key) -> Result:
-        memos = _memos.get()
-        if memos is None:
-            with remembering():
-                return remembered(key)
-        memo = memos.get(function)
-        if memo is None:
-            memo = memos[function] = {}
-        if key not in memo:
-            memo[key] = function(key)
-        return memo[key]
-
-    return remembered
 
 
 def op_of(node: ir.Node | None) -> str:
@@ -79,7 +31,9 @@ def producer_of(value: ir.Value | None, *ops: str) -> ir.Node | None:
     if value is None:
         return None
     node = value.producer()
-    return node if op_of(node) in ops else None
+    if op_of(node) not in ops:
+        return None
+    return node
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -92,11 +46,44 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
     inputs = node.inputs
-    return inputs[index] if index < len(inputs) else None
+    if index >= len(inputs):
+        return None
+    return inputs[index]
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
+
+
+def values_behind(
+    starts: Iterable[ir.Value], follow: Callable[[ir.Node], Iterable[ir.Value | None]]
+) -> Iterator[ir.Value]:
+    """Walk back from the starts. `follow` gives those inputs of a node that the walk goes on to."""
+
+    def step(value: ir.Value) -> Iterable[ir.Value | None]:
+        node = value.producer()
+        if node is None:
+            return ()
+        return follow(node)
+
+    return walk(starts, step)
+
+
+def nodes_behind(starts: Iterable[ir.Value], passes: Callable[[ir.Node], bool]) -> Iterator[ir.Node]:
+    """Walk back from the starts through the nodes that pass the test. The first that fail it are yielded too."""
+
+    def step(node: ir.Node) -> list[ir.Node | None]:
+        if not passes(node):
+            return []
+        return [value.producer() for value in operands(node)]
+
+    return walk((value.producer() for value in starts), step)
+
+
+def both_orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands of a commutative node, as they stand and swapped."""
+    left, right = operand(node, 0), operand(node, 1)
+    return [(left, right), (right, left)]
 
 
 def contents_read(node: ir.Node) -> Sequence[ir.Value | None]:
@@ -106,15 +93,26 @@ def contents_read(node: ir.Node) -> Sequence[ir.Value | None]:
     return node.inputs
 
 
-def data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+def data_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose numbers reach the output, as opposed to those that give shapes, axes and indices."""
     if node.op_type in _DATA_FIRST:
-        return node.inputs[:1]
+        return operands(node)[:1]
     if node.op_type in SCATTERS:
-        return node.inputs[::2]
+        return operands(node)[::2]
     if node.op_type == "ConstantOfShape":
-        return ()
-    return node.inputs
+        return []
+    return operands(node)
+
+
+def skip(passes: Callable[[ir.Node], bool], value: ir.Value, seen: list[ir.Node] | None = None) -> ir.Value:
+    """Go back along first inputs while the nodes pass the test, and add each of those nodes to `seen`."""
+    node = value.producer()
+    while node is not None and passes(node):
+        if seen is not None:
+            seen.append(node)
+        value = operand(node, 0)
+        node = value.producer()
+    return value
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -129,6 +127,12 @@ def axis_of(node: ir.Node) -> int:
     if node.op_type in ("TopK", "Softmax", "LogSoftmax", "Hardmax", "OneHot"):
         return attribute(node, "axis", -1)
     return attribute(node, "axis", 0)
+
+
+def is_choice(value: ir.Value) -> bool:
+    """Whether these are the indices that a TopK or an ArgMax gives."""
+    op = op_of(value.producer())
+    return op == "ArgMax" or (op == "TopK" and value.index() == 1)
 
 
 def subscripts_of(einsum: ir.Node) -> tuple[list[str], str]:
@@ -147,7 +151,7 @@ def readers(value: ir.Value) -> list[ir.Node]:
 
 
 def nodes_of(graph: Iterable[ir.Node]) -> list[ir.Node]:
-    """As `graph.all_nodes()`, in a third of the time."""
+    """The nodes of a graph and of its subgraphs, found in a third of the time that `graph.all_nodes()` takes."""
     nodes = []
     for node in graph:
         nodes.append(node)
@@ -160,8 +164,12 @@ def nodes_of(graph: Iterable[ir.Node]) -> list[ir.Node]:
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     graphs: list[ir.Graph] = []
     for found in node.attributes.data.values():
-        if found.type in _GRAPH_ATTRIBUTES and not found.is_ref():
-            graphs += [found.value] if found.type == ir.AttributeType.GRAPH else found.value
+        if found.type not in _GRAPH_ATTRIBUTES or found.is_ref():
+            continue
+        if found.type == ir.AttributeType.GRAPH:
+            graphs.append(found.value)
+        else:
+            graphs += found.value
     return graphs
 
 
@@ -172,8 +180,18 @@ def graphs_of(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def describe(node: ir.Node) -> str:
-    name = node.name or next((value.name for value in node.outputs if value.name), None)
-    return f"{node.op_type} '{name}'" if name else node.op_type
+    for name in (node.name, *(value.name for value in node.outputs)):
+        if name:
+            return f"{node.op_type} '{name}'"
+    return node.op_type
+
+
+def describe_source(value: ir.Value) -> str:
+    """Name the node or the graph input that gives the value."""
+    node = value.producer()
+    if node is None:
+        return f"the input '{value.name}'"
+    return describe(node)
 
 
 @memoized

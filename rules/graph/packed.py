@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, describe, memoized, operand, optional_operand
+from onnx_qmoe.rules.graph.nodes import attribute, describe, operand, optional_operand
 from onnx_qmoe.rules.graph.views import Unpacked, View, Weight, filled
+from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.graph.weights import weight_of
 
 _TYPES = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
@@ -57,12 +56,11 @@ def _codes(value: ir.Value, bits: int, rows: int, columns: int) -> View:
     if bits == 8:
         return view.reshaped((rows, columns))
     first = view.offset * 8 // bits
-    whole = View.of(_unpacked((view.tensor, bits)))
+    whole = View.of(_unpacked(view.tensor, bits))
     return whole.taken(0, slice(first, first + rows * columns)).reshaped((rows, columns))
 
 
 @memoized
-def _unpacked(key: tuple[Any, int]) -> Unpacked:
-    """Kept, since views tell tensors apart by their identity."""
-    tensor, bits = key
+def _unpacked(tensor: ir.TensorProtocol, bits: int) -> Unpacked:
+    """The tensor's codes, which must be the same object each time: views tell tensors apart by their identity."""
     return Unpacked(tensor, _TYPES[bits], [tensor.size * 8 // bits])

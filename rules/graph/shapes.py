@@ -9,17 +9,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import stored
-from onnx_qmoe.rules.graph.inference import Dims, infer, sizes_in
-from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    COMPARISONS,
-    attribute,
-    memoized,
-    op_of,
-    op_set,
-    operand,
-    optional_operand,
-)
+from onnx_qmoe.rules.graph.inference import Dims, element_count, infer
+from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, optional_operand
+from onnx_qmoe.rules.graph.operators import CASTS, COMPARISONS, op_set
+from onnx_qmoe.rules.graph.walks import memoized
 
 _BOOLEAN = op_set("Not And Or Xor IsNaN IsInf") | COMPARISONS
 _INDEXING = frozenset({"ArgMax", "ArgMin", "NonZero", "Shape", "Size"})
@@ -37,7 +30,7 @@ def _declared(value: ir.Value) -> Dims | None:
 
 
 def dims(value: ir.Value) -> Dims | None:
-    """One entry an axis: its size where that is fixed."""
+    """The value's shape, with None for each size that is not fixed."""
     declared = _declared(value)
     if _has_width(declared) or not isinstance(value.graph, ir.Graph):
         return declared
@@ -45,45 +38,30 @@ def dims(value: ir.Value) -> Dims | None:
 
 
 def _has_width(shape: Dims | None) -> bool:
-    """Some tools declare a rank and no size, and then inference may know more."""
+    """Whether the last size is fixed. Some tools declare a rank and no size, and then inference may know more."""
     return shape is not None and (not shape or shape[-1] is not None)
 
 
-def size_along(value: ir.Value, axis: int) -> int | None:
+def size_along(value: ir.Value, axis: int | None) -> int | None:
     known = dims(value) or ()
-    return known[axis] if -len(known) <= axis < len(known) else None
+    if axis is None or not -len(known) <= axis < len(known):
+        return None
+    return known[axis]
 
 
 def width(value: ir.Value) -> int | None:
     return size_along(value, -1)
 
 
-def is_last_axis(axis: int, value: ir.Value) -> bool:
+def is_last_axis(axis: int | None, value: ir.Value) -> bool:
     known = dims(value)
     return axis == -1 or (known is not None and axis == len(known) - 1)
 
 
-def dtype_of(value: ir.Value) -> ir.DataType | None:
-    """The answer is kept for every value on the way back, which may lead through the whole model."""
-    known, passed = _types_in(value.graph), []
-    found: ir.Value | ir.DataType | None = value
-    while isinstance(found, ir.Value):
-        if found in known:
-            found = known[found]
-            break
-        passed.append(found)
-        found = _type_or_its_source(found)
-    for each in passed:
-        known[each] = found
-    return found
-
-
 @memoized
-def _types_in(graph: object) -> dict[ir.Value, ir.DataType | None]:
-    return {}
-
-
-def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
+def dtype_of(value: ir.Value | None) -> ir.DataType | None:
+    if value is None:
+        return None
     tensor, node, declared = stored(value), value.producer(), value.dtype
     if tensor is not None:
         return tensor.dtype
@@ -98,16 +76,18 @@ def _type_or_its_source(value: ir.Value) -> ir.Value | ir.DataType | None:
         return ir.DataType.BOOL
     if op == "ConstantOfShape":
         return getattr(attribute(node, "value"), "dtype", ir.DataType.FLOAT)
-    return optional_operand(node, _TYPED_BY_INPUT.get(op, 0))
+    return dtype_of(optional_operand(node, _TYPED_BY_INPUT.get(op, 0)))
 
 
 def largest_exact(dtype: ir.DataType | None) -> float:
-    """The type holds every whole number from zero to this one."""
+    """The number up to which the type holds every whole number."""
     if dtype in _SIGNIFICANT_BITS:
         return 2 ** _SIGNIFICANT_BITS[dtype]
     if dtype is None:
         return largest_exact(ir.DataType.INT64)
-    return float(dtype.max) if dtype.is_integer() else 1
+    if dtype.is_integer():
+        return float(dtype.max)
+    return 1
 
 
 def keeps_values(node: ir.Node) -> bool:
@@ -133,29 +113,29 @@ def _inferred(graph: ir.Graph) -> dict[ir.Value, Dims | None]:
     found: dict[ir.Value, Dims | None] = {}
 
     def lookup(value: ir.Value) -> Dims | None:
+        if value.graph is not graph:
+            return dims(value)
         if value not in found:
-            found[value] = _declared(value) if value.graph is graph else dims(value)
+            found[value] = _declared(value)
         return found[value]
 
     for node in graph:
         outputs = node.outputs
         if not node.inputs or not outputs:
             continue
-        declared = None if outputs[0].shape is None else _declared(outputs[0])
+        declared = _declared(outputs[0])
         if _has_width(declared):
             continue
         try:
-            result = found[outputs[0]] = _merged(declared, infer(node, lookup))
+            found[outputs[0]] = _merged(declared, infer(node, lookup))
         except (IndexError, TypeError, ValueError):  # an axis out of range: the runtime will say so
-            result = found[outputs[0]] = declared
+            found[outputs[0]] = declared
         if len(outputs) > 1 and (node.op_type in ("TopK", "Split") or node.op_type.startswith("Skip")):
-            found.update(dict.fromkeys(outputs, result))
+            found.update(dict.fromkeys(outputs, found[outputs[0]]))
     return found
 
 
-def fixed_sizes(value: ir.Value | None) -> list[int] | None:
-    """What the value holds, if that is only the sizes of axes that are fixed."""
-    sizes = None if value is None else sizes_in(value, dims)
-    if sizes is None or None in sizes:
-        return None
-    return list(filter(None, sizes))
+def has_fixed_shape(value: ir.Value) -> bool:
+    """Whether the value has axes, and all their sizes are fixed."""
+    shape = dims(value)
+    return bool(shape) and element_count(shape) is not None

@@ -18,6 +18,7 @@ _LONGEST_LISTED_AXIS = 1 << 22
 
 
 def _simplest(offsets: np.ndarray) -> Axis:
+    """The offsets as a range, if they are evenly spaced."""
     step = int(offsets[1] - offsets[0]) if len(offsets) > 1 else 1
     if len(offsets) and step and (np.diff(offsets) == step).all():
         return range(int(offsets[0]), int(offsets[-1]) + step, step)
@@ -45,7 +46,7 @@ class Unpacked(ir.LazyTensor):
 
 @functools.lru_cache(maxsize=256)
 def _repeated(axis: range, size: int, block: int) -> Axis:
-    """Kept, since every expert's scales repeat alike."""
+    """Repeat each offset over its block. It is cached, since every expert's scales repeat alike."""
     return _simplest(listed(axis)[np.arange(size) // block])
 
 
@@ -89,7 +90,7 @@ class View:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for views of the same elements."""
+        """A key that is equal for views of the same elements."""
         return (id(self.tensor), self.offset, *(a if isinstance(a, range) else hash(a.tobytes()) for a in self.axes))
 
     def transposed(self, order: Sequence[int]) -> View:
@@ -98,7 +99,7 @@ class View:
         return View(self.tensor, self.offset, tuple(self.axes[axis] for axis in order))
 
     def taken(self, axis: int, index: int | slice | np.ndarray) -> View:
-        """NumPy's indexing along one axis: an integer removes the axis."""
+        """Index one axis as NumPy does: an integer removes the axis."""
         axes = list(self.axes)
         if isinstance(index, int):
             return View(self.tensor, self.offset + int(axes.pop(axis)[index]), tuple(axes))
@@ -167,7 +168,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        """Its share of the file, scales aside."""
+        """The bytes that it takes up in the file, without its scales."""
         return math.prod(self.shape) * self.values.tensor.dtype.bitwidth // 8
 
     def _each(self, change: Callable[[View], View]) -> Weight:
@@ -183,7 +184,7 @@ class Weight:
         return self._each(lambda view: view.reshaped(shape))
 
     def holds_the_same(self, other: Weight) -> bool:
-        """Reads both, unless they are views of the same tensors."""
+        """Whether the two have the same numbers. It reads both, unless they are views of the same tensors."""
         if [view.key[1:] for view in self.views] != [view.key[1:] for view in other.views]:
             return False
         tensors = [(mine.tensor, theirs.tensor) for mine, theirs in zip(self.views, other.views, strict=True)]

@@ -11,37 +11,32 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.constants import axes_of, constant, integers, is_overridable, overridden, stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import (
-    MEASURES,
     attribute,
     contents_read,
     describe,
-    memoized,
     op_of,
     operand,
     operands,
     optional_operand,
     producer_of,
 )
+from onnx_qmoe.rules.graph.operators import MEASURES
 from onnx_qmoe.rules.graph.shapes import keeps_values
 from onnx_qmoe.rules.graph.views import View, Weight
+from onnx_qmoe.rules.graph.walks import memoized
 
-_LONGEST_CHAIN = 24
 _FOLD_FIRST = "fold the constant computation into an initializer, or export the weights as plain float tensors"
 
 
 @memoized
 def is_static(value: ir.Value) -> bool:
-    """Whether the value comes from stored tensors alone, by a short chain."""
-    return _is_static(value, _LONGEST_CHAIN)
-
-
-def _is_static(value: ir.Value, depth: int) -> bool:
+    """Whether the value comes from stored tensors alone."""
     node = value.producer()
     if value.const_value is not None or op_of(node) == "Constant":
         return True
-    if node is None or not depth or not node.inputs or node.op_type in ("If", "Loop", "MatMul", "Gemm"):
+    if node is None or not node.inputs or node.op_type in ("If", "Loop", "MatMul", "Gemm"):
         return False
-    return all(source is None or _is_static(source, depth - 1) for source in contents_read(node))
+    return all(source is None or is_static(source) for source in contents_read(node))
 
 
 @memoized
@@ -68,7 +63,7 @@ def weight_of(value: ir.Value) -> Weight:
 
 
 def slices_of(value: ir.Value) -> list[Weight]:
-    """The value cut along its first axis; a stack of separately stored tensors is no single view."""
+    """Cut the value along its first axis. This also reads a stack of separately stored tensors, which is no view."""
     stack, transpose = producer_of(value, "Concat"), producer_of(value, "Transpose")
     if stack is not None and attribute(stack, "axis") == 0:
         return [piece for part in operands(stack) for piece in slices_of(part)]
@@ -115,14 +110,16 @@ def _squeeze(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
         raise ValueError("its axes are computed")
     if node.op_type == "Unsqueeze":
         return weight.reshaped(np.expand_dims(dummy, tuple(axes or ())).shape)
-    return weight.reshaped(dummy.squeeze(tuple(axes) if axes else None).shape)
+    return weight.reshaped(dummy.squeeze(tuple(axes or ()) or None).shape)
 
 
 def _gather(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
     index = constant(operand(node, 1))
     if index is None or index.ndim > 1:
         raise ValueError("its index is not a constant list")
-    return weight.taken(attribute(node, "axis", 0), index if index.ndim else int(index))
+    if index.ndim:
+        return weight.taken(attribute(node, "axis", 0), index)
+    return weight.taken(attribute(node, "axis", 0), int(index))
 
 
 def _split(node: ir.Node, weight: Weight, output: ir.Value) -> Weight:
@@ -142,7 +139,8 @@ def _sequence_item(cut: ir.Node, position: list[int] | None) -> Weight:
     index, sizes = position[0], sizes or [1]
     if not has_sizes and not attribute(cut, "keepdims", 1):
         return weight.taken(axis, index)
-    sizes = sizes * (index + 1) if len(sizes) == 1 else sizes
+    if len(sizes) == 1:
+        sizes = sizes * (index + 1)
     return weight.taken(axis, slice(sum(sizes[:index]), sum(sizes[: index + 1])))
 
 
@@ -180,8 +178,10 @@ def _dequantize(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:
     scale, zero = weight_of(operand(node, 1)), optional_operand(node, 2)  # NVFP4 dequantizes its scales too
     if scale.zero is not None:
         raise ValueError("its scales have zero points")
-    offset = None if zero is None else spread(_plain(weight_of(zero)))
-    return Weight(_plain(weight), offset, tuple(map(spread, scale.views)))
+    scales = tuple(map(spread, scale.views))
+    if zero is None:
+        return Weight(_plain(weight), None, scales)
+    return Weight(_plain(weight), spread(_plain(weight_of(zero))), scales)
 
 
 def _multiply(node: ir.Node, weight: Weight, _: ir.Value) -> Weight:

@@ -1,1 +1,1 @@
-"""Finds mixture-of-experts layers: cores, routers, and the forms that join them."""
+"""Finds mixture-of-experts layers: expert MLPs, routers, and the forms that join them."""

@@ -7,67 +7,78 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integers, is_overridable, overridden
+from onnx_qmoe.rules.graph.linears import linear_of
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
-    CUTS,
-    GATHERS,
-    SCATTERS,
     describe,
+    nodes_behind,
     nodes_of,
     op_of,
-    op_set,
     operand,
     operands,
     producer_of,
     readers,
+    skip,
     subgraphs_of,
 )
-from onnx_qmoe.rules.graph.plumbing import INDEX_OPS, index_origins, only_moves, skip, through_moves
-from onnx_qmoe.rules.graph.products import PRODUCTS, product_of
+from onnx_qmoe.rules.graph.operators import CUTS, GATHERS, INDEX_OPS, LINEAR_OPS, SCATTERS, op_set
 from onnx_qmoe.rules.graph.shapes import dims
 from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.cores import Core, core_ending_in
 from onnx_qmoe.rules.moe.dispatch import dispatch_of, token_mixer
-from onnx_qmoe.rules.moe.lookalikes import Lookalike, blender_of
+from onnx_qmoe.rules.moe.mlps import ExpertMlp, mlp_ending_in
+from onnx_qmoe.rules.moe.near_misses import NearMiss, blender_of
 from onnx_qmoe.rules.moe.routers import expert_choice
-from onnx_qmoe.rules.moe.traces import frozen_choice, frozen_tokens
+from onnx_qmoe.rules.moe.traces import frozen, frozen_choice, listing
+from onnx_qmoe.rules.normalize.moves import only_moves, through_moves
+from onnx_qmoe.rules.normalize.row_indices import index_origins
 
 _QUANTIZED_ACTIVATIONS = op_set(
     "QuantizeLinear DynamicQuantizeLinear MatMulInteger QLinearMatMul QGemm DynamicQuantizeMatMul MatMulIntegerToFloat"
 )
 
 
-def cause_of(found: Lookalike) -> Mismatch | None:
-    return next(filter(None, (cause(found) for cause in _CAUSES)), None)
+def cause_of(found: NearMiss) -> Mismatch | None:
+    """The first of the known causes that applies."""
+    for cause in _CAUSES:
+        mismatch = cause(found)
+        if mismatch is not None:
+            return mismatch
+    return None
 
 
-def unknown_cause(found: Lookalike) -> Mismatch:
-    """What was seen, and where matching stopped."""
-    cores = _cores(found)
-    seen = (
-        f"{describe(found.router)} routes among {found.classes} classes to {len(found.weights)} products with weights"
-    )
-    if not cores:
+def unknown_cause(found: NearMiss) -> Mismatch:
+    """Say what was seen, and where matching stopped."""
+    node, problem = _where_matching_stopped(found)
+    seen = f"routes among {found.classes} classes to {len(found.weights)} products with weights"
+    return Mismatch(f"{describe(found.router)} {seen}, but {problem}", LEAVE_IN_FLOAT, node)
+
+
+def _where_matching_stopped(found: NearMiss) -> tuple[ir.Node, str]:
+    mlps = _mlps(found)
+    if not mlps:
         node = list(found.weights)[-1]
-        stop = f"{describe(node)} does not end a product, an activation that QMoE has and a product"
-        return Mismatch(f"{seen}, but {stop}", LEAVE_IN_FLOAT, node)
-    x = dispatch_of(cores[0].up.products[0].data).x
-    candidates = [x.producer(), *readers(cores[0].output)]
-    node = next((each for each in candidates if each and each in found.nodes), cores[0].down.products[0].node)
-    stop = f"how {describe(node)} routes their rows"
-    if node in readers(cores[0].output):
-        stop = f"what {describe(node)} does to their outputs"
-    return Mismatch(f"{seen}, but no rule knows {stop}", LEAVE_IN_FLOAT, node)
+        return node, f"{describe(node)} does not end a product, an activation that QMoE has and a product"
+    router = mlps[0].dispatch.x.producer()
+    users = [node for node in readers(mlps[0].output) if node in found.nodes]
+    if router is None or router not in found.nodes:
+        if users:
+            return users[0], f"no rule knows what {describe(users[0])} does to their outputs"
+        router = mlps[0].down.first.node
+    return router, f"no rule knows how {describe(router)} routes their rows"
 
 
-def _overridable_constant(found: Lookalike) -> Mismatch | None:
+def _mlps(found: NearMiss) -> list[ExpertMlp]:
+    return [mlp for mlp in map(mlp_ending_in, found.linear_ops) if mlp and mlp.activation]
+
+
+def _overridable_constant(found: NearMiss) -> Mismatch | None:
     for node in found.nodes:
         for value in filter(is_overridable, operands(node)):
             return overridden(value, node)
     return None
 
 
-def _control_flow(found: Lookalike) -> Mismatch | None:
+def _control_flow(found: NearMiss) -> Mismatch | None:
     for node in found.nodes:
         if any(inner in found.weights for graph in subgraphs_of(node) for inner in nodes_of(graph)):
             remedy = "export without torch.jit.script, from a plain Python loop over every expert that has no `if`"
@@ -75,7 +86,7 @@ def _control_flow(found: Lookalike) -> Mismatch | None:
     return None
 
 
-def _blended_weights(found: Lookalike) -> Mismatch | None:
+def _blended_weights(found: NearMiss) -> Mismatch | None:
     node = blender_of(found)
     if node is None:
         return None
@@ -83,7 +94,7 @@ def _blended_weights(found: Lookalike) -> Mismatch | None:
     return Mismatch(reason, LEAVE_IN_FLOAT, node)
 
 
-def _convolutions(found: Lookalike) -> Mismatch | None:
+def _convolutions(found: NearMiss) -> Mismatch | None:
     kernels = {node: (dims(anchor) or ())[2:] for node, anchor in found.weights.items() if "Conv" in node.op_type}
     for node, kernel in kernels.items():
         if set(kernel) != {1}:
@@ -96,7 +107,7 @@ def _convolutions(found: Lookalike) -> Mismatch | None:
     return None
 
 
-def _quantized_activations(found: Lookalike) -> Mismatch | None:
+def _quantized_activations(found: NearMiss) -> Mismatch | None:
     for node in found.nodes:
         if node.op_type not in _QUANTIZED_ACTIVATIONS or is_static(operand(node, 0)):
             continue
@@ -106,52 +117,40 @@ def _quantized_activations(found: Lookalike) -> Mismatch | None:
     return None
 
 
-def _unknown_products(found: Lookalike) -> Mismatch | None:
+def _unreadable_weights(found: NearMiss) -> Mismatch | None:
     for node in found.weights:
         if node.op_type == "MatMulBnb4":
+            reason = "its experts are already NF4 or FP4, as MatMulBnb4 nodes, and QMoE has neither"
             remedy = "change the order: run OnnxQMoERewrite on the float model first, and OnnxBnb4Quantization after it"
-            return Mismatch(
-                "its experts are already NF4 or FP4, as MatMulBnb4 nodes, and QMoE has neither", remedy, node
-            )
-        if op_of(node) not in PRODUCTS:
-            return Mismatch(
-                f"its experts are {node.op_type} nodes, whose weights we cannot read",
-                "start from the float export",
-                node,
-            )
+            return Mismatch(reason, remedy, node)
+        if op_of(node) not in LINEAR_OPS:
+            reason = f"its experts are {node.op_type} nodes, whose weights we cannot read"
+            return Mismatch(reason, "start from the float export", node)
     return None
 
 
-def _frozen_tokens(found: Lookalike) -> Mismatch | None:
-    for product in filter(None, (product_of(node.outputs[0]) for node in found.weights)):
-        for node in dispatch_of(product.data).nodes:
-            rows = integers(node.inputs[1]) if op_of(node) in GATHERS else None
-            if rows is not None and len(rows) > 1 and rows != sorted(rows * 2)[: len(rows)]:
-                return frozen_tokens(rows, node)
+def _frozen_tokens(found: NearMiss) -> Mismatch | None:
+    gathers = [node for linear in found.linear_ops for node in dispatch_of(linear.data).nodes if op_of(node) in GATHERS]
+    for node in gathers:
+        rows = integers(node.inputs[1]) or []
+        if len(rows) > 1 and rows != sorted(rows * 2)[: len(rows)]:
+            evidence = f"{describe(node)} always takes the rows {listing(rows)}"
+            return frozen("which tokens each expert gets", evidence, node)
     return None
 
 
-def _cores(found: Lookalike) -> list[Core]:
-    products = filter(None, (product_of(node.outputs[0]) for node in found.weights))
-    return [core for core in map(core_ending_in, products) if core and core.activation]
-
-
-def _frozen_choice(found: Lookalike) -> Mismatch | None:
-    return frozen_choice(found.nodes)
-
-
-def _mixed_tokens(found: Lookalike) -> Mismatch | None:
-    for core in _cores(found):
-        node = token_mixer(dispatch_of(core.up.products[0].data))
+def _mixed_tokens(found: NearMiss) -> Mismatch | None:
+    for mlp in _mlps(found):
+        node = token_mixer(mlp.dispatch)
         if node is not None and node in found.nodes:
             reason = f"{describe(node)} mixes the tokens before its experts see them, as Soft MoE does"
             return Mismatch(reason, f"QMoE runs experts on single tokens; {LEAVE_IN_FLOAT}", node)
     return None
 
 
-def _scattered_rows(found: Lookalike) -> Mismatch | None:
-    for core in _cores(found):
-        rows = skip(lambda node: only_moves(node) or op_of(node) in CUTS | {"Gather"}, core.up.products[0].data, [])
+def _scattered_rows(found: NearMiss) -> Mismatch | None:
+    for mlp in _mlps(found):
+        rows = skip(lambda node: only_moves(node) or op_of(node) in CUTS | {"Gather"}, mlp.up.first.data)
         node = producer_of(rows, *SCATTERS)
         if node is not None and node in found.nodes:
             reason = f"{describe(node)} writes the tokens into buffers, and nothing shows that none replaces another"
@@ -160,38 +159,29 @@ def _scattered_rows(found: Lookalike) -> Mismatch | None:
     return None
 
 
-def _unknown_index(found: Lookalike) -> Mismatch | None:
-    for core in _cores(found):
-        gather = producer_of(through_moves(dispatch_of(core.up.products[0].data).x, []), *GATHERS)
-        node = None if gather is None else _stranger_behind(operand(gather, 1))
-        if node is not None:
+def _unknown_index(found: NearMiss) -> Mismatch | None:
+    gathers = [producer_of(through_moves(mlp.dispatch.x), *GATHERS) for mlp in _mlps(found)]
+    indices = [operand(gather, 1) for gather in reversed(gathers) if gather is not None]
+    for node in nodes_behind(indices, _may_hide_an_index):
+        works_on_indices = all(index_origins(source) is not None for source in operands(node))
+        if _may_hide_an_index(node) and op_of(node) not in INDEX_OPS and works_on_indices:
             reason = f"{describe(node)} computes which rows its experts take, and no rule knows that operator there"
             return Mismatch(reason, KEEP_INSIDE, node)
     return None
 
 
-def _stranger_behind(index: ir.Value) -> ir.Node | None:
-    """A node that is no index operator, though it works only on rows, sizes and literals."""
-    pending, seen = [index], {index}
-    while pending:
-        value = pending.pop()
-        node = value.producer()
-        if node is None or index_origins(value) is not None or op_of(node) in ("TopK", "ArgMax"):
-            continue
-        if op_of(node) not in INDEX_OPS and all(index_origins(source) is not None for source in operands(node)):
-            return node
-        if not product_of(value):
-            pending += [source for source in operands(node) if source not in seen]
-            seen.update(pending)
-    return None
+def _may_hide_an_index(node: ir.Node) -> bool:
+    """Whether the node's result is neither a known index nor a router's."""
+    result = node.outputs[0]
+    return index_origins(result) is None and op_of(node) not in ("TopK", "ArgMax") and not linear_of(result)
 
 
-def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
+def _low_rank_adapters(found: NearMiss) -> Mismatch | None:
     pairs = []
-    for product in filter(None, (product_of(node.outputs[0]) for node in found.weights)):
-        first = product_of(through_moves(product.data, []))
+    for linear in found.linear_ops:
+        first = linear_of(through_moves(linear.data))
         if first and first.node in found.weights and first.node.op_type != "FusedGemm":
-            pairs.append((first.node, product.node))
+            pairs.append((first.node, linear.node))
     if not pairs:
         return None
     names = " and ".join(map(describe, pairs[0]))
@@ -201,20 +191,15 @@ def _low_rank_adapters(found: Lookalike) -> Mismatch | None:
     return Mismatch(f"{names} are a low-rank branch in an expert, as unmerged LoRA is", remedy, pairs[0][1])
 
 
-def _expert_choice(found: Lookalike) -> Mismatch | None:
-    return expert_choice(found.nodes, found.classes)
-
-
-def _normalization(found: Lookalike) -> Mismatch | None:
+def _normalization(found: NearMiss) -> Mismatch | None:
     for node in found.nodes:
         if ("Normalization" in node.op_type or node.op_type == "ReduceMean") and found.depths[node] == 1:
-            return Mismatch(
-                f"its experts normalise inside, at {describe(node)}, and QMoE's do not", LEAVE_IN_FLOAT, node
-            )
+            reason = f"its experts normalise inside, at {describe(node)}, and QMoE's do not"
+            return Mismatch(reason, LEAVE_IN_FLOAT, node)
     return None
 
 
-def _not_two_layers(found: Lookalike) -> Mismatch | None:
+def _not_two_layers(found: NearMiss) -> Mismatch | None:
     deepest = max(found.weights, key=found.depths.__getitem__)
     layers = found.depths[deepest]
     if found.is_linear:
@@ -226,17 +211,17 @@ def _not_two_layers(found: Lookalike) -> Mismatch | None:
     return Mismatch(reason, LEAVE_IN_FLOAT, deepest)
 
 
-_CAUSES: tuple[Callable[[Lookalike], Mismatch | None], ...] = (
+_CAUSES: tuple[Callable[[NearMiss], Mismatch | None], ...] = (
     _overridable_constant,
     _control_flow,
     _blended_weights,
     _convolutions,
     _quantized_activations,
-    _unknown_products,
+    _unreadable_weights,
     _frozen_tokens,
-    _frozen_choice,
+    lambda found: frozen_choice(found.nodes),
     _mixed_tokens,
-    _expert_choice,
+    lambda found: expert_choice(found.nodes, found.classes),
     _scattered_rows,
     _unknown_index,
     _low_rank_adapters,

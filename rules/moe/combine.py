@@ -3,44 +3,26 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import axes_of, splat_value
+from onnx_qmoe.rules.graph.linears import mixes_computed_values
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
-from onnx_qmoe.rules.graph.nodes import (
-    CUTS,
-    GATHERS,
-    SCATTERS,
-    attribute,
-    describe,
-    memoized,
-    op_of,
-    operand,
-    operands,
-    positions,
-    producer_of,
-    readers,
-)
-from onnx_qmoe.rules.graph.plumbing import (
-    is_no_op,
-    keeps_order,
-    only_moves,
-    picked_from,
-    picked_index,
-    row_origins,
-    swaps_tokens_and_features,
-    through_moves,
-)
-from onnx_qmoe.rules.graph.products import mixes_computed_values
+from onnx_qmoe.rules.graph.nodes import attribute, data_inputs, describe, op_of, operand, operands, positions, readers
+from onnx_qmoe.rules.graph.operators import CUTS, GATHERS, SCATTERS
 from onnx_qmoe.rules.graph.shapes import dims, keeps_values, size_along, width
-from onnx_qmoe.rules.moe.routing import Term, Test
+from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.moe.unfusing import FusedSum, hides_a_sum
 from onnx_qmoe.rules.moe.weighting import weighting_of
+from onnx_qmoe.rules.normalize.moves import is_no_op, keeps_order, only_moves, swaps_tokens_and_features, through_moves
+from onnx_qmoe.rules.normalize.picks import pick_of
+from onnx_qmoe.rules.normalize.row_indices import gathers_rows, row_origins
+from onnx_qmoe.rules.normalize.selection import Selection, Term, selections_in
 
-_ADDEND = 1  # in a set of branches, as bits: a term that comes from no expert
+_ADDEND = -1  # stands among the numbers of the outputs for a term that comes from no expert
 
 
 class Step(NamedTuple):
@@ -53,23 +35,25 @@ class Step(NamedTuple):
 
 
 class Applied(NamedTuple):
-    """A term that multiplies the outputs of some cores."""
+    """A term that multiplies some of the outputs."""
 
     term: Term
-    cores: int  # bit i + 1 stands for output i
-    in_place: bool  # the outputs still have the shape that their cores gave them
+    outputs: frozenset[int]
+    in_place: bool  # they still have the shape that their MLPs gave them
 
 
 class Combine(NamedTuple):
+    """How the experts' outputs become `y`."""
+
     y: ir.Value
-    nodes: list[ir.Node]
-    applied: list[Applied]
-    addends: list[ir.Value]
-    overwritten: list[ir.Value]  # values whose rows the experts' outputs replace
+    nodes: tuple[ir.Node, ...] = ()
+    applied: tuple[Applied, ...] = ()
+    addends: tuple[ir.Value, ...] = ()
+    overwritten: tuple[ir.Value, ...] = ()  # values whose rows the experts' outputs replace
 
 
 class FirstSteps(NamedTuple):
-    """What happens to one core's output before it joins a sum."""
+    """What happens to one MLP's output before it joins a sum."""
 
     terms: list[Term]
     place: int | None  # in a Concat on the way
@@ -91,169 +75,190 @@ def step_of(node: ir.Node, stream: Collection[ir.Value]) -> Step | None:
     if op == "Concat":
         return Step(moves=True)
     if op in SCATTERS and inputs[1] not in stream and attribute(node, "reduction", "none") in ("none", "add"):
-        addends = [value for value in inputs[::2] if value not in stream]
+        addends = [value for value in data_inputs(node) if value not in stream]
         return Step(sums=not addends or attribute(node, "reduction") == "add", addends=addends, moves=True)
-    if op == "Where" and inputs[0] not in stream:
-        test: Test = "nonzero" if inputs[1] in stream else "zero"
-        return Step(sums=len(others) == 1, terms=[Term(inputs[0], test)], addends=others[1:])
+    for mask, data in selections_in(node):
+        if data in stream and mask.value not in stream:
+            addends = [other.data for other in selections_in(node) if other.data not in stream]
+            return Step(sums=not addends, terms=[mask], addends=addends)
     return None
 
 
-def _next_step(value: ir.Value) -> tuple[ir.Node, Step] | None:
-    """Any other reader is for `combine_of` to object to, by name."""
-    for node in readers(value):
-        step = step_of(node, (value,))
-        if step is not None:
-            return node, step
-    return None
+def _steps_after(value: ir.Value) -> Iterator[tuple[ir.Value, ir.Node, Step]]:
+    """Follow the value through its first linear reader each time. `combine_of` objects to any other, by name."""
+    while True:
+        for node in readers(value):
+            step = step_of(node, (value,))
+            if step is not None:
+                break
+        else:
+            return
+        yield value, node, step
+        value = node.outputs[0]
 
 
-@memoized
 def first_steps(output: ir.Value) -> FirstSteps:
-    found = FirstSteps([], None, [])
-    while following := _next_step(output):
-        node, step = following
-        found.terms.extend(step.terms)
+    terms: list[Term] = []
+    place, gathers = None, []
+    for value, node, step in _steps_after(output):
+        terms += step.terms
         if node.op_type == "Concat" and len(node.inputs) > 1:
-            found = found._replace(place=node.inputs.index(output))
+            place = node.inputs.index(value)
         if node.op_type in GATHERS:
-            found.gathers.append(node)
+            gathers.append(node)
         if step.sums:
             break
-        output = node.outputs[0]
-    return found
-
-
-class _Walk:
-    """Follows the outputs in the graph's order."""
-
-    def __init__(self, outputs: Sequence[ir.Value]) -> None:
-        graph = outputs[0].graph
-        assert isinstance(graph, ir.Graph)
-        self.order = positions(graph)
-        self.cores: dict[ir.Value, int] = {}  # which of them each value holds, as bits
-        self.moved: set[ir.Value] = set()
-        self.waiting: dict[ir.Value, list[ir.Node]] = {}
-        self.queue: list[tuple[int, ir.Node]] = []
-        self.found = Combine(outputs[0], [], [], [], [])
-        for index, output in enumerate(outputs):
-            self.enter(output, 2 << index)
-
-    def enter(self, value: ir.Value, cores: int) -> None:
-        self.cores[value] = cores
-        users = [node for node in readers(value) if not _is_only_measured(node)]
-        if users:
-            self.waiting[value] = users
-        for node in users:
-            if node in self.order:
-                heapq.heappush(self.queue, (self.order[node], node))
-
-    def take(self, node: ir.Node, step: Step) -> int:
-        """Account for the node, and say which cores its result holds."""
-        found, held, moved = self.found, 0, step.moves
-        for value in operands(node):
-            held |= self.cores.get(value, 0)
-            moved = moved or value in self.moved
-            if node in self.waiting.get(value, ()):
-                self.waiting[value].remove(node)
-                if not self.waiting[value]:
-                    del self.waiting[value]
-        found.nodes.append(node)
-        if step.terms:
-            self._apply(node, step, held, not moved)
-        if moved:
-            self.moved.update(node.outputs)
-        overwrites = not step.sums and not held & _ADDEND
-        for addend in (addend for addend in step.addends if splat_value(addend) != 0):
-            held |= _ADDEND
-            if overwrites:
-                found.overwritten.append(addend)
-            else:
-                self._add(addend)
-        return held
-
-    def _apply(self, node: ir.Node, step: Step, held: int, in_place: bool) -> None:
-        terms = step.terms
-        if node.op_type == "Where" and step.sums:  # it chooses between the sum so far and the sum with one more
-            chosen, other = (self.cores[operand(node, index)] for index in (1, 2))
-            held, negated = chosen & ~other, Term(operand(node, 0), "zero")
-            if not held or (weighting_of(negated).masks and not weighting_of(terms[0]).masks):
-                held, terms = other & ~chosen, [negated]
-        if held & _ADDEND and all(splat_value(addend) == 0 for addend in step.addends):
-            raise Mismatch(f"{describe(node)} weights another term along with the experts' outputs", KEEP_INSIDE, node)
-        self.found.applied.extend(Applied(term, held, in_place) for term in terms)
-
-    def _add(self, addend: ir.Value) -> None:
-        # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
-        gather = producer_of(addend, *GATHERS)
-        if gather is not None and row_origins(gather):
-            self.found.nodes.insert(-1, gather)
-        elif addend not in self.found.addends:
-            self.found.addends.append(addend)
-
-
-def _is_only_measured(node: ir.Node) -> bool:
-    """A trace cuts the running sum only to take the shape of the piece."""
-    return node.op_type == "Slice" and not readers(node.outputs[0]) and not node.outputs[0].is_graph_output()
+    return FirstSteps(terms, place, gathers)
 
 
 def combine_of(outputs: Sequence[ir.Value], in_slots: bool) -> Combine:
     """Follow the outputs until they have become one sum. `in_slots`: a token may have a row for each of its experts."""
-    walk = _Walk(outputs)
-    ordered: Combine | None = None  # with one expert a token, putting the rows back in order is all there is to do
-    while walk.queue:
-        _, node = heapq.heappop(walk.queue)
-        found = walk.found
-        if found.nodes and node is found.nodes[-1]:
-            continue
-        step = step_of(node, walk.cores)
+    stream = _Stream(outputs)
+    reordered = None  # with one expert a token, putting the rows back in order is all there is to do
+    for node in stream.readers_in_order():
+        step = step_of(node, stream.held)
         if step is None:
-            if (ordered is None or in_slots) and hides_a_sum(node, walk.cores):
+            if (reordered is None or in_slots) and hides_a_sum(node, stream.held):
                 raise FusedSum(node)
-            if ordered is not None:
-                break
-            raise _not_a_sum(node, walk)
-        held, y = walk.take(node, step), node.outputs[0]
-        if not walk.waiting:
-            if step.sums and not (in_slots and not held & _ADDEND and _slots_are_summed_later(y)):
-                return _with_last_touches(found._replace(y=y))
-            if step.sums or node.op_type in GATHERS | SCATTERS or (ordered and keeps_order(node)):
-                ordered = Combine(y, list(found.nodes), list(found.applied), list(found.addends), found.overwritten)
-        for value in node.outputs:
-            walk.enter(value, held)
-    if ordered is None:
+            if reordered is None:
+                raise stream.refusal_at(node)
+            break
+        stream.take(node, step)
+        y = node.outputs[0]
+        if stream.has_readers_besides(node):
+            continue
+        is_a_buffer = in_slots and _ADDEND not in stream.held[y] and _slots_are_summed_later(y)
+        if step.sums and not is_a_buffer:
+            return _with_last_touches(stream.ending_in(y))
+        if step.sums or node.op_type in GATHERS | SCATTERS or (reordered and keeps_order(node)):
+            reordered = stream.ending_in(y)
+    if reordered is None:
         raise Mismatch("its experts' outputs are never summed into one value", KEEP_INSIDE, outputs[0].producer())
-    return ordered
+    return reordered
 
 
+class _Stream:
+    """The values that come from the experts' outputs, and what has been done to them so far."""
+
+    def __init__(self, outputs: Sequence[ir.Value]) -> None:
+        graph = outputs[0].graph
+        assert isinstance(graph, ir.Graph)
+        self.held: dict[ir.Value, frozenset[int]] = {}  # which of the outputs each value holds
+        self._order = positions(graph)
+        self._moved: set[ir.Value] = set()
+        self._waiting: dict[ir.Value, set[ir.Node]] = {}  # the readers that have not been taken yet
+        self._queue: list[tuple[int, ir.Node]] = []
+        self._nodes: list[ir.Node] = []
+        self._applied: list[Applied] = []
+        self._addends: dict[ir.Value, None] = {}
+        self._overwritten: list[ir.Value] = []
+        for index, output in enumerate(outputs):
+            self._enter(output, frozenset([index]))
+
+    def _enter(self, value: ir.Value, held: frozenset[int]) -> None:
+        self.held[value] = held
+        for node in _true_readers(value):
+            self._waiting.setdefault(value, set()).add(node)
+            if node in self._order:
+                heapq.heappush(self._queue, (self._order[node], node))
+
+    def readers_in_order(self) -> Iterator[ir.Node]:
+        while self._queue:
+            _, node = heapq.heappop(self._queue)
+            if node.outputs[0] not in self.held:
+                yield node
+
+    def has_readers_besides(self, node: ir.Node) -> bool:
+        """Whether anything other than this node's result is still to be read."""
+        return any(value.producer() is not node for value in self._waiting)
+
+    def ending_in(self, y: ir.Value) -> Combine:
+        return Combine(y, tuple(self._nodes), tuple(self._applied), tuple(self._addends), tuple(self._overwritten))
+
+    def take(self, node: ir.Node, step: Step) -> None:
+        """Account for the node, and enter its results."""
+        inputs = [value for value in operands(node) if value in self.held]
+        held = frozenset[int]().union(*(self.held[value] for value in inputs))
+        for value in self._waiting.keys() & inputs:
+            self._waiting[value].discard(node)
+            if not self._waiting[value]:
+                del self._waiting[value]
+        self._nodes.append(node)
+        if step.moves or not self._moved.isdisjoint(inputs):
+            self._moved.update(node.outputs)
+        if step.terms:
+            self._apply(node, step, held)
+        addends = [addend for addend in step.addends if splat_value(addend) != 0]
+        if step.sums or _ADDEND in held:
+            self._add(addends)
+        else:
+            self._overwritten += addends
+        if addends:
+            held |= {_ADDEND}
+        for value in node.outputs:
+            self._enter(value, held)
+
+    def _apply(self, node: ir.Node, step: Step, held: frozenset[int]) -> None:
+        terms = step.terms
+        if step.sums and selections_in(node):
+            term, held = self._newly_selected(*selections_in(node))
+            terms = [term]
+        if _ADDEND in held and all(splat_value(addend) == 0 for addend in step.addends):
+            raise Mismatch(f"{describe(node)} weights another term along with the experts' outputs", KEEP_INSIDE, node)
+        self._applied += [Applied(term, held, node.outputs[0] not in self._moved) for term in terms]
+
+    def _newly_selected(self, first: Selection, second: Selection) -> tuple[Term, frozenset[int]]:
+        """Of a choice between the sum so far and the sum with one more output, find that output and its mask."""
+        only_second_masks = weighting_of(second.mask).masks and not weighting_of(first.mask).masks
+        if only_second_masks or self.held[first.data] <= self.held[second.data]:
+            first, second = second, first
+        return first.mask, self.held[first.data] - self.held[second.data]
+
+    def _add(self, addends: Sequence[ir.Value]) -> None:
+        for addend in addends:
+            node = addend.producer()
+            # `total[rows] += output` reads some rows of a term that the scatter then brings in whole.
+            if node is not None and gathers_rows(node):
+                self._nodes.insert(-1, node)
+            else:
+                self._addends[addend] = None
+
+    def refusal_at(self, node: ir.Node) -> Mismatch:
+        oldest, users = next(iter(self._waiting.items()))
+        if len(readers(oldest)) > 1:
+            return used_elsewhere(oldest, min(users, key=describe))
+        return Mismatch(f"{describe(node)} changes the experts' outputs before they are summed", KEEP_INSIDE, node)
+
+
+def _true_readers(value: ir.Value) -> list[ir.Node]:
+    return [node for node in readers(value) if not _is_only_measured(node)]
+
+
+def _is_only_measured(node: ir.Node) -> bool:
+    """Whether this is a Slice of which only the shape is used, as a trace takes of the running sum."""
+    return node.op_type == "Slice" and not readers(node.outputs[0]) and not node.outputs[0].is_graph_output()
+
+
+@memoized
 def _slots_are_summed_later(value: ir.Value) -> bool:
     """Whether this is only a buffer with a row for each slot."""
-    while not value.is_graph_output():
-        users = [node for node in readers(value) if not _is_only_measured(node)]
-        if len(users) > 1:
-            return all(picked_index(node.outputs[0]) is not None and size_along(*picked_from(node)) for node in users)
-        step = step_of(users[0], (value,)) if users else None
-        if step is None or users[0].op_type in ("Add", "Sum", "Concat"):
-            return False
-        if users[0].op_type == "ReduceSum":
-            return all(size_along(value, axis) or not dims(value) for axis in axes_of(users[0]) or [0])
-        if users[0].op_type in GATHERS | SCATTERS:
-            return bool(row_origins(users[0]))
-        if step.sums:
-            return any(_has_slots(term.value) for term in step.terms)
-        value = users[0].outputs[0]
-    return False
-
-
-def _has_slots(weights: ir.Value) -> bool:
-    return width(through_moves(weights, [])) is not None or not dims(weights)
-
-
-def _not_a_sum(node: ir.Node, walk: _Walk) -> Mismatch:
-    oldest = next(iter(walk.waiting))
-    if len(readers(oldest)) > 1:
-        return used_elsewhere(oldest, min(walk.waiting[oldest], key=describe))
-    return Mismatch(f"{describe(node)} changes the experts' outputs before they are summed", KEEP_INSIDE, node)
+    users = _true_readers(value)
+    if value.is_graph_output() or not users:
+        return False
+    if len(users) > 1:
+        picks = [pick_of(node.outputs[0]) for node in users]
+        return all(pick is not None and pick.among for pick in picks)
+    node = users[0]
+    step = step_of(node, (value,))
+    if step is None or node.op_type in ("Add", "Sum", "Concat"):
+        return False
+    if node.op_type == "ReduceSum":
+        return not dims(value) or all(size_along(value, axis) for axis in axes_of(node) or [0])
+    if node.op_type in GATHERS | SCATTERS:
+        return bool(row_origins(node))
+    if step.sums:
+        return any(width(through_moves(term.value)) is not None or not dims(term.value) for term in step.terms)
+    return _slots_are_summed_later(node.outputs[0])
 
 
 def used_elsewhere(value: ir.Value, user: ir.Node | None) -> Mismatch:
@@ -274,5 +279,5 @@ def _with_last_touches(found: Combine) -> Combine:
         if not inside or not (keeps_values(node) or drops_an_axis or makes_rows):
             break
         kept_axis = kept_axis and keeps_values(node)
-        found = found._replace(y=node.outputs[0], nodes=[*found.nodes, node])
+        found = found._replace(y=node.outputs[0], nodes=(*found.nodes, node))
     return found

@@ -1,94 +1,86 @@
-"""From an expert's first product back to the layer's input."""
+"""From an expert's first linear operator back to the layer's input."""
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import splat_value
-from onnx_qmoe.rules.graph.nodes import CUTS, GATHERS, memoized, op_of, operands, producer_of, subscripts_of
-from onnx_qmoe.rules.graph.plumbing import (
+from onnx_qmoe.rules.graph.linears import linear_of, mixes_computed_values
+from onnx_qmoe.rules.graph.nodes import both_orders, op_of, operand, operands, producer_of, subscripts_of
+from onnx_qmoe.rules.graph.operators import CUTS, GATHERS
+from onnx_qmoe.rules.graph.shapes import dtype_of, width
+from onnx_qmoe.rules.graph.walks import memoized
+from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.moe.capacity import capacity_slots_behind
+from onnx_qmoe.rules.moe.weighting import weighting_of
+from onnx_qmoe.rules.normalize.moves import (
     keeps_order,
     only_moves,
-    row_origins,
-    selection_of,
     swaps_tokens_and_features,
     through_expands,
     through_moves,
 )
-from onnx_qmoe.rules.graph.products import mixes_computed_values, product_of
-from onnx_qmoe.rules.graph.shapes import dtype_of, width
-from onnx_qmoe.rules.graph.weights import is_static
-from onnx_qmoe.rules.moe.places import places_behind
-from onnx_qmoe.rules.moe.routing import Term
-from onnx_qmoe.rules.moe.weighting import weighting_of
+from onnx_qmoe.rules.normalize.row_indices import row_origins
+from onnx_qmoe.rules.normalize.selection import Term, terms_multiplied
 
 
 class Dispatch(NamedTuple):
+    """How the tokens get from `x` to an expert."""
+
     x: ir.Value
-    nodes: tuple[ir.Node, ...]
-    origins: tuple[ir.Node, ...]  # the sorts, NonZeros and Compresses that choose the rows
-    terms: tuple[Term, ...]  # masks and routing weights that multiply the input
-    places: ir.Value | None  # a one-hot [.., E, capacity] tensor that puts the tokens into the experts' buffers
+    nodes: tuple[ir.Node, ...] = ()
+    origins: tuple[ir.Node, ...] = ()  # the sorts, NonZeros and Compresses that choose the rows
+    terms: tuple[Term, ...] = ()  # masks and routing weights that multiply the input
+    capacity_slots: ir.Value | None = None  # a one-hot [.., E, capacity] tensor that puts the tokens into buffers
 
     @property
     def selections(self) -> tuple[Term, ...]:
-        """The masks that choose the rows."""
-        return tuple(Term(selection_of(node), "nonzero") for node in self.origins if node.op_type != "TopK")
+        """The masks that choose the rows. Each is the last input of its NonZero or Compress."""
+        return tuple(Term(operands(node)[-1], "nonzero") for node in self.origins if node.op_type != "TopK")
 
-
-class _Step(NamedTuple):
-    source: ir.Value
-    routes: bool = True  # False for a move, which is dispatch only if something before it repeats or picks rows
-    origins: tuple[ir.Node, ...] = ()
-    term: Term | None = None
-    places: ir.Value | None = None
+    def after(self, earlier: Dispatch) -> Dispatch:
+        """The whole way, given the way to this one's `x`."""
+        origins = tuple(dict.fromkeys(self.origins + earlier.origins))
+        slots = self.capacity_slots or earlier.capacity_slots
+        return Dispatch(earlier.x, self.nodes + earlier.nodes, origins, self.terms + earlier.terms, slots)
 
 
 @memoized
 def dispatch_of(value: ir.Value) -> Dispatch:
-    nodes: list[ir.Node] = []
-    steps: list[_Step] = []
-    x, kept = value, 0
+    found = Dispatch(value)
+    moves: list[ir.Node] = []  # they belong to the dispatch only if something before them repeats or picks rows
     while node := value.producer():
-        step = _step_back(node)
-        if step is None:
+        step = _routing_step(node)
+        if step is None and not moves and keeps_order(node) and _same_rows(operand(node, 0), value):
+            step = Dispatch(operand(node, 0))
+        if step is not None:
+            found = found.after(step._replace(nodes=(*moves, node)))
+            value, moves = step.x, []
+        elif op_of(node) in CUTS or only_moves(node):
+            moves.append(node)
+            value = operand(node, 0)
+        else:
             break
-        nodes.append(node)
-        steps.append(step)
-        if step.routes or (x is value and keeps_order(node) and _same_rows(step.source, value)):
-            x, kept = step.source, len(nodes)
-        value = step.source
-    origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
-    terms = tuple(step.term for step in steps if step.term is not None)
-    places = next((step.places for step in steps if step.places is not None), None)
-    return Dispatch(x, tuple(nodes[:kept]), origins, terms, places)
+    return found
 
 
-def _step_back(node: ir.Node) -> _Step | None:
+def _routing_step(node: ir.Node) -> Dispatch | None:
+    """What the node does, if it picks, repeats, masks or places the tokens' rows."""
     op, inputs = op_of(node), operands(node)
     if op in GATHERS:
         origins = row_origins(node)
         if origins is None or is_static(inputs[0]):
             return None
-        return _Step(inputs[0], origins=origins)
-    if op in CUTS or only_moves(node):
-        makes_columns = swaps_tokens_and_features(node) and width(inputs[0]) is not None
-        return _Step(inputs[0], routes=op in ("Expand", "Tile") or makes_columns)
-    if op == "Where" and splat_value(inputs[2]) == 0:
-        return _masked(inputs[1], Term(inputs[0], "nonzero"))
-    if op == "Where" and splat_value(inputs[1]) == 0:
-        return _masked(inputs[2], Term(inputs[0], "zero"))
-    if len(inputs) != 2:
-        return None
-    if op == "Mul":
-        return _masked(inputs[0], Term(inputs[1])) or _masked(inputs[1], Term(inputs[0]))
-    if op == "Einsum" and _sums_nothing(node):
-        return _masked(inputs[0], Term(inputs[1]), None) or _masked(inputs[1], Term(inputs[0]), None)
-    if mixes_computed_values(node):
-        return _placed(inputs[0], inputs[1]) or _placed(inputs[1], inputs[0])
-    return None
+        return Dispatch(inputs[0], origins=origins)
+    if op in ("Expand", "Tile") or (swaps_tokens_and_features(node) and width(inputs[0]) is not None):
+        return Dispatch(inputs[0])
+    if op == "Einsum" and len(inputs) == 2 and _sums_nothing(node):
+        return _masked([Term(value) for value in inputs], per_token=False)
+    if len(inputs) == 2 and mixes_computed_values(node):
+        return _put_into_slots(node)
+    return _masked(terms_multiplied(node), per_token=True)
 
 
 def _sums_nothing(einsum: ir.Node) -> bool:
@@ -96,17 +88,22 @@ def _sums_nothing(einsum: ir.Node) -> bool:
     return set("".join(inputs)) == set(result)
 
 
-def _masked(source: ir.Value, term: Term, columns: int | None = 1) -> _Step | None:
-    if columns and width(through_expands(term.value)) not in (None, columns):
-        return None
-    if not weighting_of(term).masks:
-        return None
-    return _Step(source, term=term)
+def _masked(terms: list[Term], per_token: bool) -> Dispatch | None:
+    """Tell the tokens from the mask that multiplies them. `per_token` requires it to be alike for all features."""
+    for data, mask in itertools.permutations(terms, 2):
+        if data.test or (per_token and width(through_expands(mask.value)) not in (None, 1)):
+            continue
+        if weighting_of(mask).masks:
+            return Dispatch(data.value, terms=(mask,))
+    return None
 
 
-def _placed(source: ir.Value, factor: ir.Value) -> _Step | None:
-    places = places_behind(factor)
-    return None if places is None else _Step(source, places=places)
+def _put_into_slots(node: ir.Node) -> Dispatch | None:
+    for data, factor in both_orders(node):
+        slots = capacity_slots_behind(factor)
+        if slots is not None:
+            return Dispatch(data, capacity_slots=slots)
+    return None
 
 
 def _same_rows(source: ir.Value, value: ir.Value) -> bool:
@@ -116,8 +113,10 @@ def _same_rows(source: ir.Value, value: ir.Value) -> bool:
 
 
 def token_mixer(dispatch: Dispatch) -> ir.Node | None:
-    """The product of a softmax with the tokens, if that is what the experts' rows are."""
-    node = producer_of(through_moves(dispatch.x, []), "MatMul", "Einsum")
-    if node is not None and any(producer_of(through_moves(value, []), "Softmax") for value in operands(node)):
-        return None if product_of(node.outputs[0]) else node
-    return None
+    """The node that multiplies the tokens by a softmax, if its result is what the experts get."""
+    node = producer_of(through_moves(dispatch.x), "MatMul", "Einsum")
+    if node is None or linear_of(node.outputs[0]):
+        return None
+    if not any(producer_of(through_moves(value), "Softmax") for value in operands(node)):
+        return None
+    return node

@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_qmoe.rules.graph.nodes import nodes_of, op_of, op_set
-from onnx_qmoe.rules.graph.products import PRODUCTS
+from onnx_qmoe.rules.graph.nodes import nodes_of, op_of
+from onnx_qmoe.rules.graph.operators import LINEAR_OPS, op_set
 
 # A function in one of these domains is a fallback for a kernel that ONNX Runtime has.
 _RUNTIME_DOMAINS = ("", "com.microsoft")
-_LAYER_OPS = PRODUCTS | op_set(
+_LAYER_OPS = LINEAR_OPS | op_set(
     "com.microsoft.MoE TopK ArgMax NonZero OneHot ScatterND ScatterElements GatherND Sigmoid Erf Tanh Relu Gelu "
     "Swish Softmax"
 )

@@ -8,35 +8,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.bounds import Interval, bounds
 from onnx_qmoe.rules.graph.constants import integer, scalar, splat_value
-from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    GATHERS,
-    RESHAPES,
-    attribute,
-    axis_of,
-    data_inputs,
-    memoized,
-    op_of,
-    operand,
-    operands,
-    producer_of,
-)
-from onnx_qmoe.rules.graph.plumbing import (
-    index_origins,
-    is_sort,
-    keeps_order,
-    only_moves,
-    picked_from,
-    picked_index,
-    row_origins,
-    skip,
-    through_no_ops,
-)
-from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, width
+from onnx_qmoe.rules.graph.nodes import attribute, data_inputs, is_choice, op_of, operand, operands, producer_of
+from onnx_qmoe.rules.graph.operators import CASTS, RESHAPES
+from onnx_qmoe.rules.graph.shapes import dims, dtype_of, width
+from onnx_qmoe.rules.graph.walks import memoized
+from onnx_qmoe.rules.moe.bounds import Interval, bounds
+from onnx_qmoe.rules.normalize.moves import only_moves, over_last_axis, through_reshapes
+from onnx_qmoe.rules.normalize.picks import pick_of
+from onnx_qmoe.rules.normalize.row_indices import gathers_rows, is_positional, is_sort
+from onnx_qmoe.rules.normalize.selection import MINUS_INFINITY, is_background, selections_in
 
-_DEEPEST = 12
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Equal": np.equal,
     "Less": np.less,
@@ -60,59 +42,54 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 @memoized
 def ids_behind(value: ir.Value) -> ir.Value:
     """The router's [.., k] ids, before they were flattened, clipped, cut into slots or sorted."""
-    while node := value.producer():
-        if picked_index(value) is not None:
-            value = picked_from(node)[0]
-        elif _rearranges(node, value):
-            value = operand(node, 0)
-        else:
-            break
+    node, pick = value.producer(), pick_of(value)
+    if pick is not None:
+        return ids_behind(pick.source)
+    if node is not None and _rearranges(node, value):
+        return ids_behind(operand(node, 0))
     return value
 
 
 def _rearranges(node: ir.Node, value: ir.Value) -> bool:
-    if op_of(node) in GATHERS:
-        return bool(row_origins(node))
     if op_of(node) == "Clip":  # one that redirects a skip class is part of the router
         return not bounds(operand(node, 0))[1] > bounds(value)[1]
-    return only_moves(node) or (value.index() == 0 and is_sort(node))
+    return only_moves(node) or gathers_rows(node) or (value.index() == 0 and is_sort(node))
 
 
-def ids_among_positions(index: ir.Value, depth: int = _DEEPEST) -> ir.Value | None:
-    """The ids in an index such as `ids * T + arange(T)` or `stack(arange(T), ids)`. None if it has none."""
-    if index_origins(index) == ():
+def ids_among_positions(index: ir.Value) -> ir.Value | None:
+    """The ids in an index such as `ids * T + arange(T)` or `stack(arange(T), ids)`, if it has any."""
+    if is_positional(index):
         return None
     ids = ids_behind(index)
-    node = producer_of(ids, "Add", "Mul", "Concat", "Where")
-    if node is None or not depth:
-        return ids
-    parts = operands(node)[node.op_type == "Where" :]
-    found = {ids_among_positions(part, depth - 1) for part in parts}
-    computed = any(scalar(part) is None and index_origins(part) == () for part in parts)
-    if len(found - {None}) == 1 and (computed or depth < _DEEPEST):
-        return (found - {None}).pop()
+    if any(scalar(part) is None and is_positional(part) for part in _parts_of(ids)):
+        return _only_ids_in(ids)
     return ids
 
 
-def over_last_axis(value: ir.Value, *ops: str) -> ir.Node | None:
-    """The node that gives the value, if it is one of these and works along the last axis."""
-    node = producer_of(through_no_ops(value, []), *ops)
-    if node is None or not is_last_axis(axis_of(node), operand(node, 0)):
-        return None
-    return node
+def _parts_of(index: ir.Value) -> list[ir.Value]:
+    node = index.producer()
+    if node is None:
+        return []
+    if op_of(node) in ("Add", "Mul", "Concat"):
+        return operands(node)
+    return [selection.data for selection in selections_in(node)]
 
 
-def _before_reshapes(value: ir.Value) -> ir.Value:
-    return skip(keeps_order, value, [])
+@memoized
+def _only_ids_in(index: ir.Value) -> ir.Value:
+    """The one part of the index that is no position, or else the index itself."""
+    found = {_only_ids_in(ids_behind(part)) for part in _parts_of(index) if not is_positional(part)}
+    if len(found) != 1:
+        return index
+    return found.pop()
 
 
 def slots_of(ids: ir.Value) -> int | None:
     """How many experts each token lists."""
-    node = over_last_axis(ids, "TopK", "ArgMax")
-    if node is not None:
-        return 1 if node.op_type == "ArgMax" else integer(operand(node, 1))
-    source = _mapped_from(ids)
-    if source is not None and over_last_axis(source, "ArgMax"):
+    top = over_last_axis(ids, "TopK")
+    if top is not None:
+        return integer(operand(top, 1))
+    if over_last_axis(ids, "ArgMax") or over_last_axis(_mapped_from(ids) or ids, "ArgMax"):
         return 1
     hashed = producer_of(ids, "Mod")
     if hashed is not None and dims(ids) == (None, None) and operand(hashed, 0).is_graph_input():  # of the token ids
@@ -122,10 +99,7 @@ def slots_of(ids: ir.Value) -> int | None:
 
 def classes_of(ids: ir.Value) -> int | None:
     """How many classes the router chooses from."""
-    joined = producer_of(ids, "Concat", "Slice")
-    if joined is not None:
-        ids = operand(joined, 0)
-    node = over_last_axis(_before_reshapes(ids), "TopK", "ArgMax")
+    node = over_last_axis(through_reshapes(_first_part(ids)), "TopK", "ArgMax")
     if node is None:
         return None
     return width(operand(node, 0))
@@ -133,28 +107,35 @@ def classes_of(ids: ir.Value) -> int | None:
 
 def is_chosen(ids: ir.Value) -> bool:
     """Whether these are a router's picks, rather than a padding mask or a count."""
-    first = producer_of(ids, "Concat", "Slice")
-    return _mapped_from(ids if first is None else operand(first, 0)) is not None
+    return _mapped_from(_first_part(ids)) is not None
+
+
+def _first_part(ids: ir.Value) -> ir.Value:
+    """Look through a Concat of several picks, or a Slice that keeps some of them."""
+    node = producer_of(ids, "Concat", "Slice")
+    if node is None:
+        return ids
+    return operand(node, 0)
 
 
 def _struck_out(scores: ir.Value) -> set[ir.Value]:
     """The ids whose scores were set to minus infinity."""
     struck = set()
     scatter = producer_of(scores, "ScatterElements")
-    while scatter is not None and (splat_value(scatter.inputs[2]) or 0) <= -1e4:
-        struck.add(_before_reshapes(operand(scatter, 1)))
+    while scatter is not None and is_background(splat_value(scatter.inputs[2]), MINUS_INFINITY):
+        struck.add(through_reshapes(operand(scatter, 1)))
         scatter = producer_of(operand(scatter, 0), "ScatterElements")
     return struck
 
 
 def are_distinct(ids: ir.Value) -> bool:
-    """Ids from one TopK, or from a sparse mixer: each further pick is made with the earlier ones struck out."""
+    """Whether the ids come from one TopK, or each further pick is made with the earlier ones struck out."""
     joined, cut = producer_of(ids, "Concat"), producer_of(ids, "Slice")
     if cut is not None:
         return are_distinct(operand(cut, 0))
     if joined is None:
         return over_last_axis(ids, "TopK") is not None
-    picks = [_before_reshapes(part) for part in operands(joined)]
+    picks = [through_reshapes(part) for part in operands(joined)]
     for index, pick in enumerate(picks):
         node = over_last_axis(pick, "ArgMax", "TopK")
         if node is None or not _struck_out(operand(node, 0)).issuperset(picks[:index]):
@@ -163,62 +144,54 @@ def are_distinct(ids: ir.Value) -> bool:
 
 
 def id_bounds(ids: ir.Value) -> Interval:
-    """Exact where each id is a function of one pick alone, as when a skip class is mapped to expert 0."""
+    """Bound the ids: exactly, where each is a function of one pick, as when a skip class is mapped to expert 0."""
     source = _mapped_from(ids)
-    classes = None if source is None else classes_of(source)
-    if source is not None and classes:
-        mapped = by_id(ids, source, classes)
-        if mapped is not None:
-            return float(mapped.min()), float(mapped.max())
-    return bounds(ids)
+    if source is None:
+        return bounds(ids)
+    mapped = by_id(ids, source, classes_of(source) or 0)
+    if mapped is None or not mapped.size:
+        return bounds(ids)
+    return float(mapped.min()), float(mapped.max())
 
 
-def by_id(value: ir.Value, ids: ir.Value, classes: int) -> np.ndarray | None:
-    """If each element of the value is a function of one id alone: what it is for each id."""
-    return _mapped(value, ids, np.arange(classes), _DEEPEST)
-
-
-def _mapped_from(value: ir.Value, depth: int = _DEEPEST) -> ir.Value | None:
+@memoized
+def _mapped_from(value: ir.Value) -> ir.Value | None:
     """The indices of a TopK or an ArgMax that the value is an elementwise function of."""
     node = value.producer()
-    if node is None or not depth:
-        return None
-    if node.op_type == "ArgMax" or (node.op_type == "TopK" and value.index() == 1):
+    if is_choice(value):
         return value
-    if op_of(node) not in _ELEMENTWISE and op_of(node) not in RESHAPES | CASTS | {"Clip"}:
+    if node is None or op_of(node) not in {*_ELEMENTWISE, *RESHAPES, *CASTS, "Clip"}:
         return None
-    for source in data_inputs(node)[::-1]:
-        found = source and _mapped_from(source, depth - 1)
-        if found:
+    for source in reversed(data_inputs(node)):
+        found = _mapped_from(source)
+        if found is not None:
             return found
     return None
 
 
-def _mapped(value: ir.Value | None, source: ir.Value, picks: np.ndarray, depth: int) -> np.ndarray | None:
-    """What the value is for each of these picks."""
-    if value is None:
-        return None
-    if source in (value, ids_behind(value)):
-        return picks
+@memoized
+def by_id(value: ir.Value, ids: ir.Value, classes: int) -> np.ndarray | None:
+    """Tabulate the value for each id, if each of its elements is a function of one id alone."""
+    if ids in (value, ids_behind(value)):
+        return np.arange(classes)
     number, node = splat_value(value), value.producer()
     if number is not None:
         return np.array(number)
-    if node is None or not depth:
-        return None
-    inputs = [_mapped(each, source, picks, depth - 1) for each in data_inputs(node)]
-    if not inputs or any(each is None for each in inputs):
+    if node is None:
         return None
     if only_moves(node) or op_of(node) in CASTS:
-        return _in_type_of(value, inputs[0])
+        return _in_type_of(value, by_id(operand(node, 0), ids, classes))
     function = _ELEMENTWISE.get(op_of(node))
-    if function is None or len(inputs) != getattr(function, "nin", 3) or attribute(node, "fmod"):
+    if function is None or len(node.inputs) != getattr(function, "nin", 3) or attribute(node, "fmod"):
+        return None
+    if any(by_id(source, ids, classes) is None for source in operands(node)):
         return None
     with np.errstate(all="ignore"):
-        return _in_type_of(value, function(*inputs))
+        return _in_type_of(value, function(*(by_id(source, ids, classes) for source in operands(node))))
 
 
 def _in_type_of(value: ir.Value, numbers: Any) -> np.ndarray | None:
     dtype = dtype_of(value)
-    if dtype is None or not np.isfinite(numbers).all():
+    if dtype is None or numbers is None or not np.isfinite(numbers).all():
         return None
     return np.asarray(numbers).astype(dtype.numpy()).astype(np.float64)

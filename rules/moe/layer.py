@@ -66,18 +66,22 @@ class Linear:
         matrix = self.operand.taken(0, self.rows)
         if self.columns is not None:
             matrix = matrix.taken(1, self.columns)
-        return matrix if self.gain == 1 else matrix.times(self.gain)
+        if self.gain == 1:
+            return matrix
+        return matrix.times(self.gain)
 
     @property
     def bias(self) -> Weight | None:
         if self.operand_bias is None:
             return None
         bias = self.operand_bias.taken(0, self.rows)
-        return bias if self.bias_gain == 1 else bias.times(self.bias_gain)
+        if self.bias_gain == 1:
+            return bias
+        return bias.times(self.bias_gain)
 
     @property
     def key(self) -> Hashable:
-        """Equal for the same numbers."""
+        """A key that is equal for the same numbers."""
         bias = self.operand_bias and self.operand_bias.key
         return self.operand.key, bias, str(self.rows), str(self.columns), self.gain
 
@@ -90,7 +94,9 @@ class Expert:
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return (self.up, self.down) if self.gate is None else (self.gate, self.up, self.down)
+        if self.gate is None:
+            return (self.up, self.down)
+        return (self.gate, self.up, self.down)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +111,9 @@ class Finding:
     @property
     def weights_name(self) -> str:
         """The name of its one matrix, or else its own."""
-        return self.aliases[0] if self.aliases else self.name
+        if not self.aliases:
+            return self.name
+        return self.aliases[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""An expert's products with their biases, found from the activation backwards and from the last product forwards."""
+"""An expert's linear operators with their biases: the first found backwards from the activation, the last forwards."""
 
 from __future__ import annotations
 
@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import integers
+from onnx_qmoe.rules.graph.constants import integer
+from onnx_qmoe.rules.graph.linears import LinearOp, Operand, linear_of, operand_of
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import CUTS, describe, op_of, operand, operands, optional_operand, producer_of, readers
-from onnx_qmoe.rules.graph.plumbing import index_origins, only_moves, through_moves
-from onnx_qmoe.rules.graph.products import Operand, Product, operand_of, product_of
+from onnx_qmoe.rules.graph.nodes import describe, op_of, operand, operands, producer_of, readers
+from onnx_qmoe.rules.graph.operators import CUTS
+from onnx_qmoe.rules.graph.slices import axis_slices
 from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.activations import Feed
 from onnx_qmoe.rules.moe.layer import Linear
+from onnx_qmoe.rules.normalize.moves import only_moves, through_moves
+from onnx_qmoe.rules.normalize.picks import cutting_nodes
+from onnx_qmoe.rules.normalize.row_indices import is_positional
 
 
 class Bias(NamedTuple):
@@ -26,56 +30,60 @@ class Bias(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Projection:
-    """One product, or one an expert joined by Concat, with the bias that follows."""
+    """One linear operator, or one for each expert joined by Concat, with the bias that follows."""
 
-    products: tuple[Product, ...]
+    linear_ops: tuple[LinearOp, ...]
     bias: Bias | None = None
-    rows: slice | int | None = None  # an integer picks a half
+    rows: slice | int = dataclasses.field(default_factory=lambda: slice(None))  # an integer picks a half
     cuts: tuple[ir.Node, ...] = ()  # what picks those rows
-    cut_at_once: bool = False  # they are picked before anything reshapes the product
+    cut_at_once: bool = False  # they are picked before anything reshapes the result
     gain: float = 1.0  # on its input
+
+    @property
+    def first(self) -> LinearOp:
+        return self.linear_ops[0]
 
     @property
     def biases(self) -> list[Bias]:
         found = []
-        for product in self.products:
-            own = product.bias and operand_of(product.bias)
+        for linear in self.linear_ops:
+            own = linear.bias and operand_of(linear.bias)
             if own:
-                found.append(Bias(product.node, product.bias_slot or 0, own))
+                found.append(Bias(linear.node, linear.bias_slot or 0, own))
         if self.bias is not None:
             found.append(self.bias)
         return found
 
     @property
     def matrices(self) -> list[Weight]:
-        return [matrix for product in self.products for matrix in product.matrices]
+        return [matrix for linear in self.linear_ops for matrix in linear.matrices]
 
     def linears(self, biased: bool = True) -> list[Linear]:
         matrices = self.matrices
         vectors = [vector for bias in self.biases if biased for vector in bias.operand.vectors]
-        node, height = self.products[0].node, matrices[0].shape[0]
-        computed = any(product.bias is not None and not operand_of(product.bias) for product in self.products)
+        node, height = self.first.node, matrices[0].shape[0]
+        computed = any(linear.bias is not None and not operand_of(linear.bias) for linear in self.linear_ops)
         if computed or (vectors and (len(vectors) != len(matrices) or vectors[0].shape != (height,))):
             raise Mismatch(
                 f"what is added to {describe(node)} is not one bias vector an expert", "merge it into one bias", node
             )
-        rows = self.rows if isinstance(self.rows, slice) else slice(None)
-        if isinstance(self.rows, int):
+        rows = self.rows
+        if isinstance(rows, int):
             rows = self._rows_among(range(height))
-        gains = [product.gain * self.gain for product in self.products for _ in product.matrices]
+        gains = [linear.gain * self.gain for linear in self.linear_ops for _ in linear.matrices]
         parts = itertools.zip_longest(matrices, vectors, gains)
         return [Linear(matrix, vector, rows, gain=gain) for matrix, vector, gain in parts]
 
     def _rows_among(self, rows: range) -> slice:
-        """Gate's or up's share of some rows of the operand."""
+        """This projection's share of some rows of a fused gate and up matrix."""
         if isinstance(self.rows, int):
             rows = rows[self.rows * len(rows) // 2 : (self.rows + 1) * len(rows) // 2]
-        elif self.rows is not None:
+        else:
             rows = rows[self.rows]
         return slice(rows.start, rows.stop, rows.step)
 
     def row_blocks(self, count: int) -> list[Linear]:
-        """One wide projection as `count` experts' own."""
+        """Cut one wide projection into those of `count` experts."""
         whole = self.linears()[0]
         rows = range(whole.operand.shape[0])
         if self.cut_at_once:  # gate and up are separated before the experts are
@@ -90,86 +98,94 @@ def blocks_of(rows: range, count: int) -> list[range]:
     return [rows[index * size : (index + 1) * size] for index in range(count)]
 
 
-def _half(value: ir.Value) -> tuple[slice | int, list[ir.Node]] | None:
-    """Which features of a fused gate and up product the value takes. The proof checks the axis and the bounds."""
-    node = producer_of(value, "Split", "SequenceAt", "Slice")
-    if node is None:
-        return None
+def _half(node: ir.Node, value: ir.Value) -> slice | int | None:
+    """Which features of a fused gate and up result the node takes. The proof checks the axis and the bounds."""
     if node.op_type == "Slice":
-        starts, steps = integers(operand(node, 1)), integers(optional_operand(node, 4))
-        if starts and steps and steps[-1] == 2:
-            return slice(starts[-1], None, 2), [node]
-        return int(not starts or starts[-1] != 0), [node]
+        cut = axis_slices(node)[-1]
+        if cut.start is not None and cut.step == 2:
+            return slice(cut.start, None, 2)
+        return 0 if cut.start == 0 else 1
     if node.op_type == "Split" and len(node.outputs) == 2:
-        return value.index() or 0, [node]
-    split = producer_of(node.inputs[0], "SplitToSequence")
-    if split is None:
-        return None
-    return (integers(node.inputs[1]) or [0])[0] % 2, [node, split]
+        return value.index()
+    if producer_of(node.inputs[0], "SplitToSequence"):
+        return (integer(node.inputs[1]) or 0) % 2
+    return None
 
 
 def _bias_of(node: ir.Node | None, data: ir.Value | None = None) -> Bias | None:
+    """The first input of the node, other than `data`, that is stored."""
     if node is None:
         return None
     for index, value in enumerate(operands(node)):
-        found = value is not data and operand_of(value)
-        if found:
+        found = operand_of(value)
+        if found is not None and value is not data:
             return Bias(node, index, found)
     return None
 
 
-def _joined_products(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[Product, ...]:
-    """The product that gives the value, or those that a Concat joins into it. Empty if anything else does."""
+def _joined_linear_ops(value: ir.Value, feed: Feed, seen: list[ir.Node]) -> tuple[LinearOp, ...]:
+    """The operator that gives the value, or those that a Concat joins into it. Empty if anything else does."""
     parts, joined = [value], producer_of(value, "Concat")
     if joined is not None:
         seen.append(joined)
         parts = operands(joined)
-    products = []
+    found = []
     for part in parts:
-        product = product_of(through_moves(part, seen))
-        if (
-            product is None
-            or product.factor
-            or (product.node.op_type == "FusedGemm" and product.node is not feed.fused_into)
-        ):
+        linear = linear_of(through_moves(part, seen))
+        if linear is None or linear.factor:
             return ()
-        products.append(product)
-    return tuple(products)
+        if linear.node.op_type == "FusedGemm" and linear.node is not feed.fused_into:
+            return ()
+        found.append(linear)
+    return tuple(found)
 
 
 def first_projection(feed: Feed, seen: list[ir.Node]) -> Projection | None:
-    value = feed.value
-    rows: slice | int | None = feed.rows
-    cuts: list[ir.Node] = []
-    half = _half(through_moves(value, seen)) if rows is None else None
-    if half is not None:
-        rows, cuts = half
-        seen += cuts
-        value = operand(cuts[-1], 0)
-    cut_at_once = rows is not None and product_of(_before_bias(value)) is not None
-    value = through_moves(value, seen)
-    if feed.fused_into is not None and feed.fused_into is not value.producer():
+    """The gate or up projection that gives this input of the activation."""
+    if feed.rows is not None:
+        return _some_rows(feed, feed.rows, [], seen)
+    value = through_moves(feed.value, seen)
+    node = producer_of(value, "Split", "SequenceAt", "Slice")
+    rows = None if node is None else _half(node, value)
+    if node is None or rows is None:
+        return _all_rows(feed, seen)
+    cuts = cutting_nodes(node)
+    seen += cuts
+    return _some_rows(feed._replace(value=operand(cuts[-1], 0)), rows, cuts, seen)
+
+
+def _some_rows(feed: Feed, rows: slice | int, cuts: list[ir.Node], seen: list[ir.Node]) -> Projection | None:
+    whole = _all_rows(feed, seen)
+    if whole is None or feed.fused_into is not None:
+        return None
+    cut_at_once = linear_of(_before_bias(feed.value)) is not None
+    return dataclasses.replace(whole, rows=rows, cuts=tuple(cuts), cut_at_once=cut_at_once)
+
+
+def _all_rows(feed: Feed, seen: list[ir.Node]) -> Projection | None:
+    value = through_moves(feed.value, seen)
+    if feed.fused_into not in (None, value.producer()):
         bias = _bias_of(feed.fused_into)
-        if rows is not None or bias is None:
+        if bias is None:
             return None
     else:
         bias = _bias_of(producer_of(value, "Add"))
         if bias is not None:
             seen.append(bias.node)
-            value = through_moves(operand(bias.node, 1 - bias.slot), seen)
-    products = _joined_products(value, feed, seen)
-    if not products:
+            value = through_moves(_before_bias(value), seen)
+    linear_ops = _joined_linear_ops(value, feed, seen)
+    if not linear_ops:
         return None
-    return Projection(products, bias, rows, tuple(cuts), cut_at_once)
+    return Projection(linear_ops, bias)
 
 
 def _through_row_picks(value: ir.Value, seen: list[ir.Node]) -> ir.Value:
-    """Back to the value that one expert's rows were cut from."""
+    """Go back to the value that one expert's rows were cut from."""
     value = through_moves(value, seen)
     node = producer_of(value, "Gather", *CUTS)
-    if node is None or (node.op_type == "Gather" and index_origins(operand(node, 1)) != ()):
+    if node is None or (node.op_type == "Gather" and not is_positional(operand(node, 1))):
         return value
-    cuts = [node, *filter(None, [producer_of(node.inputs[0], "SplitToSequence")])]
+    cuts = cutting_nodes(node)
     seen += cuts
     return through_moves(operand(cuts[-1], 0), seen)
 
@@ -190,26 +206,29 @@ def _bias_after(value: ir.Value, seen: list[ir.Node]) -> Bias | None:
     return bias
 
 
-def last_projection(product: Product, seen: list[ir.Node]) -> tuple[Projection, ir.Value, ir.Value] | None:
-    """The projection that starts with this product, its input and its output. None for a later one of a Concat."""
-    products: tuple[Product, ...] = (product,)
-    output = product.node.outputs[0]
-    hidden = through_moves(product.data, seen)
-    joined = next((node for node in readers(output) if op_of(node) == "Concat"), None)
-    if joined is not None and producer_of(hidden, "Gather", *CUTS):
+def last_projection(linear: LinearOp, seen: list[ir.Node]) -> tuple[Projection, ir.Value, ir.Value] | None:
+    """The projection that starts with this operator, its input and its output. In a Concat only the first does."""
+    linear_ops: tuple[LinearOp, ...] = (linear,)
+    output = linear.node.outputs[0]
+    hidden = through_moves(linear.data, seen)
+    concats = [node for node in readers(output) if op_of(node) == "Concat"]
+    if concats and producer_of(hidden, "Gather", *CUTS):
+        joined = concats[0]
         if joined.inputs[0] is not output:
             return None
-        members = tuple(filter(None, map(product_of, operands(joined))))
+        members = tuple(filter(None, map(linear_of, operands(joined))))
         sources = {_through_row_picks(member.data, seen) for member in members}
         if len(members) == len(joined.inputs) and len(sources) == 1:
-            products, hidden, output = members, sources.pop(), joined.outputs[0]
+            linear_ops, hidden, output = members, sources.pop(), joined.outputs[0]
             seen.append(joined)
     bias = _bias_after(output, seen)
     if bias is not None:
         output = bias.node.outputs[0]
-    return Projection(products, bias), hidden, output
+    return Projection(linear_ops, bias), hidden, output
 
 
 def _before_bias(value: ir.Value) -> ir.Value:
     bias = _bias_of(producer_of(value, "Add"))
-    return value if bias is None else operand(bias.node, 1 - bias.slot)
+    if bias is None:
+        return value
+    return operand(bias.node, 1 - bias.slot)

@@ -10,15 +10,14 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, fixed_tensor, is_overridable, overridden
 from onnx_qmoe.rules.graph.inference import Dims
+from onnx_qmoe.rules.graph.linears import LinearOp, Operand
 from onnx_qmoe.rules.graph.mismatch import KEEP_INSIDE, Mismatch
-from onnx_qmoe.rules.graph.nodes import MEASURES, contents_read, describe, op_of, operand, operands
-from onnx_qmoe.rules.graph.plumbing import INDEX_OPS
-from onnx_qmoe.rules.graph.products import Operand, Product
+from onnx_qmoe.rules.graph.nodes import contents_read, describe_source, op_of, operand, operands, values_behind
+from onnx_qmoe.rules.graph.operators import INDEX_OPS, MEASURES
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of
+from onnx_qmoe.rules.graph.walks import walk
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.moe.combine import used_elsewhere
-
-_LONGEST_DETOUR = 12  # nodes between the region and a Shape of one of its values
 
 
 class Input(NamedTuple):
@@ -42,7 +41,7 @@ class Region:
     inputs: Mapping[ir.Value, Input]  # x first
     measured: tuple[ir.Value, ...]  # outside values of which only the shape is used
     kept: Collection[ir.Node]  # those of the nodes that compute the weights, and stay in the graph
-    products: Mapping[ir.Node, Product]
+    linear_ops: Mapping[ir.Node, LinearOp]
     operands: Mapping[tuple[ir.Node, int], Operand]  # the weights and biases, by the input that they feed
     copies: Mapping[Hashable, Hashable]  # the keys of weights that are stored twice, with the first one's
     dims: Mapping[ir.Value, Dims | None]  # of the inputs and the measured values
@@ -51,11 +50,11 @@ class Region:
 
 
 def is_literal(value: ir.Value) -> bool:
-    """Whether the miniature holds the value as a constant."""
+    """Whether the reduced subgraph holds the value as a constant."""
     return fixed_tensor(value) is not None or (constant(value) is not None and op_of(value.producer()) != "CastLike")
 
 
-class _Walk:
+class _Collector:
     def __init__(
         self, inputs: Iterable[ir.Value], fed: Mapping[tuple[ir.Node, int], Operand], named: Collection[ir.Node]
     ) -> None:
@@ -74,13 +73,18 @@ class _Walk:
                 found.append(value)
         return found
 
-    def comes_from_inside(self, value: ir.Value, depth: int = _LONGEST_DETOUR) -> bool:
-        node = value.producer()
-        if node in self.named or node in self.nodes or op_of(node) in MEASURES:
-            return True
-        if node is None or not depth or op_of(node) not in INDEX_OPS:
-            return False
-        return all(self.comes_from_inside(source, depth - 1) for source in self.sources(node))
+    def comes_from_inside(self, value: ir.Value) -> bool:
+        """Whether index operators alone lead from the region, or from sizes, to the value."""
+        producers = (each.producer() for each in values_behind([value], self._detour_from))
+        return all(self._is_inside(node) or op_of(node) in INDEX_OPS for node in producers)
+
+    def _is_inside(self, node: ir.Node | None) -> bool:
+        return node in self.named or node in self.nodes or op_of(node) in MEASURES
+
+    def _detour_from(self, node: ir.Node) -> list[ir.Value]:
+        if self._is_inside(node):
+            return []
+        return self.sources(node)
 
     def is_only_measured(self, value: ir.Value) -> bool:
         if value in self.inputs or constant(value) is not None:
@@ -88,7 +92,7 @@ class _Walk:
         return is_static(value) or not self.comes_from_inside(value)
 
     def collect(self, y: ir.Value) -> None:
-        """Depth first, without recursion: a sum over 512 experts is 512 nodes deep."""
+        """Add the nodes behind y, each after those that it reads."""
         stack: list[tuple[ir.Value, bool]] = [(y, False)]
         while stack:
             value, expanded = stack.pop()
@@ -112,29 +116,29 @@ def region_of(
     inputs: Mapping[ir.Value, Input],
     named: set[ir.Node],
     kept: set[ir.Node],
-    products: Mapping[ir.Node, Product],
+    linear_ops: Mapping[ir.Node, LinearOp],
     fed: Mapping[tuple[ir.Node, int], Operand],
     copies: Mapping[Hashable, Hashable],
 ) -> Region:
-    """From y, which is the first of the `ends`, back to the inputs. The rules account for the `named`."""
-    walk = _Walk(inputs, fed, named | kept)
+    """Collect the nodes from y, the first of the `ends`, back to the inputs. The rules account for the `named`."""
+    collector = _Collector(inputs, fed, named | kept)
     for end in ends:
         if end not in inputs and not is_literal(end):
-            walk.collect(end)
+            collector.collect(end)
     inner: dict[ir.Value | None, None] = {}
-    for node in walk.nodes:
-        if node in products or not inner.keys().isdisjoint(contents_read(node)):
+    for node in collector.nodes:
+        if node in linear_ops or not inner.keys().isdisjoint(contents_read(node)):
             inner.update(dict.fromkeys(node.outputs))
             if node in kept:  # it would keep the float experts alive
                 raise used_elsewhere(next(value for value in operands(node) if value in inner), node)
-    _check_nothing_leaks(filter(None, inner), ends[0], walk.nodes)
-    outside = [*inputs, *walk.measured]
+    _check_nothing_leaks(filter(None, inner), ends[0], collector.nodes)
+    outside = [*inputs, *collector.measured]
     return Region(
-        tuple(walk.nodes),
+        tuple(collector.nodes),
         inputs,
-        tuple(walk.measured),
+        tuple(collector.measured),
         kept,
-        products,
+        linear_ops,
         fed,
         copies,
         {value: dims(value) for value in outside},
@@ -145,8 +149,7 @@ def region_of(
 def _stranger(value: ir.Value, node: ir.Node | None) -> Mismatch:
     if is_overridable(value):
         return overridden(value)
-    what = describe(node) if node else f"the input '{value.name}'"
-    return Mismatch(f"{what} takes part in it, besides the router and the experts", KEEP_INSIDE, node)
+    return Mismatch(f"{describe_source(value)} takes part in it, besides the router and the experts", KEEP_INSIDE, node)
 
 
 def _check_nothing_leaks(inner: Iterable[ir.Value], y: ir.Value, nodes: Collection[ir.Node]) -> None:
@@ -162,11 +165,5 @@ def _check_nothing_leaks(inner: Iterable[ir.Value], y: ir.Value, nodes: Collecti
 
 def _matters(node: ir.Node) -> bool:
     """Whether anything uses the node; unoptimized exports leave dead ones."""
-    pending, seen = [node], {node}
-    while pending and len(seen) < 4 * _LONGEST_DETOUR:
-        outputs = pending.pop().outputs
-        if any(value.is_graph_output() for value in outputs):
-            return True
-        pending += [user for value in outputs for user in value.consumers() if user not in seen]
-        seen.update(pending)
-    return bool(pending)
+    later = walk(node.outputs, lambda value: [result for user in value.consumers() for result in user.outputs])
+    return any(value.is_graph_output() for value in later)

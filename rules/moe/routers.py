@@ -5,77 +5,68 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.bounds import bounds
 from onnx_qmoe.rules.graph.constants import axes_of, constant, is_overridable, overridden, scalar
+from onnx_qmoe.rules.graph.linears import linear_of
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
 from onnx_qmoe.rules.graph.nodes import (
-    MEASURES,
     attribute,
     axis_of,
     contents_read,
     data_inputs,
     describe,
+    nodes_behind,
     op_of,
-    op_set,
     operand,
     operands,
     producer_of,
-)
-from onnx_qmoe.rules.graph.patterns import Piece
-from onnx_qmoe.rules.graph.plumbing import (
-    INDEX_OPS,
-    is_outer_product,
-    is_sort,
-    keeps_order,
-    only_moves,
-    picked_index,
     skip,
-    through_no_ops,
+    values_behind,
 )
-from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.operators import INDEX_OPS, MEASURES, op_set
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, width
-from onnx_qmoe.rules.moe.ids import are_distinct, id_bounds, over_last_axis
+from onnx_qmoe.rules.graph.walks import memoized
+from onnx_qmoe.rules.moe.bounds import bounds
+from onnx_qmoe.rules.moe.ids import are_distinct, id_bounds
 from onnx_qmoe.rules.moe.region import is_literal
 from onnx_qmoe.rules.moe.routing import Routing
 from onnx_qmoe.rules.moe.traces import frozen_choice
+from onnx_qmoe.rules.normalize.moves import keeps_order, only_moves, over_last_axis, through_no_ops
+from onnx_qmoe.rules.normalize.picks import pick_of
+from onnx_qmoe.rules.normalize.row_indices import is_sort
+from onnx_qmoe.rules.normalize.selection import is_outer_product
 
-
-class _Normalized(Piece):
-    """shares / ReduceSum(shares, last axis) -> weights that sum to 1"""
-
-    root, feeder = "Div", "ReduceSum"
-
-    def pattern(self, op: Any, shares: Any) -> Any:
-        return op.Div(shares, op.ReduceSum(shares, _allow_other_inputs=True, _outputs=["total"]))
-
-    def check(self, shares: ir.Value, total: ir.Value, **_: Any) -> bool:
-        node = total.producer()
-        assert node is not None
-        axes = axes_of(node) or []
-        return bool(attribute(node, "keepdims", 1)) and len(axes) == 1 and is_last_axis(axes[0], shares)
-
-
-_NORMALIZED = _Normalized()
 _ROUTER_OPS = INDEX_OPS | op_set("ArgMax Softmax Sigmoid Exp Log Sqrt Pow Reciprocal Einsum ReduceMean Hardmax Relu")
-_LONGEST_ROUTER = 100  # nodes in a row
+
+
+def _normalized_from(weights: ir.Value) -> ir.Value | None:
+    """Find the shares in `shares / ReduceSum(shares)` along the last axis."""
+    division = producer_of(weights, "Div")
+    if division is None:
+        return None
+    shares, total = operand(division, 0), producer_of(division.inputs[1], "ReduceSum")
+    if total is None or total.inputs[0] is not shares or not attribute(total, "keepdims", 1):
+        return None
+    axes = axes_of(total) or []
+    if len(axes) != 1 or not is_last_axis(axes[0], shares):
+        return None
+    return shares
 
 
 def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
     """What each token's weights are proportional to, and their sum if that is the same for every token."""
-    weights = through_no_ops(weights, [])
+    weights = through_no_ops(weights)
     scaled = producer_of(weights, "Mul")
     if scaled is not None:
         gain = scalar(scaled.inputs[1]) or 0
         if 0 < gain < math.inf:
             shares, total = _shares(operand(scaled, 0))
             return shares, total and total * gain
-    normalized = _NORMALIZED.match(weights)
-    if normalized:
-        return through_no_ops(normalized["shares"], []), 1.0
+    normalized = _normalized_from(weights)
+    if normalized is not None:
+        return through_no_ops(normalized), 1.0
     if over_last_axis(weights, "Softmax"):
         return weights, 1.0
     return weights, None
@@ -84,7 +75,7 @@ def _shares(weights: ir.Value) -> tuple[ir.Value, float | None]:
 def _softmax_logits(top: ir.Node, shares: ir.Value) -> ir.Value | None:
     """The logits, if the shares are proportional to the softmax of their top k."""
     after, before = over_last_axis(shares, "Softmax"), over_last_axis(operand(top, 0), "Softmax")
-    if after is not None and through_no_ops(operand(after, 0), []) is top.outputs[0]:
+    if after is not None and through_no_ops(operand(after, 0)) is top.outputs[0]:
         return _unwidened(operand(top, 0))
     if before is not None and shares is top.outputs[0]:
         return _unwidened(operand(before, 0))
@@ -96,64 +87,47 @@ def _widens(node: ir.Node) -> bool:
 
 
 def _unwidened(logits: ir.Value) -> ir.Value:
-    """Before any cast to float32, which cannot have changed their order."""
-    return skip(_widens, logits, [])
+    """The logits before any cast to float32, which cannot have changed their order."""
+    return skip(_widens, logits)
 
 
 def _may_route(node: ir.Node) -> bool:
-    return (op_of(node) in _ROUTER_OPS or is_outer_product(node)) and not product_of(node.outputs[0])
+    return (op_of(node) in _ROUTER_OPS or is_outer_product(node)) and not linear_of(node.outputs[0])
 
 
 def router_nodes(values: Iterable[ir.Value]) -> list[ir.Node]:
-    """What computes these values, back to the nearest products with weights."""
-    found: dict[ir.Node, None] = {}
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        node = value.producer()
-        if node is None or node in found:
-            continue
-        found[node] = None
-        if _may_route(node) and node.op_type not in MEASURES:
-            pending += operands(node)
-    return list(found)
+    """The nodes that compute these values, back to the nearest linear operators."""
+    return list(nodes_behind(values, lambda node: _may_route(node) and node.op_type not in MEASURES))
+
+
+@memoized
+def _follows_a_choice(value: ir.Value, x: ir.Value) -> bool:
+    """Whether the value is computed from a router's choice or from sizes, as opposed to its scores."""
+    node = value.producer()
+    if node is None or value is x or not _may_route(node):
+        return False
+    if node.op_type in ("TopK", "ArgMax", *MEASURES) or only_moves(node) or pick_of(value):
+        return True
+    data = [source for source in data_inputs(node) if not is_literal(source)]
+    return not data or any(_follows_a_choice(source, x) for source in data)
 
 
 def computation_of(values: Sequence[ir.Value], x: ir.Value) -> tuple[set[ir.Node], list[ir.Value]]:
     """The nodes that compute these values from a router's scores and from sizes, and what they start from."""
-    follows: dict[ir.Value, bool] = {}
 
-    def follows_a_choice(value: ir.Value, depth: int) -> bool:
-        node = value.producer()
-        if value not in follows:
-            if node is None or value is x or not depth or not _may_route(node):
-                follows[value] = False
-            elif node.op_type in ("TopK", "ArgMax", *MEASURES) or only_moves(node) or picked_index(value) is not None:
-                follows[value] = True
-            else:
-                data = [source for source in data_inputs(node) if source is not None and not is_literal(source)]
-                follows[value] = not data or any(follows_a_choice(source, depth - 1) for source in data)
-        return follows[value]
+    def follow(node: ir.Node) -> Sequence[ir.Value | None]:
+        result = node.outputs[0]
+        if node.op_type in MEASURES or is_literal(result) or not _follows_a_choice(result, x):
+            return ()
+        return contents_read(node)
 
-    nodes: set[ir.Node] = set()
-    sources: dict[ir.Value, None] = {}
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        node = value.producer()
-        if node in nodes or value is x or is_literal(value):
-            continue
-        if node is None or not follows_a_choice(value, _LONGEST_ROUTER):
-            sources[value] = None
-        else:
-            nodes.add(node)
-            if node.op_type not in MEASURES:
-                pending += filter(None, contents_read(node))
-    return nodes, list(sources)
+    reached = [value for value in values_behind(values, follow) if value is not x and not is_literal(value)]
+    nodes = set(filter(None, (value.producer() for value in reached if _follows_a_choice(value, x))))
+    return nodes, [value for value in reached if not _follows_a_choice(value, x)]
 
 
 def expert_choice(nodes: Iterable[ir.Node], experts: int) -> Mismatch | None:
-    """If one of these is a TopK along the tokens, for each expert."""
+    """Refuse a TopK among these nodes that runs along the tokens, so that each expert chooses its own."""
     for node in nodes:
         if op_of(node) != "TopK" or is_sort(node):
             continue
@@ -165,7 +139,7 @@ def expert_choice(nodes: Iterable[ir.Node], experts: int) -> Mismatch | None:
 
 
 def check_router(routing: Routing, nodes: Sequence[ir.Node], experts: int) -> None:
-    """Raises Mismatch for weights that QMoE cannot take. `nodes` are the router's."""
+    """Raise Mismatch for weights that QMoE cannot take. `nodes` are the router's."""
     _check_sizes_are_constant(nodes)
     if routing.kind == "ids" and routing.k > experts:
         reason = f"a token can list {routing.k} of its {experts} experts"
@@ -181,7 +155,7 @@ def check_router(routing: Routing, nodes: Sequence[ir.Node], experts: int) -> No
 
 
 def _check_sizes_are_constant(nodes: Sequence[ir.Node]) -> None:
-    """A k, a size or an axis. Real numbers that a caller overrides stay live in the router."""
+    """Refuse a k, a size or an axis that a caller can override. Overridden real numbers stay live in the router."""
     for node in nodes:
         for value in filter(is_overridable, operands(node)):
             dtype = dtype_of(value)
@@ -194,19 +168,21 @@ def _check_signs(routing: Routing) -> None:
     weights = [term.value for factor in routing.factors for term in factor.terms]
     own = (term for column in routing.columns for factor in column.factors for term in factor.terms)
     weights += [term.value for term in own if term.test is None]
-    if weights and not bounds(*weights)[0] >= 0:
-        signed = next(value for value in weights if not bounds(value)[0] >= 0)
-        reason = f"its mixing weights '{signed.name}' can be negative, which QMoE cannot express"
-        raise Mismatch(reason, LEAVE_IN_FLOAT, signed.producer())
+    for value in weights:
+        if not bounds(value)[0] >= 0:
+            reason = f"its mixing weights '{value.name}' can be negative, which QMoE cannot express"
+            raise Mismatch(reason, LEAVE_IN_FLOAT, value.producer())
 
 
 def with_shortcuts(routing: Routing, experts: int) -> Routing:
-    """Adds what is known of the ids, and of weights that come straight from a top k."""
+    """Add what is known of the ids, and of weights that come straight from a top k."""
     if routing.kind != "ids":
         return routing
     ids, first = routing.choice, routing.skipped_before
     low, high = id_bounds(ids)
-    strays = list(range(first))[:1]
+    strays = []
+    if first > 0:
+        strays.append(0)
     if not low >= 0:
         strays.append(-1)
     if high >= first + experts or routing.skipped_after:

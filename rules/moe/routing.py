@@ -7,15 +7,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_qmoe.rules.normalize.selection import Term
+
 ChoiceKind: TypeAlias = Literal["ids", "mask", "logits"]
-Test: TypeAlias = Literal["nonzero", "zero"]
-
-
-class Term(NamedTuple):
-    """A value that multiplies: its own numbers, or 1 where it passes the test and 0 elsewhere."""
-
-    value: ir.Value
-    test: Test | None = None
 
 
 class Factor(NamedTuple):
@@ -27,7 +21,7 @@ class Factor(NamedTuple):
     terms: tuple[Term, ...]
     slots: int = 1
     classes: int = 1
-    by_place: bool = False  # it has a last axis more, of places in the experts' buffers, which is summed
+    by_place: bool = False  # it has one more axis at the end, of capacity slots, which is summed
 
 
 class Column(NamedTuple):
@@ -67,7 +61,7 @@ class Routing:
 
     @property
     def values(self) -> tuple[ir.Value, ...]:
-        """Everything that the weights are computed from."""
+        """All the values that the weights are computed from."""
         factors = [*self.factors, *(factor for column in self.columns for factor in column.factors)]
         values = [term.value for factor in factors for term in factor.terms]
         if self.kind != "mask":

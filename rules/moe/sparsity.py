@@ -2,226 +2,227 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.bounds import bounds
-from onnx_qmoe.rules.graph.constants import axes_of, constant, integer, integers, is_identity, scalar, splat_value
+from onnx_qmoe.rules.graph.constants import axes_of, integer, integers, scalar, splat_value
 from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    COMPARISONS,
-    RESHAPES,
     attribute,
     axis_of,
-    memoized,
     op_of,
     operand,
     operands,
     optional_operand,
     producer_of,
+    skip,
     subscripts_of,
 )
-from onnx_qmoe.rules.graph.plumbing import (
-    is_outer_product,
-    keeps_order,
-    merged_groups,
-    picked_from,
-    picked_index,
-    skip,
-    through_cancelled,
-    through_no_ops,
-)
+from onnx_qmoe.rules.graph.operators import CASTS, COMPARISONS, RESHAPES
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, is_last_axis, size_along, width
-from onnx_qmoe.rules.moe.ids import ids_behind, over_last_axis, slots_of
-from onnx_qmoe.rules.moe.zero_tests import negation_of, tested_for_zero
+from onnx_qmoe.rules.graph.slices import axis_slices
+from onnx_qmoe.rules.graph.walks import memoized
+from onnx_qmoe.rules.moe.bounds import bounds
+from onnx_qmoe.rules.moe.ids import ids_behind
+from onnx_qmoe.rules.normalize.moves import keeps_order, merged_groups, over_last_axis, through_no_ops
+from onnx_qmoe.rules.normalize.one_hot import one_hot_of
+from onnx_qmoe.rules.normalize.picks import pick_of
+from onnx_qmoe.rules.normalize.selection import (
+    MINUS_INFINITY,
+    Term,
+    is_background,
+    selection_over,
+    selections_in,
+    terms_multiplied,
+)
+from onnx_qmoe.rules.normalize.straight_through import through_cancelled
+from onnx_qmoe.rules.normalize.zero_tests import nonzero_test, zero_test
 
-_DEEPEST = 16
 _MOST_TIED = 32  # the largest k that QMoE takes everywhere
-_MINUS_INFINITY = -1e4  # what models write for it; its exponential is 0 in every type
+_NEGATED = {"Less": "GreaterOrEqual", "LessOrEqual": "Greater", "Greater": "LessOrEqual", "GreaterOrEqual": "Less"}
+_MIRRORED = {"Less": "Greater", "LessOrEqual": "GreaterOrEqual", "Equal": "Equal"}
 
 
 class Support(NamedTuple):
+    """A tensor is non-zero at no more than k places of an axis."""
+
     k: int
     ids: ir.Value | None = None  # it is zero but for these experts
     ties: bool = False  # it keeps whatever reaches the k-th score, which is more than k where scores are equal
     widened: bool = False  # those scores tie often, so k has room for the experts that do
 
-    def times(self, count: int | None) -> Support | None:
-        return None if count is None else self._replace(k=self.k * count)
 
-
-@memoized
 def support_of(value: ir.Value) -> Support | None:
-    """Of a [.., E] tensor."""
+    """Bound the number of non-zeros in each row of a [.., E] tensor."""
     return support_along(value, -1)
 
 
-def support_along(value: ir.Value, axis: int, depth: int = _DEEPEST) -> Support | None:
+@memoized
+def support_along(value: ir.Value, axis: int) -> Support | None:
     """At how many places of this negative axis the value is anywhere non-zero, for one index of the axes before it."""
     value = through_cancelled(value)
-    node = value.producer()
-    if node is None or not depth:
+    node, test = value.producer(), nonzero_test(value)
+    if node is None:
         return None
-    op, depth = op_of(node), depth - 1
-    tested = tested_for_zero(value)
-    if tested is not None:
-        return support_along(tested[0], axis, depth)
-    if op in CASTS or op == "Identity":
-        return support_along(operand(node, 0), axis, depth)
-    if op in ("Mul", "And", "Div") or is_outer_product(node):
-        return _narrowest(_of_factor(side, value, axis, depth) for side in operands(node)[: 1 + (op != "Div")])
+    if test is not None:
+        return support_along(test.tested, axis)
+    op, terms = op_of(node), terms_multiplied(node)
+    if terms:
+        return _narrowest(_of_term(term, value, axis) for term in terms)
+    if op in CASTS or op in ("Identity", "Div", "Expand"):
+        return _of_factor(operand(node, 0), value, axis)
     if op in ("Add", "Sum", "Or", "Max"):
-        return _of_sum(node, axis, depth)
-    if op == "Where":
-        return _kept(node, axis, 0, depth) or _of_sum(node, axis, depth)
+        return _of_sum(operands(node), value, axis)
+    if selections_in(node):
+        return _of_sum([selection.data for selection in selections_in(node)], value, axis)
     if op == "Einsum":
-        return _of_einsum(node, axis, depth)
+        return _of_einsum(node, axis)
     if op in ("ReduceSum", "ReduceMax"):
-        return _of_reduction(node, axis, depth)
+        return _of_reduction(node, axis)
     if axis == -1 and merged_groups(node):  # each group chooses among its own experts
-        support = support_along(operand(node, 0), axis, depth)
-        return support and support._replace(ids=None).times(merged_groups(node))
-    if op in RESHAPES or op in ("Transpose", "Expand") or picked_index(value) is not None:
-        return _of_move(node, value, axis, depth)
-    if op == "Equal" and axis != -1 and bounds(operand(node, 1))[0] > 0:  # places that are counted from 1
-        return _of_factor(operand(node, 0), value, axis, depth)
-    if axis != -1:
-        return None
+        return _times(_without_ids(support_of(operand(node, 0))), merged_groups(node))
+    if op in RESHAPES or op == "Transpose" or pick_of(value):
+        return _of_move(node, value, axis)
+    if axis == -1:
+        return _of_last_axis(node, value)
+    if op == "Equal" and bounds(operand(node, 1))[0] > 0:  # capacity slots that are counted from 1
+        return _of_factor(operand(node, 0), value, axis)
+    return None
+
+
+def _of_last_axis(node: ir.Node, value: ir.Value) -> Support | None:
+    """Handle the operators that make a row sparse in the first place."""
+    op = op_of(node)
     if op in ("Slice", "Split"):  # as when a skip class is cut off
-        support = support_along(operand(node, 0), axis, depth)
-        return support and support._replace(ids=None)
-    if op in ("Sigmoid", "Exp") or (op == "Softmax" and is_last_axis(axis_of(node), value)):
-        return _above_minus_infinity(operand(node, 0), depth)
-    if op == "ScatterElements":
-        return _scattered(node, 0)
-    if op == "Hardmax" and is_last_axis(axis_of(node), value):
+        return _without_ids(support_of(operand(node, 0)))
+    if op in ("Sigmoid", "Exp") or over_last_axis(value, "Softmax"):
+        return _above_minus_infinity(operand(node, 0))
+    if over_last_axis(value, "Hardmax"):
         return Support(1)
-    return _one_hot(node) or _reaching_the_kth(value)
+    return _of_one_hot(value, 0) or _reaching_the_kth(value)
 
 
 def _narrowest(supports: Iterable[Support | None]) -> Support | None:
     return min(filter(None, supports), key=lambda support: (support.k, support.ties), default=None)
 
 
-def _is_background(value: ir.Value, background: float) -> bool:
-    fill = splat_value(value)
-    return fill is not None and (fill == background or fill <= background < 0)
+def _times(support: Support | None, count: int | None) -> Support | None:
+    if support is None or count is None:
+        return None
+    return support._replace(k=support.k * count)
 
 
-def _of_factor(factor: ir.Value, result: ir.Value, axis: int, depth: int) -> Support | None:
-    """A sparse factor keeps a result sparse only if it is not broadcast along the experts."""
-    support = support_along(factor, axis, depth)
+def _without_ids(support: Support | None) -> Support | None:
+    if support is None:
+        return None
+    return support._replace(ids=None)
+
+
+def _of_one_hot(value: ir.Value, background: float) -> Support | None:
+    one_hot = one_hot_of(value)
+    if one_hot is None or one_hot.hits is None or not is_background(one_hot.off, background):
+        return None
+    return Support(one_hot.hits, ids_behind(one_hot.indices))
+
+
+def _of_factor(factor: ir.Value, result: ir.Value, axis: int) -> Support | None:
+    """The factor's support, which bounds the result's unless the factor is broadcast along the axis."""
+    support = support_along(factor, axis)
     if support is None or (size_along(factor, axis) == 1 and size_along(result, axis) != 1):
         return None
     return support
 
 
-def _of_sum(node: ir.Node, axis: int, depth: int) -> Support | None:
+def _of_term(term: Term, result: ir.Value, axis: int) -> Support | None:
+    if term.test != "zero":
+        return _of_factor(term.value, result, axis)
+    test = zero_test(term.value)
+    if test is not None:
+        return _of_factor(test.tested, result, axis)
+    if axis != -1:
+        return None
+    return _reaching_the_kth(term.value, negated=True)
+
+
+def _of_sum(addends: list[ir.Value], result: ir.Value, axis: int) -> Support | None:
     supports = []
-    for term in operands(node)[::-1][: len(node.inputs) - (node.op_type == "Where")]:
-        if splat_value(term) == 0:
+    for addend in reversed(addends):
+        if splat_value(addend) == 0:
             continue
-        support = _of_factor(term, node.outputs[0], axis, depth)
+        support = _of_factor(addend, result, axis)
         if support is None:
             return None
         supports.append(support)
     if not supports:
         return None
-    sources = {support.ids for support in supports}
-    ids = sources.pop() if len(sources) == 1 else None
-    ties, widened = any(each.ties for each in supports), any(each.widened for each in supports)
-    return Support(sum(support.k for support in supports), ids, ties, widened)
+    counts, sources, ties, widened = zip(*supports, strict=True)
+    total = Support(sum(counts), sources[0], any(ties), any(widened))
+    if len(set(sources)) > 1:
+        return _without_ids(total)
+    return total
 
 
-def _kept(where: ir.Node, axis: int, background: float, depth: int) -> Support | None:
-    """Where(mask, value, background), or the same with the mask negated"""
-    condition, result = operand(where, 0), where.outputs[0]
-    if _is_background(operand(where, 2), background):
-        return _of_factor(condition, result, axis, depth)
-    if not _is_background(operand(where, 1), background):
+@memoized
+def _above_minus_infinity(scores: ir.Value) -> Support | None:
+    """Bound the number of scores in a row that are not masked out."""
+    scores = through_no_ops(scores)
+    node = scores.producer()
+    if node is None:
         return None
-    opposite = negation_of(condition)
-    if opposite is not None:
-        return _of_factor(opposite[0], result, axis, depth)
-    return _reaching_the_kth(condition, negated=True) if axis == -1 else None
-
-
-def _above_minus_infinity(value: ir.Value, depth: int) -> Support | None:
-    node = through_no_ops(value, []).producer()
-    if node is None or not depth:
-        return None
-    if op_of(node) == "ScatterElements":
-        return _scattered(node, _MINUS_INFINITY)
-    if op_of(node) == "Where":
-        return _kept(node, -1, _MINUS_INFINITY, depth - 1)
-    if op_of(node) == "Mul" and _is_background(operand(node, 1), _MINUS_INFINITY):  # a mask of the losers
+    selection = selection_over(node, MINUS_INFINITY)
+    if selection is not None:
+        return _of_term(selection.mask, scores, -1)
+    if op_of(node) == "Mul" and is_background(splat_value(operand(node, 1)), MINUS_INFINITY):  # a mask of the losers
         losers, complement = operand(node, 0), producer_of(operand(node, 0), "Sub")
         if complement is not None and scalar(complement.inputs[0]) == 1:
-            return support_along(operand(complement, 1), -1, depth - 1)
+            return support_of(operand(complement, 1))
         return _reaching_the_kth(losers, negated=True)
     if op_of(node) == "Add":
-        return _narrowest(_above_minus_infinity(side, depth - 1) for side in operands(node))
-    return None
+        return _narrowest(map(_above_minus_infinity, operands(node)))
+    return _of_one_hot(scores, MINUS_INFINITY)
 
 
-def _scattered(node: ir.Node, background: float) -> Support | None:
-    """ScatterElements(background, ids, values) along the experts"""
-    ids = operand(node, 1)
-    if not _is_background(operand(node, 0), background):
+def _of_reduction(node: ir.Node, axis: int) -> Support | None:
+    """Add up the supports of a sum over the slots. A sum over a later axis changes nothing."""
+    source, axes = operand(node, 0), axes_of(node) or []
+    if len(axes) != 1:
         return None
-    if not any(is_last_axis(axis_of(node), source) for source in operands(node)):
-        return None
-    slots = slots_of(ids) if over_last_axis(ids, "TopK") else width(ids)
-    return Support(slots, ids_behind(ids)) if slots else None
-
-
-def _from_the_end(axes: list[int] | None, rank: int) -> list[int] | None:
-    if not axes or (not rank and max(axes) >= 0):
-        return None
-    return sorted(axis - rank if axis >= 0 else axis for axis in axes)
-
-
-def _of_reduction(node: ir.Node, axis: int, depth: int) -> Support | None:
-    """A sum over the slots adds their supports up. One over a later axis changes nothing."""
-    source = operand(node, 0)
-    summed = _from_the_end(axes_of(node), len(dims(source) or ()))
-    if summed is None or len(summed) > 1:
-        return None
-    if not attribute(node, "keepdims", 1) and summed[0] >= axis:
+    summed = axes[0]
+    if summed >= 0:
+        summed -= len(dims(source) or ())
+    if not attribute(node, "keepdims", 1) and summed >= axis:
         axis -= 1
-    support = support_along(source, axis, depth)
-    if support is None or summed[0] == axis:
+    if summed >= 0 or summed == axis:
         return None
-    if summed[0] > axis:
-        return support
-    return support.times(size_along(source, summed[0]))
+    if summed > axis:
+        return support_along(source, axis)
+    return _times(support_along(source, axis), size_along(source, summed))
 
 
-def _of_move(node: ir.Node, value: ir.Value, axis: int, depth: int) -> Support | None:
+def _of_move(node: ir.Node, value: ir.Value, axis: int) -> Support | None:
+    """Follow the axis through a transpose, a reshape or a pick."""
     source, op = operand(node, 0), op_of(node)
     before, after = dims(source), dims(value)
-    if before is None or after is None or len(after) < -axis or after[axis] in (None, 1):
+    if before is None or after is None or size_along(value, axis) in (None, 1):
         return None
     if op == "Transpose":
         order = attribute(node, "perm", range(len(before))[::-1])
         if min(order[axis:]) < order[axis]:  # an axis from before the experts' would come after it
             return None
-        return support_along(source, order[axis] - len(before), depth)
-    if op == "Expand":
-        return _of_factor(source, value, axis, depth)
+        return support_along(source, order[axis] - len(before))
     trailing = after[axis:]
     while trailing[-1] == 1:
         trailing = trailing[:-1]
     if before[-len(trailing) :] != trailing or (None in trailing and op not in ("Unsqueeze", "Gather")):
         return None
-    if op not in RESHAPES and picked_from(node)[1] % len(before) >= len(before) - len(trailing):
+    pick = pick_of(value)
+    if pick is not None and (pick.axis is None or pick.axis % len(before) >= len(before) - len(trailing)):
         return None
-    return support_along(source, -len(trailing), depth)
+    return support_along(source, -len(trailing))
 
 
-def _of_einsum(node: ir.Node, axis: int, depth: int) -> Support | None:
+def _of_einsum(node: ir.Node, axis: int) -> Support | None:
     inputs, result = subscripts_of(node)
     if len(result) < -axis or "." in result[axis:]:
         return None
@@ -230,43 +231,26 @@ def _of_einsum(node: ir.Node, axis: int, depth: int) -> Support | None:
         place = letters.find(result[axis])
         if place < 0 or set(letters[:place]) & set(result[axis:]):
             continue
-        support = support_along(source, place - len(letters), depth)
+        support = support_along(source, place - len(letters))
         for index, letter in enumerate(letters[:place]):
-            if support is not None and letter not in result:
-                support = support.times(size_along(source, index - len(letters)))
+            if letter not in result:
+                support = _times(support, size_along(source, index - len(letters)))
         found.append(support)
     return _narrowest(found)
 
 
-def _one_hot(node: ir.Node) -> Support | None:
-    op = op_of(node)
-    if op == "OneHot":
-        values = constant(operand(node, 2))
-        if values is not None and values[0] == 0 and is_last_axis(axis_of(node), node.outputs[0]):
-            return Support(1, ids_behind(operand(node, 0)))
-    if op == "Gather" and is_identity(operand(node, 0)) and axis_of(node) == 0:
-        return Support(1, ids_behind(operand(node, 1)))
-    if op != "Equal":
-        return None
-    for ids, numbers in (operands(node), operands(node)[::-1]):
-        listed = constant(through_no_ops(numbers, []))
-        if listed is None or not listed.ndim or width(ids) != 1:
-            continue
-        if 1 < listed.shape[-1] == len(set(listed.flat)) == listed.size:
-            return Support(1, ids_behind(ids))
-    return None
-
-
 def _reaching_the_kth(value: ir.Value, negated: bool = False) -> Support | None:
-    """scores >= their k-th largest, or scores > the next -> k non-zeros"""
-    node = producer_of(through_no_ops(value, []), "Not", *COMPARISONS)
+    """Find k in `scores >= their k-th largest`, or in `scores > the next one`."""
+    node = producer_of(through_no_ops(value), "Not", *COMPARISONS)
     if node is None:
         return None
     if node.op_type == "Not":
         return _reaching_the_kth(operand(node, 0), not negated)
-    op = _NEGATED.get(node.op_type) if negated else node.op_type
+    op = node.op_type
+    if negated:
+        op = _NEGATED.get(op, "")
     left, right = operands(node)
-    for scores, threshold, test in ((left, right, op), (right, left, _MIRRORED.get(op or ""))):
+    for scores, threshold, test in ((left, right, op), (right, left, _MIRRORED.get(op, ""))):
         rank = _rank_among(threshold, scores)
         if rank is None:
             continue
@@ -278,7 +262,7 @@ def _reaching_the_kth(value: ir.Value, negated: bool = False) -> Support | None:
 
 
 def _with_ties(rank: int, scores: ir.Value) -> Support:
-    """Scores of 16 bits are equal for some tokens of any text, so every expert that may tie needs a slot."""
+    """Make room for ties between 16-bit scores, which some tokens of any text have."""
     passed: list[ir.Node] = []
     source = skip(_keeps_ties, scores, passed)
     types = {dtype_of(value) for value in (source, *(node.outputs[0] for node in passed))}
@@ -294,28 +278,25 @@ def _keeps_ties(node: ir.Node) -> bool:
     return keeps_order(node) or op_of(node) in ("Softmax", "LogSoftmax", "Sigmoid")
 
 
-_NEGATED = {"Less": "GreaterOrEqual", "LessOrEqual": "Greater", "Greater": "LessOrEqual", "GreaterOrEqual": "Less"}
-_MIRRORED = {"Less": "Greater", "LessOrEqual": "GreaterOrEqual", "Equal": "Equal"}
-
-
 def _spreads_a_threshold(node: ir.Node) -> bool:
     return keeps_order(node) or op_of(node) == "Expand"
 
 
 def _rank_among(threshold: ir.Value, scores: ir.Value) -> int | None:
     """n, if the threshold is each token's n-th largest score."""
-    node, scores = skip(_spreads_a_threshold, threshold, []).producer(), through_no_ops(scores, [])
+    node, scores = skip(_spreads_a_threshold, threshold).producer(), through_no_ops(scores)
     if node is None or not node.inputs:
         return None
-    op, source = op_of(node), through_no_ops(operand(node, 0), [])
-    axes = [axis_of(node)] if op in ("Gather", "TopK") else _axes_cut_or_reduced(node)
-    if len(axes) != 1 or not is_last_axis(axes[0], source):
+    op, source = op_of(node), through_no_ops(operand(node, 0))
+    if not _takes_one_column(node):
         return None
     if source is scores:
         is_maximum = op == "TopK" and attribute(node, "largest", 1) and integer(operand(node, 1)) == 1
-        return 1 if is_maximum or op == "ReduceMax" else None
+        if is_maximum or op == "ReduceMax":
+            return 1
+        return None
     top = over_last_axis(source, "TopK")
-    if top is None or source.index() != 0 or through_no_ops(operand(top, 0), []) is not scores:
+    if top is None or source.index() != 0 or through_no_ops(operand(top, 0)) is not scores:
         return None
     count, classes = integer(operand(top, 1)) or width(source), width(scores)
     largest = attribute(top, "largest", 1)
@@ -327,12 +308,19 @@ def _rank_among(threshold: ir.Value, scores: ir.Value) -> int | None:
     if op not in ("Gather", "Slice") or len(picks) != 1 or not attribute(top, "sorted", 1):
         return None
     place = picks[0] % count
-    return place + 1 if largest else classes - place
+    if largest:
+        return place + 1
+    return classes - place
 
 
-def _axes_cut_or_reduced(node: ir.Node) -> list[int]:
-    if op_of(node) == "Slice" and width(node.outputs[0]) == 1:
-        return integers(optional_operand(node, 3)) or []
-    if op_of(node) in ("ReduceMin", "ReduceMax"):
-        return axes_of(node) or []
-    return []
+def _takes_one_column(node: ir.Node) -> bool:
+    """Whether the node picks from, or reduces, the last axis alone."""
+    op = op_of(node)
+    axes: Sequence[int | None] = []
+    if op in ("Gather", "TopK"):
+        axes = [axis_of(node)]
+    elif op in ("ReduceMin", "ReduceMax"):
+        axes = axes_of(node) or []
+    elif op == "Slice" and width(node.outputs[0]) == 1:
+        axes = [cut.axis for cut in axis_slices(node)]
+    return len(axes) == 1 and is_last_axis(axes[0], through_no_ops(operand(node, 0)))

@@ -27,7 +27,7 @@ class FusedSum(Exception):
 
 
 def hides_a_sum(node: ir.Node, stream: Collection[ir.Value]) -> bool:
-    """`stream` holds the values that come from the experts."""
+    """Whether the node adds up the experts' outputs on its way. `stream` holds the values that come from them."""
     if op_of(node) == "ReduceMean":
         return _averaged(node) is not None
     return node.op_type.startswith("Skip") and all(value in stream for value in node.inputs[:2])

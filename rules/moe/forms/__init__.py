@@ -1,21 +1,17 @@
-"""One rule for each way of routing tokens to a core. A rule only proposes; the accounting and the proof decide."""
+"""One file for each way of routing tokens to an expert MLP, with one function `match(mlp) -> Match | Miss`.
 
-from onnx_qmoe.rules.moe.forms import (
-    dense,
-    gathered,
-    gathered_outputs,
-    masked_loop,
-    nonzero_loop,
-    one_hot_dispatch,
-    sorted_groups,
-)
+A form only proposes which value holds the router's choice; the accounting and the proof decide.
+"""
 
-RULES = (
-    gathered.claim,
-    one_hot_dispatch.claim,
-    nonzero_loop.claim,
-    sorted_groups.claim,
-    gathered_outputs.claim,
-    masked_loop.claim,
-    dense.claim,
+from importlib import import_module
+
+_IN_ORDER_OF_TRIAL = (
+    "gathered",
+    "one_hot_dispatch",
+    "nonzero_loop",
+    "sorted_groups",
+    "gathered_outputs",
+    "masked_loop",
+    "dense",
 )
+FORMS = [import_module(f"{__name__}.{name}").match for name in _IN_ORDER_OF_TRIAL]

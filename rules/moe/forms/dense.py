@@ -6,20 +6,18 @@ inputs or their hidden units instead of their outputs. If it is not zero outside
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.moe.combine import first_steps
-from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch, token_mixer
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, claim_by_weights, routing_mask
+from onnx_qmoe.rules.moe.dispatch import token_mixer
+from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, match_by_weights, routing_mask
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    terms, place = [*dispatch.terms, *core.terms], None
-    if not core.sums_experts:
-        following = first_steps(core.output)
-        terms, place = terms + following.terms, following.place
+def match(mlp: ExpertMlp) -> Match | Miss:
+    terms, place = [*mlp.dispatch.terms, *mlp.terms], None
+    if not mlp.sums_experts:
+        terms, place = terms + mlp.following.terms, mlp.following.place
     mask = routing_mask(terms)
     if mask is not None:
-        return claim_by_mask("dense", mask, place)
-    if token_mixer(dispatch):
+        return match_by_mask("dense", mask, place)
+    if token_mixer(mlp.dispatch):
         return Miss("their rows are mixtures of tokens")
-    return claim_by_weights("dense", terms, place) or Miss("no [tokens, experts] tensor weights them")
+    return match_by_weights("dense", terms, place) or Miss("no [tokens, experts] tensor weights them")

@@ -14,7 +14,6 @@ from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
 from onnx_qmoe.rules.moe.routing import Routing
 
 _PLAIN: dict[str, Any] = {"relu": "relu", "gelu": "gelu_tanh", "silu": "silu", "relu2": "relu2", "identity": "identity"}
-_GATED: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu_tanh"}
 _UNFUSED = "export the layer without the fused MoE operator"
 
 
@@ -23,14 +22,17 @@ def activation_of(node: ir.Node, has_fc3: bool = False) -> Activation:
     name, fusion = attribute(node, "activation_type", "relu"), attribute(node, "swiglu_fusion", 0)
     if attribute(node, "swiglu_limit_after_activation"):
         raise Mismatch("it clamps after the activation, which only the CUDA provider does", _UNFUSED, node)
-    if name == "swiglu" and (fusion or has_fc3):
-        numbers = [attribute(node, "activation_alpha", 1.0), attribute(node, "activation_beta", 0.0)]
-        limit = attribute(node, "swiglu_limit", math.inf)
-        if limit > 0:
-            return Activation("silu", True, numbers[0], numbers[1], limit if limit < 3e38 else math.inf)
-    elif (name == "geglu" and fusion) or (name == "silu" and has_fc3):
-        return Activation(_GATED.get(name, "silu"), True)
-    elif name in _PLAIN and not fusion and not has_fc3:
+    limit = attribute(node, "swiglu_limit", math.inf)
+    if limit >= 3e38:
+        limit = math.inf
+    if name == "swiglu" and (fusion or has_fc3) and limit > 0:
+        alpha, beta = attribute(node, "activation_alpha", 1.0), attribute(node, "activation_beta", 0.0)
+        return Activation("silu", True, alpha, beta, limit)
+    if name == "geglu" and fusion:
+        return Activation("gelu_tanh", True)
+    if name == "silu" and has_fc3:
+        return Activation("silu", True)
+    if name in _PLAIN and not fusion and not has_fc3:
         return Activation(_PLAIN[name], False)
     raise Mismatch(f"the providers disagree on its {name} activation with these attributes", _UNFUSED, node)
 
@@ -63,8 +65,9 @@ def experts_of(node: ir.Node) -> tuple[list[Expert], Activation]:
         gates, ups = whole, _linears(node, 6, every)
     elif activation.gated:
         half = whole[0].shape[0] // 2
-        interleaved = attribute(node, "swiglu_fusion") == 1
-        halves = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+        halves = (slice(half), slice(half, None))
+        if attribute(node, "swiglu_fusion") == 1:  # interleaved
+            halves = (slice(0, None, 2), slice(1, None, 2))
         gates, ups = (_linears(node, 2, rows) for rows in halves)
     if not len(gates) == len(ups) == len(downs):
         raise Mismatch("its weights hold different numbers of experts", _UNFUSED, node)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from onnx_qmoe.rules.graph.nodes import operand
-from onnx_qmoe.rules.graph.plumbing import row_origins
-from onnx_qmoe.rules.moe.combine import first_steps
-from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
+from onnx_qmoe.rules.moe.forms.match import Match, Miss
 from onnx_qmoe.rules.moe.ids import ids_among_positions
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
+from onnx_qmoe.rules.normalize.row_indices import row_origins
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    following = first_steps(core.output)
-    for gather in following.gathers:
-        ids = None if row_origins(gather) is not None else ids_among_positions(operand(gather, 1))
-        if ids is not None and not core.terms:
-            return Claim("dense", ids, expert=following.place)
-    return Miss("their outputs are not gathered by expert ids", near=bool(following.gathers))
+def match(mlp: ExpertMlp) -> Match | Miss:
+    for gather in mlp.following.gathers:
+        if mlp.terms or row_origins(gather) is not None:
+            continue
+        ids = ids_among_positions(operand(gather, 1))
+        if ids is not None:
+            return Match("dense", ids, expert=mlp.following.place)
+    return Miss("their outputs are not gathered by expert ids", near=bool(mlp.following.gathers))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.moe.combine import first_steps
-from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, routing_mask
+from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, routing_mask
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    following = first_steps(core.output)
-    mask = None if core.terms else routing_mask(following.terms)
-    if mask is None or mask.kind != "ids":
+def match(mlp: ExpertMlp) -> Match | Miss:
+    mask = routing_mask(mlp.following.terms)
+    if mlp.terms or mask is None or mask.kind != "ids":
         return Miss("their outputs are not masked by expert ids")
-    return claim_by_mask("masked-loop", mask, following.place)
+    return match_by_mask("masked-loop", mask, mlp.following.place)

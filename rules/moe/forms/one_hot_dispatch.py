@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.graph.plumbing import picked_index, through_moves
 from onnx_qmoe.rules.graph.shapes import size_along
-from onnx_qmoe.rules.moe.combine import first_steps
-from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss
+from onnx_qmoe.rules.moe.forms.match import Match, Miss
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
+from onnx_qmoe.rules.normalize.moves import through_moves
+from onnx_qmoe.rules.normalize.picks import pick_of
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    if dispatch.places is None:
+def match(mlp: ExpertMlp) -> Match | Miss:
+    slots, place = mlp.dispatch.capacity_slots, mlp.following.place
+    if slots is None:
         return Miss("no one-hot tensor dispatches their rows")
-    place = first_steps(core.output).place
-    if place is None and len(core.down.products) == 1:
-        place = picked_index(through_moves(core.up.products[0].data, []))
-    return Claim("one-hot-dispatch", dispatch.places, "mask", place, size_along(dispatch.places, -2), places=True)
+    buffer = pick_of(through_moves(mlp.up.first.data))
+    if place is None and buffer is not None and len(mlp.down.linear_ops) == 1:
+        place = buffer.place
+    return Match("one-hot-dispatch", slots, "mask", place, size_along(slots, -2), has_capacity_slots=True)

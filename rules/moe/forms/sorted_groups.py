@@ -5,49 +5,30 @@ One NonZero over a mask of all experts sorts the rows too. The runs are cut by S
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import integers, scalar
-from onnx_qmoe.rules.graph.nodes import (
-    COMPARISONS,
-    GATHERS,
-    MEASURES,
-    data_inputs,
-    describe,
-    op_of,
-    operand,
-    operands,
-    optional_operand,
-    producer_of,
-)
-from onnx_qmoe.rules.graph.plumbing import (
-    INDEX_OPS,
-    TO_THE_END,
-    cuts_along_rows,
-    index_origins,
-    is_no_op,
-    is_sort,
-    picked_from,
-    picked_index,
-)
-from onnx_qmoe.rules.graph.shapes import size_along
-from onnx_qmoe.rules.moe.cores import Core
+from onnx_qmoe.rules.graph.nodes import data_inputs, describe, op_of, operand, operands, optional_operand, values_behind
+from onnx_qmoe.rules.graph.operators import COMPARISONS, GATHERS, INDEX_OPS, MEASURES
+from onnx_qmoe.rules.graph.slices import TO_THE_END
+from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim, Miss, claim_by_mask, claim_by_weights, routing_mask
+from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, match_by_weights, routing_mask
 from onnx_qmoe.rules.moe.ids import ids_among_positions
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
 from onnx_qmoe.rules.moe.traces import frozen_rows, listing
+from onnx_qmoe.rules.normalize.moves import is_no_op
+from onnx_qmoe.rules.normalize.picks import cuts_along_rows, cutting_nodes, pick_of
+from onnx_qmoe.rules.normalize.row_indices import index_origins, is_sort
 
 _FORM = "sorted-groups"
-_FARTHEST = 12  # nodes between a bound and the count that it is picked from
 
 
-def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
-    found = _router(dispatch)
+def match(mlp: ExpertMlp) -> Match | Miss:
+    found = _router(mlp.dispatch)
     if found is None:
-        return Miss("their rows are not sorted by expert", near=bool(dispatch.origins))
-    run = next(_runs(core.up.products[0].data), None)
+        return Miss("their rows are not sorted by expert", near=bool(mlp.dispatch.origins))
+    run = _run_behind(mlp.up.first.data)
     if run is None:
         return found
     cut = run.producer()
@@ -55,35 +36,37 @@ def claim(core: Core, dispatch: Dispatch) -> Claim | Miss:
     sizes = _fixed_sizes(cut)
     if sizes:
         return found._replace(flaw=frozen_rows(f"{describe(cut)} cuts the sorted rows at {listing(sizes)}", cut))
-    if len(core.down.matrices) > 1:
+    if len(mlp.down.matrices) > 1:
         return found
     return found._replace(expert=_rank(run, cut), ranked=True)
 
 
-def _router(dispatch: Dispatch) -> Claim | None:
+def _router(dispatch: Dispatch) -> Match | None:
     mask = routing_mask(dispatch.selections)
     if mask is not None:
-        return claim_by_mask(_FORM, mask, None)
+        return match_by_mask(_FORM, mask, None)
     for sort in filter(is_sort, dispatch.origins):
         ids = ids_among_positions(operand(sort, 0))
         if ids is not None and not dispatch.selections:
-            return Claim(_FORM, ids)
-    return claim_by_weights(_FORM, dispatch.selections, None)
+            return Match(_FORM, ids)
+    return match_by_weights(_FORM, dispatch.selections, None)
 
 
-def _runs(rows: ir.Value) -> Iterator[ir.Value]:
-    """What cuts one expert's run from the sorted rows, or from the sorted indices of them."""
-    pending, seen = [rows], {rows}
-    while pending:
-        value = pending.pop()
+def _run_behind(rows: ir.Value) -> ir.Value | None:
+    """The value that is one expert's run of the sorted rows, or of their sorted indices."""
+    for value in values_behind([rows], _rows_or_indices):
         node = value.producer()
-        if node is None or op_of(node) not in INDEX_OPS or op_of(node) in MEASURES | {"TopK", "NonZero"}:
-            continue
-        if _cuts_a_run(node):
-            yield value
-        sources = node.inputs if op_of(node) in GATHERS else data_inputs(node)
-        pending += [source for source in sources if source is not None and source not in seen]
-        seen.update(pending)
+        if node is not None and _cuts_a_run(node):
+            return value
+    return None
+
+
+def _rows_or_indices(node: ir.Node) -> list[ir.Value]:
+    if op_of(node) in GATHERS:
+        return operands(node)
+    if op_of(node) in INDEX_OPS - MEASURES - {"TopK", "NonZero"}:
+        return data_inputs(node)
+    return []
 
 
 def _cuts_a_run(node: ir.Node) -> bool:
@@ -93,32 +76,39 @@ def _cuts_a_run(node: ir.Node) -> bool:
 
 
 def _fixed_sizes(cut: ir.Node) -> list[int] | None:
-    if cut.op_type == "Slice":
-        starts, stops = integers(operand(cut, 1)), integers(operand(cut, 2))
-        return starts and stops and starts + stops
-    if cut.op_type == "SequenceAt":
-        cut = producer_of(cut.inputs[0], "SplitToSequence") or cut
-    return integers(optional_operand(cut, 1)) if cut.op_type.startswith("Split") else None
+    """The bounds or the sizes of the cut, if they are constants."""
+    cut = cutting_nodes(cut)[-1]
+    if cut.op_type.startswith("Split"):
+        return integers(optional_operand(cut, 1))
+    if cut.op_type != "Slice":
+        return None
+    starts, stops = integers(operand(cut, 1)), integers(operand(cut, 2))
+    if not starts or not stops:
+        return None
+    return starts + stops
 
 
 def _rank(run: ir.Value, cut: ir.Node) -> int:
     """A number that grows from one expert's run to the next: which piece it is, or which count it ends at."""
     if cut.op_type in ("Split", "SequenceAt"):
-        return picked_index(run) or 0
-    start, stop = (_last_pick(bound, _FARTHEST) for bound in operands(cut)[cut.op_type == "Slice" :][:2])
-    return 2 * max(start, stop) + (stop <= start)
+        pick = pick_of(run)
+        return 0 if pick is None else pick.place
+    limits = operands(cut)[1:3] if cut.op_type == "Slice" else operands(cut)[:2]
+    start, stop = map(_last_pick, limits)
+    if stop > start:
+        return 2 * stop
+    return 2 * start + 1  # it runs from that count to the end
 
 
-def _last_pick(bound: ir.Value, depth: int) -> int:
-    node = bound.producer()
-    if node is None or not depth or op_of(node) not in INDEX_OPS - MEASURES:
+@memoized
+def _last_pick(bound: ir.Value) -> int:
+    """The last expert whose count goes into the bound, or -1."""
+    node, pick = bound.producer(), pick_of(bound)
+    if node is None or op_of(node) not in INDEX_OPS - MEASURES:
         return -1
-    index = picked_index(bound)
-    if index is not None:
-        among = size_along(*picked_from(node))
-        if among != 1:
-            return index % (among or TO_THE_END)
-    compared = scalar(node.inputs[1]) if op_of(node) in COMPARISONS else None
-    if compared is not None:
+    if pick is not None and pick.among != 1:
+        return pick.place % (pick.among or TO_THE_END)
+    compared = scalar(node.inputs[-1])
+    if op_of(node) in COMPARISONS and compared is not None:
         return int(compared)
-    return max((_last_pick(source, depth - 1) for source in data_inputs(node) if source is not None), default=-1)
+    return max(map(_last_pick, data_inputs(node)), default=-1)

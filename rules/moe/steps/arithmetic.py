@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import COMPARISONS, operand
+from onnx_qmoe.rules.graph.nodes import operand
+from onnx_qmoe.rules.graph.operators import COMPARISONS
 from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.moe.accounting import REACHED, decides
 from onnx_qmoe.rules.moe.steps.growth import (
     LONGEST_SWEEP,
     Follows,
@@ -23,13 +25,12 @@ from onnx_qmoe.rules.moe.steps.growth import (
     rounded,
     union,
 )
-from onnx_qmoe.rules.moe.thresholds import REACHED, decides
 
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 
 
 def swept(node: ir.Node, growth: Growth, how: str) -> Growth:
-    """For a step that can single out one size or count, which only a probe of that very size shows."""
+    """Ask for a probe of each size, since the step can single out one size or count that no other probe shows."""
     if growth.follows != Follows.SIZE:
         return growth
     if growth.steps.horizon > LONGEST_SWEEP:
@@ -38,7 +39,7 @@ def swept(node: ir.Node, growth: Growth, how: str) -> Growth:
 
 
 def bent(node: ir.Node, left: Growth, right: Growth) -> Growth:
-    """Either of the two, with a step where one passes the other."""
+    """The growth of a number that is either of the two, with a step where one passes the other."""
     both = union(left, right)
     if not both.degree:  # neither grows, so the outcome changes only where they do
         return both
@@ -55,9 +56,9 @@ def compared(node: ir.Node, op: str, left: Growth, right: Growth) -> Growth:
         return compared(node, _MIRRORED[op], right, left)
     if left.least > right.ceiling or (op == "Less" and left.least == right.ceiling):
         return _settled(0, left, right)
-    if left.ceiling < right.least:
-        return _settled(0 if op == "Equal" else 1, left, right)
-    if op == "LessOrEqual" and left.ceiling == right.least:
+    if op == "Equal" and left.ceiling < right.least:
+        return _settled(0, left, right)
+    if left.ceiling < right.least or (op == "LessOrEqual" and left.ceiling == right.least):
         return _settled(1, left, right)
     if op == "Equal" and left.number is not None and left.number == right.number:
         return _settled(1, left, right)
@@ -65,9 +66,11 @@ def compared(node: ir.Node, op: str, left: Growth, right: Growth) -> Growth:
 
 
 def _settled(outcome: float, *sides: Growth) -> Growth:
-    """The bounds of a number that holds a limit are not to be trusted."""
+    """The outcome that the bounds settle, unless a side holds a limit, whose bounds are not to be trusted."""
     whole = union(*sides)
-    return exactly(outcome) if whole.steps.limit is None else whole.within(0, 1)
+    if whole.steps.limit is not None:
+        return whole.within(0, 1)
+    return exactly(outcome)
 
 
 def is_nonzero(node: ir.Node, growth: Growth) -> Growth:
@@ -93,8 +96,10 @@ def _xor(node: ir.Node, left: Growth, right: Growth) -> Growth:
 
 
 def _where(_: ir.Node, condition: Growth, chosen: Growth, other: Growth) -> Growth:
+    if condition.number == 0:
+        return other
     if condition.number is not None:
-        return chosen if condition.number else other
+        return chosen
     either = union(chosen, other).also(condition.steps)
     return either._replace(follows=max(either.follows, condition.follows))
 
@@ -140,7 +145,7 @@ def divide(node: ir.Node, dividend: Growth, divisor: Growth) -> Growth:
 
 
 def _divided_by_size(node: ir.Node, dividend: Growth, size: Growth) -> Growth:
-    """As a flat index is taken apart. Fixed numbers on either side say how long an input must be to show it all."""
+    """Divide by a size, as a flat index is taken apart. Fixed numbers on either side move the horizon."""
     if size.follows != Follows.SIZE or not size.degree or size.least < 0 or not math.isfinite(size.most):
         raise decides(node, "takes its divisor from")
     steps = merged(dividend.steps, size.steps).slowed(math.ceil(size.most))
@@ -191,7 +196,8 @@ def _abs(node: ir.Node, growth: Growth) -> Growth:
 
 
 def _sign(node: ir.Node, growth: Growth) -> Growth:
-    return bent(node, growth, exactly(0)).within(-1 if growth.least < 0 else 0, 1)
+    least = -1 if growth.least < 0 else 0
+    return bent(node, growth, exactly(0)).within(least, 1)
 
 
 _RULES: dict[str, Callable[..., Growth]] = {
@@ -219,7 +225,7 @@ ELEMENTWISE = COMPARISONS.union(_RULES)
 
 
 def elementwise(node: ir.Node, inputs: Sequence[Growth]) -> Growth:
-    """`inputs` are those of the node's that are present."""
+    """The growth of the node's result, from that of each input that is present."""
     if node.op_type in COMPARISONS:
         return compared(node, node.op_type, *inputs)
     return _RULES[node.op_type](node, *inputs)

@@ -7,44 +7,42 @@ import math
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import axes_of, scalar
+from onnx_qmoe.rules.graph.constants import axes_of, fill_of, is_a_range, scalar
+from onnx_qmoe.rules.graph.inference import element_count
 from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    CUTS,
-    GATHERS,
-    MEASURES,
-    SCATTERS,
     attribute,
     axis_of,
+    both_orders,
     data_inputs,
     op_of,
     operand,
-    operands,
     optional_operand,
     producer_of,
+    skip,
 )
-from onnx_qmoe.rules.graph.plumbing import is_no_op, only_moves, skip
+from onnx_qmoe.rules.graph.operators import CASTS, CUTS, GATHERS, MEASURES, SCATTERS
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, size_along
-from onnx_qmoe.rules.moe.accounting import CHOICE, COUNT, EXTENT, POSITION, REAL, SIZE
+from onnx_qmoe.rules.moe.accounting import CHOICE, COUNT, EXTENT, POSITION, REAL, SIZE, decides
 from onnx_qmoe.rules.moe.steps import arithmetic
 from onnx_qmoe.rules.moe.steps.growth import TRUTH, Follows, Growth, between, exactly, merged, of_literal, union
 from onnx_qmoe.rules.moe.steps.ledger import Ledger
 from onnx_qmoe.rules.moe.steps.lengths import mask_steps, range_length
 from onnx_qmoe.rules.moe.steps.token_axes import Axes, axes_measured, is_token_axis
-from onnx_qmoe.rules.moe.thresholds import decides, is_a_range
+from onnx_qmoe.rules.normalize.moves import is_no_op, only_moves
 
 _FEATURES = 2048  # stands for the unknown length of an axis that may be the features': beyond the probes' reach
 
 
 def growth_of(ledger: Ledger, node: ir.Node, value: ir.Value) -> Growth:
     op = node.op_type
-    axes = axes_measured(value) if ledger.sort(value) & SIZE else None
-    if axes is not None:
-        size = _size(ledger, axes)
-        return size if op in MEASURES else size.also(ledger.limit_in(node))
+    axes = axes_measured(value)
+    if axes is not None and op in MEASURES:
+        return _size(ledger, axes)
+    if axes is not None and ledger.depends_on(value) & SIZE:
+        return _size(ledger, axes).also(ledger.limit_in(node))
     if op == "NonZero" or (op == "TopK" and value.index() == 1):
         return _positions(ledger, node)
-    if ledger.sort(*data_inputs(node)) & REAL:  # a test for zero, or a router's choice
+    if ledger.depends_on(*data_inputs(node)) & REAL:  # a test for zero, or a router's choice
         return chosen(ledger, value).also(ledger.limit_in(node))
     if op in CASTS:
         return arithmetic.cast(node, ledger.contents(operand(node, 0)))
@@ -64,10 +62,10 @@ def growth_of(ledger: Ledger, node: ir.Node, value: ir.Value) -> Growth:
 
 
 def chosen(ledger: Ledger, value: ir.Value) -> Growth:
-    """Of a value that the router gives."""
+    """The growth of a value that the router gives."""
     if dtype_of(value) == ir.DataType.BOOL:
         return TRUTH
-    if ledger.sort(value) & REAL:
+    if ledger.depends_on(value) & REAL:
         return Growth()
     return Growth(0, ledger.classes)
 
@@ -78,7 +76,9 @@ def _size(ledger: Ledger, axes: Axes) -> Growth:
     if axes.multiplied:  # the open axes of one tensor share its rows between them
         fixed = math.prod(each.most for each in sizes if not each.degree)
         most = fixed * max((each.most for each in sizes if each.degree), default=1)
-        size = size._replace(least=0 if size.degree else most, most=most)
+        if not size.degree:
+            return size._replace(least=most, most=most)
+        size = size._replace(least=0, most=most)
     if not size.degree:
         return size
     return size.also(ledger.lengths(axes.tensor).steps)
@@ -91,14 +91,14 @@ def _length(ledger: Ledger, tensor: ir.Value, axis: int) -> Growth:
     most = ledger.lengths(tensor).span
     if is_token_axis(tensor, axis, ledger.outside):
         most = 1
-    elif ledger.sort(tensor) & REAL or tensor in ledger.outside:
+    elif ledger.depends_on(tensor) & REAL or tensor in ledger.outside:
         most = _FEATURES
     return Growth(0, most, 1, Follows.SIZE)
 
 
 def _positions(ledger: Ledger, node: ir.Node) -> Growth:
-    """What a NonZero finds, or the order of a sort."""
-    if node.op_type == "TopK" and ledger.sort(node.inputs[0]) & REAL:
+    """The growth of the positions that a NonZero finds, or of a sort's order."""
+    if node.op_type == "TopK" and ledger.depends_on(node.inputs[0]) & REAL:
         return chosen(ledger, node.outputs[1]).also(ledger.limit_in(node))
     lengths = ledger.lengths(operand(node, 0))
     steps = mask_steps(ledger, node) if node.op_type == "NonZero" else _sorted(ledger, node).steps
@@ -106,7 +106,7 @@ def _positions(ledger: Ledger, node: ir.Node) -> Growth:
 
 
 def _sorted(ledger: Ledger, node: ir.Node) -> Growth:
-    """In a key such as `ids * 4096 + position`, one part overtakes the other at some row."""
+    """The growth of sorted keys. In one such as `ids * 4096 + position`, one part overtakes the other at some row."""
     keys = ledger.contents(operand(node, 0))
     if not keys.degree:
         return keys
@@ -125,15 +125,15 @@ def _elementwise(ledger: Ledger, node: ir.Node) -> Growth:
 
 
 def _spelt_remainder(ledger: Ledger, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
-    """a - a / d * d in whole numbers -> a and d"""
+    """Find a and d in `a - a / d * d` on whole numbers."""
     product, dtype = producer_of(node.inputs[-1], "Mul"), dtype_of(node.outputs[0])
     if node.op_type != "Sub" or product is None or dtype is None or not dtype.is_integer():
         return None
     passes = functools.partial(_changes_nothing, ledger)
-    dividend = skip(passes, operand(node, 0), [])
-    for quotient, factor in (operands(product), operands(product)[::-1]):
-        division = producer_of(skip(passes, quotient, []), "Div")
-        if division is None or skip(passes, operand(division, 0), []) is not dividend:
+    dividend = skip(passes, operand(node, 0))
+    for quotient, factor in both_orders(product):
+        division = producer_of(skip(passes, quotient), "Div")
+        if division is None or skip(passes, operand(division, 0)) is not dividend:
             continue
         divisor = operand(division, 1)
         if divisor is factor or (scalar(divisor) is not None and scalar(divisor) == scalar(factor)):
@@ -142,18 +142,18 @@ def _spelt_remainder(ledger: Ledger, node: ir.Node) -> tuple[ir.Value, ir.Value]
 
 
 def _changes_nothing(ledger: Ledger, node: ir.Node) -> bool:
-    """A floor division corrects its quotient by 0, unless a number is negative."""
+    """Whether the node passes its input on, as when a floor division corrects a positive quotient by 0."""
     if op_of(node) == "Sub":
         return ledger.contents(operand(node, 1)).number == 0
     return is_no_op(node) and dtype_of(node.outputs[0]) == dtype_of(operand(node, 0))
 
 
 def _names_an_expert(ledger: Ledger, node: ir.Node) -> bool:
-    """Equal(NonZero(masks)[experts' axis], e)"""
+    """Whether this is Equal(NonZero(masks)[experts' axis], e)."""
     if node.op_type != "Equal" or node not in ledger.accounts.named:
         return False
     number = min(side.ceiling for side in ledger.inputs(node))
-    return ledger.sort(*node.inputs) & EXTENT == POSITION and number <= ledger.classes
+    return ledger.depends_on(*node.inputs) & EXTENT == POSITION and number <= ledger.classes
 
 
 def _range(ledger: Ledger, node: ir.Node) -> Growth:
@@ -167,7 +167,7 @@ def _range(ledger: Ledger, node: ir.Node) -> Growth:
 
 
 def _taken(ledger: Ledger, node: ir.Node) -> Growth:
-    """Part of a table, chosen by an index, a mask or bounds. A table can step at each of its fixed elements."""
+    """The growth of what an index, a mask or bounds take from a table, which can step at each fixed element."""
     source = operand(node, 0)
     table = _sorted(ledger, node) if node.op_type == "TopK" else ledger.contents(source)
     index = union(exactly(0), *ledger.inputs(node)[1:])
@@ -191,11 +191,11 @@ def _taken(ledger: Ledger, node: ir.Node) -> Growth:
 
 
 def check_fixed_index(ledger: Ledger, node: ir.Node) -> None:
-    """A far row of an open axis is padding on a short input, and a token on a long one."""
+    """Refuse a far row of an open axis, which is padding on a short input and a token on a long one."""
     if node.op_type not in GATHERS and node.op_type not in SCATTERS:
         return
     index = ledger.contents(operand(node, 1))
-    if index.follows or ledger.sort(node.inputs[1]) & CHOICE or size_along(operand(node, 0), axis_of(node)):
+    if index.follows or ledger.depends_on(node.inputs[1]) & CHOICE or size_along(operand(node, 0), axis_of(node)):
         return
     if index.magnitude > ledger.reach:
         raise decides(node, f"sets the fixed index {index.magnitude:,.0f} against")
@@ -207,7 +207,7 @@ def _scattered(ledger: Ledger, node: ir.Node) -> Growth:
     reduction = attribute(node, "reduction", "none")
     if reduction == "add":
         terms = updates.also(index.steps)
-        return arithmetic.add(node, data, _total(ledger, terms, operand(node, 2), ledger.sort(*node.inputs)))
+        return arithmetic.add(node, data, _total(ledger, terms, operand(node, 2), ledger.depends_on(*node.inputs)))
     either = union(data, updates)
     if reduction != "none":
         either = _reduced(node, either)
@@ -219,23 +219,23 @@ def _scattered(ledger: Ledger, node: ir.Node) -> Growth:
 
 def _sum(ledger: Ledger, node: ir.Node) -> Growth:
     source = operand(node, 0)
-    terms, sort = ledger.contents(source), ledger.sort(source)
+    terms, depends_on = ledger.contents(source), ledger.depends_on(source)
     sizes = [size_along(source, axis) for axis in axes_of(node) or range(len(dims(source) or [0]))]
     if node in ledger.accounts.named and not terms.degree:  # over a token's slots
         return terms.within(min(terms.least, 0) * ledger.k, terms.most * ledger.k)
-    count = math.inf if None in sizes else math.prod(filter(None, sizes))
-    if sort & COUNT and count <= ledger.classes + 1:  # the experts' counts add up to the number of rows
+    count = element_count(tuple(sizes)) or math.inf
+    if depends_on & COUNT and count <= ledger.classes + 1:  # the experts' counts add up to the number of rows
         return terms
-    if count <= ledger.k or (not sort and count < math.inf):
+    if count <= ledger.k or (not depends_on and count < math.inf):
         return terms._replace(least=min(terms.least, 0) * count, most=max(terms.most, 0) * count)
-    return _total(ledger, terms, source, sort)
+    return _total(ledger, terms, source, depends_on)
 
 
-def _total(ledger: Ledger, terms: Growth, source: ir.Value, sort: int) -> Growth:
-    """The sum of as many terms as the input makes."""
+def _total(ledger: Ledger, terms: Growth, source: ir.Value, depends_on: int) -> Growth:
+    """The growth of a sum of as many terms as the input makes."""
     lengths = ledger.lengths(source)
     repeats = lengths.span
-    if sort & (CHOICE | COUNT) and repeats <= ledger.classes + 1:  # a token counts for few of the experts
+    if depends_on & (CHOICE | COUNT) and repeats <= ledger.classes + 1:  # a token counts for few of the experts
         repeats = 1
     least = 0 if terms.least >= 0 else -math.inf
     steps = merged(terms.steps, lengths.steps).slowed(terms.denominator)
@@ -243,7 +243,7 @@ def _total(ledger: Ledger, terms: Growth, source: ir.Value, sort: int) -> Growth
 
 
 def _reduced(node: ir.Node, terms: Growth) -> Growth:
-    """The least, the greatest or the product of many."""
+    """The growth of the least, the greatest or the product of many numbers."""
     multiplies = node.op_type == "ReduceProd" or attribute(node, "reduction") == "mul"
     is_mask = terms.least >= 0 and terms.ceiling <= 1 and terms.denominator == 1
     if multiplies and not is_mask:
@@ -254,16 +254,17 @@ def _reduced(node: ir.Node, terms: Growth) -> Growth:
 
 
 def _laid_out(ledger: Ledger, node: ir.Node) -> Growth:
-    """For the operators that only arrange numbers."""
+    """The growth of the result of an operator that only arranges numbers."""
     op, inputs = node.op_type, ledger.inputs(node)
     if op == "ConstantOfShape":
-        fill = attribute(node, "value")
-        return exactly(0) if fill is None else of_literal(fill.numpy())
+        return of_literal(fill_of(node))
     if op == "Concat":
         return union(*inputs)
     if op == "Pad":
         fill = optional_operand(node, 2)
-        return union(inputs[0], exactly(0) if fill is None else ledger.contents(fill))
+        if fill is None:
+            return union(inputs[0], exactly(0))
+        return union(inputs[0], ledger.contents(fill))
     if op == "OneHot":
         index, depth, values = inputs
         return arithmetic.bent(node, index, depth).also(values.steps).within(values.least, values.ceiling)

@@ -55,7 +55,7 @@ class Steps(NamedTuple):
 
     @property
     def sweep(self) -> int:
-        """Each size up to this one needs a probe of its own."""
+        """The size up to which each one needs a probe of its own."""
         return math.ceil(self.size_onset) + self.size_period
 
     @property
@@ -66,11 +66,11 @@ class Steps(NamedTuple):
         return self._replace(period=min(self.period * factor, _LONGEST_PERIOD))
 
     def delayed(self, amount: float) -> Steps:
-        """With a step where the number has grown by this amount."""
+        """Add a step where the number has grown by this amount."""
         return self._replace(onset=self.onset + self.period * max(amount, 0))
 
     def reaching(self, amount: float) -> Steps:
-        """With a step at this amount, which does not build on the others."""
+        """Add a step at this amount, which does not build on the others."""
         return self._replace(onset=max(self.onset, self.period * amount))
 
 
@@ -80,8 +80,10 @@ _NO_STEPS = Steps()
 def merged(*parts: Steps) -> Steps:
     """The steps of a number that all of these went into."""
     parts = tuple(part for part in parts if part != _NO_STEPS)
-    if len(parts) < 2:
-        return parts[0] if parts else _NO_STEPS
+    if not parts:
+        return _NO_STEPS
+    if len(parts) == 1:
+        return parts[0]
     limits = [part.limit for part in parts if part.limit is not None]
     return Steps(
         min(math.lcm(*(part.period for part in parts)), _LONGEST_PERIOD),
@@ -105,7 +107,9 @@ class Growth(NamedTuple):
 
     @property
     def ceiling(self) -> float:
-        return math.inf if self.degree else self.most
+        if self.degree:
+            return math.inf
+        return self.most
 
     @property
     def magnitude(self) -> float:
@@ -119,7 +123,7 @@ class Growth(NamedTuple):
         return None
 
     def within(self, least: float, most: float) -> Growth:
-        """With the same steps, but bounded."""
+        """Bound the number, and keep its steps."""
         return self._replace(least=least, most=most, degree=0)
 
     def also(self, *steps: Steps) -> Growth:
@@ -145,7 +149,7 @@ def of_literal(contents: np.ndarray) -> Growth:
 
 
 def union(*parts: Growth) -> Growth:
-    """Each element comes from one of these."""
+    """The growth of a tensor each of whose elements comes from one of these."""
     return Growth(
         min(part.least for part in parts),
         max(part.most for part in parts),
@@ -161,7 +165,7 @@ def added(left: Growth, right: Growth) -> Growth:
     if not total.degree:
         return total
     # What lowers a growing number moves the place where it passes zero, and where an index stops wrapping.
-    lowered = max(0 if side.degree else -side.least for side in (left, right))
+    lowered = max((-side.least for side in (left, right) if not side.degree), default=0)
     most = (max(left.most, 0) + max(right.most, 0)) * total.denominator  # a fraction takes up digits too
     return total._replace(most=most, steps=total.steps.delayed(lowered))
 
@@ -177,7 +181,7 @@ def negated(bounded: Growth) -> Growth:
 
 
 def multiplied(left: Growth, right: Growth) -> Growth:
-    """Neither may be negative if the other grows."""
+    """Multiply two numbers, of which neither may be negative if the other grows."""
     if 0 in (left.number, right.number):
         return exactly(0)
     corners = [a * b if a and b else 0 for a in (left.least, left.most) for b in (right.least, right.most)]
@@ -185,19 +189,21 @@ def multiplied(left: Growth, right: Growth) -> Growth:
     steps = product.steps
     if left.degree and right.degree:
         steps = steps._replace(period=left.steps.period).slowed(right.steps.period)
-    elif product.degree:  # a fraction is a divisor
-        steps = steps.slowed(right.denominator if left.degree else left.denominator)
+    elif left.degree:  # a fraction is a divisor
+        steps = steps.slowed(right.denominator)
+    elif right.degree:
+        steps = steps.slowed(left.denominator)
     denominator = min(left.denominator * right.denominator, _LONGEST_PERIOD)
     return Growth(min(corners), max(corners), left.degree + right.degree, product.follows, steps, denominator)
 
 
 def divided(dividend: Growth, divisor: float) -> Growth:
-    """By a positive number, without rounding."""
+    """Divide by a positive number, without rounding."""
     return multiplied(dividend, Growth(1 / divisor, 1 / divisor, denominator=Fraction(divisor).numerator))
 
 
 def rounded(growth: Growth) -> Growth:
-    """To a whole number, in either direction."""
+    """Round to a whole number, in either direction."""
     return growth._replace(least=float(np.floor(growth.least)), most=float(np.ceil(growth.most)), denominator=1)
 
 

@@ -13,38 +13,38 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import CASTS, CUTS, MEASURES, SCATTERS, contents_read, describe, operands
-from onnx_qmoe.rules.graph.shapes import dims, dtype_of
-from onnx_qmoe.rules.moe.accounting import EXTENT, REAL, Accounts
+from onnx_qmoe.rules.graph.nodes import contents_read, describe_source, operands
+from onnx_qmoe.rules.graph.operators import CASTS, CUTS, MEASURES, SCATTERS
+from onnx_qmoe.rules.graph.shapes import dtype_of, has_fixed_shape
+from onnx_qmoe.rules.moe.accounting import EXTENT, REACHED, REAL, REMOVE_LIMIT, Accounts, decides
 from onnx_qmoe.rules.moe.region import Horizon, Region, is_literal
 from onnx_qmoe.rules.moe.steps.contents import check_fixed_index, chosen, growth_of
 from onnx_qmoe.rules.moe.steps.growth import LONGEST_SWEEP, TRUTH, Follows, Growth, Limit, Steps, fits, merged
 from onnx_qmoe.rules.moe.steps.ledger import Ledger, Lengths
 from onnx_qmoe.rules.moe.steps.lengths import TAKE_A_SHAPE, length_steps, span_of
 from onnx_qmoe.rules.moe.steps.token_axes import has_the_tokens_of
-from onnx_qmoe.rules.moe.thresholds import REACHED, REMOVE_LIMIT, decides
 
 _STEP_BY_THEMSELVES = CUTS | SCATTERS | {"Pad", "ReduceProd"}
 _ANY_SIZE = Growth(0, 1, 1, Follows.SIZE)
 
 
 def horizon_of(region: Region, accounts: Accounts, k: int, indices: Iterable[ir.Value]) -> Horizon | None:
-    """None if every probe passes every step. Raises Mismatch for a limit, even in `indices`, which stay."""
+    """How far the probes must go, or None if each passes every step. Raises Mismatch for a limit, even in `indices`."""
     if not any(node.op_type in _STEP_BY_THEMSELVES or accounts.of(*node.outputs) & EXTENT for node in region.nodes):
         return None
-    walk = _Walk(region, Ledger(region, accounts, k))
+    tracker = _Tracker(region, Ledger(region, accounts, k))
     for node in region.nodes:
         if not is_literal(node.outputs[0]):
-            walk.follow(node)
+            tracker.follow(node)
     for value in indices:
-        walk.count(walk.ledger.contents(value).steps)
-    farthest = walk.farthest
-    if farthest.node is None or (farthest.period == walk.sweep == 1 and farthest.horizon <= REACHED):
+        tracker.count(tracker.ledger.contents(value).steps)
+    farthest = tracker.farthest
+    if farthest.node is None or (farthest.period == tracker.sweep == 1 and farthest.horizon <= REACHED):
         return None
-    return Horizon(math.ceil(farthest.horizon), walk.sweep, farthest.node)
+    return Horizon(math.ceil(farthest.horizon), tracker.sweep, farthest.node)
 
 
-class _Walk:
+class _Tracker:
     def __init__(self, region: Region, ledger: Ledger) -> None:
         self._kept, self.ledger = region.kept, ledger
         self.farthest, self.sweep = Steps(), 1
@@ -57,20 +57,20 @@ class _Walk:
         """Enter the node's results in the ledger."""
         ledger = self.ledger
         lengths = self._lengths(node)
-        if ledger.sort(node.outputs[0]) & REAL and node not in self._kept:
+        if ledger.depends_on(node.outputs[0]) & REAL and node not in self._kept:
             self._count_inputs(node)
             self.count(lengths.steps, as_shape=True)
         for value in node.outputs:
             ledger.shapes[value] = lengths
             if value in ledger.accounts.given:  # whatever limits it holds become part of the weights
                 continue
-            if not ledger.sort(value) & REAL:
+            if not ledger.depends_on(value) & REAL:
                 ledger.growths[value] = self._contents(node, value)
             elif node in self._kept:
                 ledger.growths[value] = chosen(ledger, value).also(ledger.limit_in(node))
 
     def count(self, steps: Steps, as_shape: bool = False) -> None:
-        """These steps reach the tokens. A capacity that stays in the graph may still shape their buffers."""
+        """Count steps that reach the tokens. A capacity that stays in the graph may still shape their buffers."""
         if steps.limit is not None and not (as_shape and steps.limit.stays):
             raise steps.limit.mismatch
         self.sweep = max(self.sweep, steps.sweep)
@@ -86,12 +86,14 @@ class _Walk:
             check_fixed_index(self.ledger, node)
 
     def _contents(self, node: ir.Node, value: ir.Value) -> Growth:
-        """A limit is only noted here: it may stay in the graph, or end in a branch that is never taken."""
+        """The value's growth. A limit is only noted here: it may stay in the graph, or never reach the tokens."""
         dtype = dtype_of(value)
         try:
             growth = growth_of(self.ledger, node, value)
+            if not growth.follows and fits(growth, dtype):
+                return growth
             if not growth.follows:
-                return growth if fits(growth, dtype) else growth.within(-math.inf, math.inf)
+                return growth.within(-math.inf, math.inf)
             before = merged(*(each.steps for each in self.ledger.inputs(node)), self._input_lengths(node))
             steps = self._within_reach(node, growth.steps, before)
             if not fits(growth, dtype):
@@ -108,9 +110,11 @@ class _Walk:
         before = self._input_lengths(node)
         try:
             steps = self._within_reach(node, length_steps(ledger, node, before), before)
-            if None not in (dims(node.outputs[0]) or (None,)):
+            if has_fixed_shape(node.outputs[0]):
                 steps = steps.only_limit
-            return Lengths(1 if ledger.sort(node.outputs[0]) & REAL else span_of(ledger, node), steps)
+            if ledger.depends_on(node.outputs[0]) & REAL:
+                return Lengths(steps=steps)
+            return Lengths(span_of(ledger, node), steps)
         except Mismatch as mismatch:
             return Lengths(steps=merged(before.only_limit, ledger.limit_in(node), self._as_limit(mismatch)))
 
@@ -121,7 +125,7 @@ class _Walk:
         return merged(*(self.ledger.shapes[value].steps for value in sources if value in self.ledger.shapes))
 
     def _within_reach(self, node: ir.Node, steps: Steps, before: Steps) -> Steps:
-        """Makes the node answer for the horizon, if it has moved it."""
+        """Check that the probes can pass these steps, and note the node if it has moved the horizon."""
         if not math.isfinite(steps.horizon):
             raise decides(node, "can put a step anywhere in")
         if steps.horizon > self.ledger.reach:
@@ -137,11 +141,9 @@ class _Walk:
 
 
 def _of_outside(value: ir.Value, x: ir.Value) -> Steps:
-    """The probes give a value that is only measured the tokens' axes, which it may not have."""
-    is_fixed = None not in (dims(value) or (None,))
-    if is_fixed or has_the_tokens_of(value, x):
+    """The steps of a value that is only measured. The probes give it the tokens' axes, which it may not have."""
+    if has_fixed_shape(value) or has_the_tokens_of(value, x):
         return Steps()
-    node = value.producer()
-    what = describe(node) if node else f"the input '{value.name}'"
+    what = describe_source(value)
     reason = f"{what} gives a size that need not be the number of tokens, so it may decide which tokens count"
-    return Steps(limit=Limit(Mismatch(reason, REMOVE_LIMIT, node), stays=True))
+    return Steps(limit=Limit(Mismatch(reason, REMOVE_LIMIT, value.producer()), stays=True))

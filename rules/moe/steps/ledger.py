@@ -23,7 +23,7 @@ class Lengths(NamedTuple):
 
 class Ledger:
     def __init__(self, region: Region, accounts: Accounts, k: int) -> None:
-        self.accounts, self.sort, self.classes, self.k = accounts, accounts.of, accounts.classes, k
+        self.accounts, self.depends_on, self.classes, self.k = accounts, accounts.of, accounts.classes, k
         self.outside = region.dims.keys()
         self.growths: dict[ir.Value, Growth] = {}
         self.shapes: dict[ir.Value, Lengths] = {}
@@ -44,15 +44,16 @@ class Ledger:
     def lengths(self, value: ir.Value) -> Lengths:
         if value in self.shapes:
             return self.shapes[value]
-        literal = constant(value)
-        tensor = stored(value) if literal is None else literal
-        return Lengths(1 if tensor is None else max(tensor.size, 1))
+        for table in (constant(value), stored(value)):
+            if table is not None:
+                return Lengths(max(table.size, 1))
+        return Lengths()
 
     def limit_in(self, node: ir.Node) -> Steps:
-        """Only the limit, if any of the node's inputs holds one."""
+        """The limit that any of the node's inputs holds, without their other steps."""
         held = (self.growths[value].steps for value in filter(None, contents_read(node)) if value in self.growths)
         return merged(*held).only_limit
 
     def are_counts(self, total: ir.Value, part: ir.Value) -> bool:
         """Whether their difference is the length of a run of rows."""
-        return self.sort(part) & EXTENT == COUNT and self.sort(total) & EXTENT in (SIZE, COUNT)
+        return self.depends_on(part) & EXTENT == COUNT and self.depends_on(total) & EXTENT in (SIZE, COUNT)

@@ -6,25 +6,16 @@ import math
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import constant, integers
+from onnx_qmoe.rules.graph.constants import constant, integers, is_a_range
 from onnx_qmoe.rules.graph.inference import sizes_in
-from onnx_qmoe.rules.graph.nodes import (
-    COMPARISONS,
-    GATHERS,
-    SCATTERS,
-    axis_of,
-    op_set,
-    operand,
-    operands,
-    optional_operand,
-)
-from onnx_qmoe.rules.graph.plumbing import TO_THE_END
+from onnx_qmoe.rules.graph.nodes import axis_of, operand, operands, optional_operand
+from onnx_qmoe.rules.graph.operators import COMPARISONS, GATHERS, SCATTERS, op_set
 from onnx_qmoe.rules.graph.shapes import dims, size_along
-from onnx_qmoe.rules.moe.accounting import CHOICE, COUNT
+from onnx_qmoe.rules.graph.slices import TO_THE_END, axis_slices
+from onnx_qmoe.rules.moe.accounting import CHOICE, COUNT, decides
 from onnx_qmoe.rules.moe.steps import arithmetic
 from onnx_qmoe.rules.moe.steps.growth import Growth, Steps, between, merged, union
 from onnx_qmoe.rules.moe.steps.ledger import Ledger
-from onnx_qmoe.rules.moe.thresholds import decides, is_a_range
 
 TAKE_A_SHAPE = op_set("Reshape Expand Tile ConstantOfShape Split SplitToSequence")
 _TAKE_LENGTHS = TAKE_A_SHAPE | op_set("Slice Pad TopK OneHot")
@@ -42,12 +33,12 @@ def range_length(ledger: Ledger, node: ir.Node) -> Growth:
 
 
 def mask_steps(ledger: Ledger, node: ir.Node) -> Steps:
-    """Of the mask that a NonZero or a Compress tests."""
+    """The steps of the mask that a NonZero or a Compress tests."""
     return arithmetic.is_nonzero(node, ledger.inputs(node)[-1]).steps
 
 
 def length_steps(ledger: Ledger, node: ir.Node, steps: Steps) -> Steps:
-    """`steps` are those of its inputs' lengths."""
+    """The steps in the lengths of the node's result, given those in its inputs' lengths."""
     op = node.op_type
     if op == "Range":
         return range_length(ledger, node).steps
@@ -68,37 +59,27 @@ def length_steps(ledger: Ledger, node: ir.Node, steps: Steps) -> Steps:
 
 
 def _sliced(ledger: Ledger, node: ir.Node, steps: Steps) -> Steps:
-    """A Slice stops at the end of its axis, which compares each bound with a length."""
+    """Add the steps of a Slice, which stops at the end of its axis and so compares each bound with a length."""
     for bound in operands(node)[1:3]:
-        if ledger.sort(bound) and integers(bound) is None and not _is_a_size(ledger, bound):
+        if ledger.depends_on(bound) and integers(bound) is None and not _is_a_size(ledger, bound):
             steps = steps.reaching(ledger.contents(bound).magnitude - 1)
-    starts, stops = integers(operand(node, 1)) or [], integers(operand(node, 2)) or []
-    axes = integers(optional_operand(node, 3)) or range(len(starts or stops or [0]))
-    for place, axis in enumerate(axes):
-        if size_along(operand(node, 0), axis) is None:
-            bounds = map(abs, (*starts[place : place + 1], *stops[place : place + 1]))
-            steps = steps.delayed(max((bound for bound in bounds if bound < TO_THE_END), default=0))
-            steps = steps.slowed(_stride(node, place))
+    for axis, start, stop, stride in axis_slices(node):
+        if size_along(operand(node, 0), axis) is not None:
+            continue
+        if stride is None:
+            raise decides(node, "takes a computed stride over")
+        distances = [abs(bound) for bound in (start, stop) if bound and abs(bound) < TO_THE_END]
+        steps = steps.delayed(max(distances, default=0)).slowed(abs(stride))
     return steps
 
 
 def _is_a_size(ledger: Ledger, bound: ir.Value) -> bool:
-    """The accounting allows such a bound only where it drops nothing."""
-    return not ledger.sort(bound) & (COUNT | CHOICE)
-
-
-def _stride(node: ir.Node, place: int) -> int:
-    given = optional_operand(node, 4)
-    if given is None:
-        return 1
-    strides = integers(given)
-    if strides is None:
-        raise decides(node, "takes a computed stride over")
-    return abs(strides[place])
+    """Whether the bound comes from sizes alone, which the accounting allows only where it drops nothing."""
+    return not ledger.depends_on(bound) & (COUNT | CHOICE)
 
 
 def _period_of_split(node: ir.Node) -> int:
-    """A split that is not given each piece's length divides its axis."""
+    """The number by which a split divides its axis, unless it is given each piece's length."""
     given = optional_operand(node, 1)
     if given is None:
         return len(node.outputs)
@@ -113,7 +94,9 @@ def span_of(ledger: Ledger, node: ir.Node) -> float:
     op = node.op_type
     if op == "Range":
         length = range_length(ledger, node)
-        return 1 if length.degree else length.most
+        if length.degree:
+            return 1
+        return length.most
     if op == "ConstantOfShape":
         return _fixed_elements(ledger, operand(node, 0))
     spans = [ledger.lengths(value).span for value in operands(node)]
@@ -142,10 +125,10 @@ def _is_one_hot(ledger: Ledger, node: ir.Node, span: float) -> bool:
     if span > ledger.k * (ledger.classes + 1):
         return False
     if node.op_type in SCATTERS:
-        return bool(ledger.sort(node.inputs[1]) & CHOICE) and ledger.contents(operand(node, 0)).number is not None
+        return bool(ledger.depends_on(node.inputs[1]) & CHOICE) and ledger.contents(operand(node, 0)).number is not None
     if node.op_type not in COMPARISONS and node.op_type != "OneHot":
         return False
     sides = operands(node)[:2]
-    if not ledger.sort(*sides) & CHOICE or union(*map(ledger.contents, sides)).ceiling > ledger.classes + 1:
+    if not ledger.depends_on(*sides) & CHOICE or union(*map(ledger.contents, sides)).ceiling > ledger.classes + 1:
         return False
     return all(constant(side) is None or is_a_range(side) or ledger.lengths(side).span == 1 for side in sides)

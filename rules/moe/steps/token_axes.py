@@ -8,14 +8,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.constants import constant, integers
-from onnx_qmoe.rules.graph.inference import BROADCASTING, SAME_SHAPE
-from onnx_qmoe.rules.graph.nodes import RESHAPES, attribute, op_of, operand, operands, optional_operand
-from onnx_qmoe.rules.graph.plumbing import keeps_order, skip
-from onnx_qmoe.rules.graph.products import product_of
+from onnx_qmoe.rules.graph.linears import linear_of
+from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, operands
+from onnx_qmoe.rules.graph.operators import BROADCASTING, RESHAPES, SAME_SHAPE
 from onnx_qmoe.rules.graph.shapes import dims, dtype_of, width
+from onnx_qmoe.rules.graph.slices import axis_slices
+from onnx_qmoe.rules.graph.walks import memoized, walk
 from onnx_qmoe.rules.graph.weights import is_static
+from onnx_qmoe.rules.normalize.moves import keeps_order, through_reshapes
 
-_DEEPEST = 6  # picks and products between a size and its Shape
 _ANY_RANK = 32
 
 
@@ -31,23 +32,24 @@ class Axes(NamedTuple):
         return self.multiplied or len(self.numbers) == 1
 
 
-def axes_measured(size: ir.Value, depth: int = _DEEPEST) -> Axes | None:
-    """None if the value holds anything else."""
-    node = skip(keeps_order, size, []).producer()
+@memoized
+def axes_measured(size: ir.Value) -> Axes | None:
+    """The axes whose lengths the value holds, if it holds nothing else."""
+    node = through_reshapes(size).producer()
     op = op_of(node)
-    if node is None or not depth or op not in ("Shape", "Size", "Gather", "Slice", "Mul", "ReduceProd"):
+    if node is None or op not in ("Shape", "Size", "Gather", "Slice", "Mul", "ReduceProd"):
         return None
     source = operand(node, 0)
     if op in ("Shape", "Size"):
         every = range(len(dims(source) or range(_ANY_RANK)))
         return Axes(source, tuple(every[attribute(node, "start", 0) : attribute(node, "end")]), op == "Size")
-    first = axes_measured(source, depth - 1)
+    first = axes_measured(source)
     if first is None:
         return None
     if op == "ReduceProd":
         return first._replace(multiplied=True)
     if op == "Mul":
-        return _product(first, axes_measured(operand(node, 1), depth - 1))
+        return _product(first, axes_measured(operand(node, 1)))
     return _picked(node, first)
 
 
@@ -60,17 +62,18 @@ def _product(first: Axes, second: Axes | None) -> Axes | None:
 
 
 def _picked(node: ir.Node, listed: Axes) -> Axes | None:
-    picks, count = integers(operand(node, 1)), len(listed.numbers)
-    if not picks or listed.multiplied:
+    """The axes that a Gather or a Slice takes from a list of them."""
+    picks, count = integers(operand(node, 1)) or [], len(listed.numbers)
+    if len(picks) != 1 or listed.multiplied:
         return None
     if node.op_type == "Gather":
-        if len(picks) > 1 or not -count <= picks[0] < count:
+        if not -count <= picks[0] < count:
             return None
         return listed._replace(numbers=(listed.numbers[picks[0]],))
-    stops, strides = integers(operand(node, 2)), optional_operand(node, 4)
-    if not stops or len(picks) > 1 or (strides is not None and integers(strides) != [1]):
+    cut = axis_slices(node)[0]
+    if cut.stop is None or cut.step != 1:
         return None
-    return listed._replace(numbers=listed.numbers[picks[0] : stops[0]])
+    return listed._replace(numbers=listed.numbers[cut.start : cut.stop])
 
 
 def is_token_axis(tensor: ir.Value, axis: int, outside: Collection[ir.Value]) -> bool:
@@ -92,19 +95,11 @@ def has_the_tokens_of(value: ir.Value, x: ir.Value) -> bool:
     """Whether the value and x come from one tensor, through nodes that keep its rows."""
     if value.is_graph_input():
         return _shares_a_batch(value, _lineage(x)[-1])
-    lineage = set(_lineage(value))
-    seen, pending = {x}, [x]
-    for each in pending:
-        if each in lineage:
-            return True
-        sources = [source for source in _row_sources(each) if source not in seen]
-        seen.update(sources)
-        pending += sources
-    return False
+    return not set(_lineage(value)).isdisjoint(walk([x], _row_sources))
 
 
 def _shares_a_batch(given: ir.Value, origin: ir.Value) -> bool:
-    """Where x cannot be followed back to an input, as behind an attention, any input is taken for its batch."""
+    """Whether two inputs share a batch. If x leads back to no input, as behind an attention, any is taken to."""
     if given is origin or not origin.is_graph_input():
         return True
     names = [{size.value for size in each.shape or () if not isinstance(size, int)} for each in (given, origin)]
@@ -120,9 +115,9 @@ def _lineage(value: ir.Value) -> list[ir.Value]:
 
 
 def _row_sources(value: ir.Value) -> list[ir.Value]:
-    node, product = value.producer(), product_of(value)
-    if product is not None:
-        return [product.data]
+    node, linear = value.producer(), linear_of(value)
+    if linear is not None:
+        return [linear.data]
     if node is None:
         return []
     if node.op_type in BROADCASTING:

@@ -10,22 +10,23 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import COMPARISONS, describe, op_of, readers
-from onnx_qmoe.rules.moe.cores import Core
-from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.claim import Claim
+from onnx_qmoe.rules.graph.nodes import describe, op_of, readers
+from onnx_qmoe.rules.graph.operators import COMPARISONS
+from onnx_qmoe.rules.moe.forms.match import Match
 from onnx_qmoe.rules.moe.ids import by_id, classes_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert
-from onnx_qmoe.rules.moe.traces import dropped_experts, dropped_hits, dropped_visits
+from onnx_qmoe.rules.moe.mlps import ExpertMlp
+from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN, listing
 
 
 class Member(NamedTuple):
-    core: Core
-    dispatch: Dispatch
-    claim: Claim
+    """One of a layer's MLPs, and what its form says of it."""
+
+    mlp: ExpertMlp
+    match: Match
 
 
-class Roster(NamedTuple):
+class ExpertOrder(NamedTuple):
     experts: list[Expert]
     activation: Activation
     first: int  # the class of the first expert
@@ -34,33 +35,33 @@ class Roster(NamedTuple):
     copies: dict[Hashable, Hashable]  # as in Region
 
 
-def roster_of(members: Sequence[Member]) -> Roster:
-    activation = _common_activation([member.core for member in members])
-    claim, node = members[0].claim, members[0].core.down.products[0].node
-    classes = (claim.kind == "ids" and classes_of(claim.choice)) or claim.classes
-    numbers = _numbers([member.claim for member in members], classes)
+def expert_order(members: Sequence[Member]) -> ExpertOrder:
+    activation = _common_activation([member.mlp for member in members])
+    match, node = members[0].match, members[0].mlp.down.first.node
+    classes = match.classes
+    if match.kind == "ids":
+        classes = classes_of(match.choice) or classes
+    numbers = _numbers([member.match for member in members], classes)
     by_class: dict[int, Expert] = {}
     copies: dict[Hashable, Hashable] = {}
     for member, first in zip(members, numbers, strict=True):
-        for number, expert in enumerate(member.core.experts(classes), first or 0):
+        for number, expert in enumerate(member.mlp.experts(classes), first or 0):
             # A loop over slots visits each expert once for each slot.
             if by_class.setdefault(number, expert) is not expert and not _is_same(by_class[number], expert, copies):
                 raise _two_of(number, by_class[number], expert, node)
     classes = classes or max(by_class) + 1
-    _check_complete(sorted(by_class), classes, members[0], node)
-    visits = Counter(numbers)
-    if len(set(visits.values())) > 1:
-        raise dropped_visits(len(numbers), len(visits) * max(visits.values()), node)
+    _check_complete(sorted(by_class), classes, match, node)
+    _check_visits(numbers, node)
     experts = [by_class[number] for number in sorted(by_class)]
     check_alike(experts, node)
     if activation.function == "silu" and not activation.gated and activation.alpha != 1:
         experts = [_for_plain_silu(expert, activation.alpha) for expert in experts]
         activation = Activation("silu", False)
-    return Roster(experts, activation, min(by_class), classes, numbers, copies)
+    return ExpertOrder(experts, activation, min(by_class), classes, numbers, copies)
 
 
 def _is_same(first: Expert, other: Expert, copies: dict[Hashable, Hashable]) -> bool:
-    """An exporter may store the weights again for each visit. Those that it did are added to `copies`."""
+    """Whether two visits use the same weights. Those that the exporter stored twice are added to `copies`."""
     for one, another in zip(first.linears, other.linears, strict=True):
         if (one.rows, one.columns, one.gain) != (another.rows, another.columns, another.gain):
             return False
@@ -79,28 +80,40 @@ def _two_of(number: int, first: Expert, other: Expert, node: ir.Node) -> Mismatc
     return Mismatch(reason, "start from the float export", node)
 
 
-def _numbers(claims: Sequence[Claim], classes: int | None) -> list[int | None]:
-    numbers = [claim.expert for claim in claims]
-    if claims[0].ranked:
-        order = sorted(range(len(claims)), key=lambda index: numbers[index] or 0)
-        return [order.index(index) for index in range(len(claims))]
+def _numbers(matches: Sequence[Match], classes: int | None) -> list[int | None]:
+    """Each match's class, counted from the front."""
+    numbers = [match.expert for match in matches]
+    if matches[0].ranked:
+        order = sorted(range(len(matches)), key=lambda index: numbers[index] or 0)
+        return [order.index(index) for index in range(len(matches))]
     return [number + classes if number and classes and number < 0 else number for number in numbers]
 
 
-def _check_complete(held: list[int], classes: int, member: Member, node: ir.Node) -> None:
+def _check_complete(held: list[int], classes: int, match: Match, node: ir.Node) -> None:
+    """Refuse a graph that lacks some of its router's experts."""
+    facts = f"the router chooses among {classes} experts, but the graph holds {len(held)}"
     if held[0] < 0 or held[-1] >= classes:
-        raise Mismatch(
-            f"the router chooses among {classes} experts, but the graph holds {len(held)}", LEAVE_IN_FLOAT, node
-        )
-    missing = sorted(set(range(classes)) - set(held))
-    if missing and member.claim.hit_list is not None:
-        raise dropped_hits(classes, len(held), member.claim.hit_list)
-    if missing and not _are_skip_classes(held, missing, member):
-        raise dropped_experts(classes, missing, node)
+        raise Mismatch(facts, LEAVE_IN_FLOAT, node)
+    missing, hits = sorted(set(range(classes)) - set(held)), match.hit_list
+    if missing and hits is not None:
+        cause = f"the trace fixed how many experts get a token when it unrolled the list from {describe(hits)}"
+        raise Mismatch(f"{facts}: {cause}, and no longer says which these are", EXPORT_AGAIN, hits)
+    if missing and not _are_skip_classes(held, missing, match):
+        cause = "a trace keeps only the experts that its example reached"
+        raise Mismatch(f"{facts} (missing: {listing(missing)}): {cause}", EXPORT_AGAIN, node)
 
 
-def _are_skip_classes(held: list[int], missing: list[int], member: Member) -> bool:
-    """Classes at either end that mean "no expert", as opposed to experts that a trace dropped.
+def _check_visits(numbers: list[int | None], node: ir.Node) -> None:
+    """Refuse a loop over slots and experts that lacks some of its pairs."""
+    visits = Counter(numbers).values()
+    if len(set(visits)) > 1:
+        facts = f"its loop over slots and experts has {len(numbers)} of {len(visits) * max(visits)} branches"
+        cause = "a trace keeps only those that its example reached, so the graph is wrong for other inputs"
+        raise Mismatch(f"{facts}: {cause}", EXPORT_AGAIN, node)
+
+
+def _are_skip_classes(held: list[int], missing: list[int], match: Match) -> bool:
+    """Whether the missing classes mean "no expert", as opposed to experts that a trace dropped.
 
     The graph computes the same either way. A stack cannot have lost any, a class that the graph still asks for was
     not dropped, and an even number of experts with one class more is by design; anything else is more likely a
@@ -108,9 +121,9 @@ def _are_skip_classes(held: list[int], missing: list[int], member: Member) -> bo
     """
     if held[-1] - held[0] >= len(held):
         return False
-    if member.claim.expert is None or (len(missing) == 1 and len(held) % 2 == 0):
+    if match.expert is None or (len(missing) == 1 and len(held) % 2 == 0):
         return True
-    return member.claim.kind == "ids" and _asked_for(member.claim.choice, len(held) + len(missing)) >= set(missing)
+    return match.kind == "ids" and _asked_for(match.choice, len(held) + len(missing)) >= set(missing)
 
 
 def _asked_for(ids: ir.Value, classes: int) -> set[int]:
@@ -125,19 +138,19 @@ def _asked_for(ids: ir.Value, classes: int) -> set[int]:
 
 
 def _for_plain_silu(expert: Expert, alpha: float) -> Expert:
-    """g * sigmoid(alpha * g), which is QuickGELU, is silu(alpha * g) / alpha."""
+    """Fold QuickGELU's alpha into the weights: g * sigmoid(alpha * g) is silu(alpha * g) / alpha."""
     up = dataclasses.replace(expert.up, gain=expert.up.gain * alpha, bias_gain=alpha)
     return Expert(None, up, dataclasses.replace(expert.down, gain=expert.down.gain / alpha))
 
 
-def _common_activation(cores: Sequence[Core]) -> Activation:
-    usual = Counter(core.activation for core in cores).most_common(1)[0][0]
-    for core in cores:
-        node = core.hidden.producer() or core.down.products[0].node
-        if core.activation is None:
+def _common_activation(mlps: Sequence[ExpertMlp]) -> Activation:
+    usual = Counter(mlp.activation for mlp in mlps).most_common(1)[0][0]
+    for mlp in mlps:
+        node = mlp.hidden.producer() or mlp.down.first.node
+        if mlp.activation is None:
             reason = f"what ends in {describe(node)} is not an activation that QMoE has"
             raise Mismatch(reason, LEAVE_IN_FLOAT, node)
-        if usual is not None and core.activation != usual:
+        if usual is not None and mlp.activation != usual:
             raise Mismatch(f"the activation at {describe(node)} differs from the other experts'", LEAVE_IN_FLOAT, node)
     assert usual is not None
     return usual
