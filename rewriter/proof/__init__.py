@@ -1,1 +1,1 @@
-"""Shows that a matched region computes what its MoeLayer says, on a miniature that needs no real weights."""
+"""Shows that a matched region computes what its MoeLayer says, on a reduced subgraph that needs no real weights."""

@@ -50,21 +50,24 @@ def analyse(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), dense:
     for pattern in exclude:
         if not is_named(pattern, *outside.excluded) and not any(layer.matches(pattern) for layer in layers):
             notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")
-    return Analysis(layers, outside.sites, outside.tables, notes, "" if layers else _why_empty(model), memos)
+    why_empty = "" if layers else _why_empty(model)
+    return Analysis(layers, outside.sites, outside.tables, notes, why_empty, memos)
 
 
 def _notes_on(layers: Sequence[Candidate]) -> list[str]:
-    """Each once, with the layers that it holds for."""
+    """List each of the layers' notes once, with the layers that it holds for."""
     indices: dict[str, list[int]] = {}
     for layer in layers:
-        for note in layer.site.match.notes if layer.site else ():
+        if layer.site is None:
+            continue
+        for note in layer.site.match.notes:
             indices.setdefault(note, []).append(layer.index)
     return [f"layer {listing(each)}: {note}" for note, each in indices.items()]
 
 
 def _why_empty(model: ir.Model) -> str:
     ops = [op_of(node) for node in nodes_of(model.graph)]
-    if count := ops.count("com.microsoft.QMoE"):
-        nodes = plural(count, "QMoE node")
+    if "com.microsoft.QMoE" in ops:
+        nodes = plural(ops.count("com.microsoft.QMoE"), "QMoE node")
         return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"
     return "no MoE layer found: this looks like a dense model"

@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
     leading: Shape = (2, 3)  # the sizes of the open axes before the last, if they differ
 
     def over(self, known: Dims) -> Shape | None:
-        """Sizes for the open axes so that all of them multiply to the total."""
+        """Choose sizes for the open axes so that all the axes multiply to the total."""
         sizes = [1 if size is None else size for size in known]
         open_axes = [axis for axis, size in enumerate(known) if size is None]
         left = self.total // (math.prod(sizes) or 1)
@@ -43,10 +43,14 @@ class Tokens(NamedTuple):
                 sizes[axis], left = factor, left // factor
         if open_axes:
             sizes[open_axes[-1]] = left
-        return tuple(sizes) if math.prod(sizes) == self.total else None
+        if math.prod(sizes) != self.total:
+            return None
+        return tuple(sizes)
 
 
 class Frame(NamedTuple):
+    """One guess at the shapes of all of a region's inputs."""
+
     guess: tuple[int, ...]  # which batch shape, and then which shape for each value
     batch: Shape  # x's leading axes
     inputs: tuple[Shape, ...]
@@ -54,7 +58,7 @@ class Frame(NamedTuple):
 
 
 def frames(region: Region, tokens: Tokens) -> Iterator[Frame]:
-    """The likeliest first."""
+    """Yield the guesses for these tokens, the likeliest first."""
     for number, batch in enumerate(_batches(region, tokens)):
         if batch is None:
             continue
@@ -94,7 +98,20 @@ def _batches(region: Region, tokens: Tokens) -> list[Shape | None]:
     known = next(iter(region.dims.values()))
     if tokens.fixed and _fits(known and known[:-1], tokens.fixed):
         return [tokens.fixed]
-    return list(map(tokens.over, [known[:-1]] if known else _UNKNOWN_RANKS))
+    return _token_shapes(known, 1, tokens)
+
+
+def _token_shapes(known: Dims | None, other_axes: int, tokens: Tokens) -> list[Shape | None]:
+    """Lay the tokens out along all but the last axes of a shape, or along each usual number of axes."""
+    if not known:
+        return [tokens.over(open_axes) for open_axes in _UNKNOWN_RANKS]
+    return [tokens.over(known[:-other_axes])]
+
+
+def _extended(lead: Shape | None, tail: Shape) -> Shape | None:
+    if lead is None:
+        return None
+    return (*lead, *tail)
 
 
 def _options(region: Region, tokens: Tokens, batch: Shape) -> list[list[Shape | None]]:
@@ -115,27 +132,30 @@ def _options(region: Region, tokens: Tokens, batch: Shape) -> list[list[Shape | 
 def _input_shapes(known: Dims | None, tokens: Tokens, batch: Shape, tail: Shape) -> list[Shape | None]:
     if known is not None and None not in known:
         return [tuple(size or 0 for size in known)]
-    leads = [batch, (tokens.total,), *map(tokens.over, [known[: -len(tail)]] if known else _UNKNOWN_RANKS)]
+    leads = [batch, (tokens.total,), *_token_shapes(known, len(tail), tokens)]
     if known:  # one routing for each sequence
         leads += [batch[:1], (*batch[:1], 1), (*batch[:1], 1, 1)]
-    shapes: list[Shape | None] = []
-    for ending in (tail, (*tail, 1), *[()] * (tail == (1,))):
-        shapes += [None if lead is None else (*lead, *ending) for lead in leads]
+    endings = [tail, (*tail, 1)]
+    if tail == (1,):
+        endings.append(())
+    shapes = [_extended(lead, ending) for ending in endings for lead in leads]
     shapes.insert(len(leads), (tokens.total * math.prod(tail),))
     return shapes
 
 
 def _measured_shapes(known: Dims | None, tokens: Tokens, batch: Shape, hidden: int) -> list[Shape | None]:
-    """A value that is only measured has the batch axes, as input_ids or the residual stream has."""
+    """The possible shapes of a value that is only measured. It has the batch axes, as input_ids has."""
     if known is None:
         return [(*lead, hidden) for lead in (tokens.over((None, None)) or batch, batch, (tokens.total,))]
     if None not in known:
         return [tuple(size or 0 for size in known)]
-    tail = (known[-1] or hidden,) if known[-1] or len(known) > 2 else ()
-    lead = known[: len(known) - len(tail)]
+    lead = known
+    tail: Shape = ()
+    if known[-1] or len(known) > 2:
+        lead, tail = known[:-1], (known[-1] or hidden,)
     loose = iter(tokens.over((None,) * lead.count(None)) or ())
     guesses = [batch, tokens.over(lead), tuple(size or next(loose, 1) for size in lead)]
-    return [*(guess and (*guess, *tail) for guess in guesses), (tokens.total, hidden)]
+    return [*(_extended(guess, tail) for guess in guesses), (tokens.total, hidden)]
 
 
 def fixed_batches(layer: MoeLayer, region: Region, model: ir.Model) -> list[Tokens]:
@@ -145,13 +165,14 @@ def fixed_batches(layer: MoeLayer, region: Region, model: ir.Model) -> list[Toke
     for node in region.nodes:
         if node.op_type in ("Reshape", "Expand", "ConstantOfShape"):
             sizes = integers(node.inputs[-1])
-            found += [tuple(sizes[:-1])] if sizes and sizes[-1] == layer.hidden else []
+            if sizes and sizes[-1] == layer.hidden:
+                found.append(tuple(sizes[:-1]))
     whole = [shape for shape in found if shape and all(isinstance(size, int) and size > 0 for size in shape)]
     return [Tokens(math.prod(shape), fixed=shape) for shape in dict.fromkeys(whole) if math.prod(shape) <= _MOST_TOKENS]
 
 
 def tokens_past(rows: int, region: Region) -> list[Tokens]:
-    """So many rows along each token axis alone, the last first; then a grid. A flat x leaves the axes to others."""
+    """Lay so many rows along each token axis alone, the last first, and then in a grid."""
     fixed = _fixed_rows(region)
     rank = max(len(known or ()) for known in region.dims.values())
     axes = reversed(range(min(max(rank - 1, 2), _MOST_TOKEN_AXES)))
@@ -167,7 +188,7 @@ def _fixed_rows(region: Region) -> int:
 
 
 def usual_tokens(layer: MoeLayer, region: Region) -> int:
-    """Enough for every expert, and unlike any of the layer's other sizes."""
+    """A number of tokens that is enough for every expert, and unlike any of the layer's other sizes."""
     step = 6 * _fixed_rows(region)
     taken = (layer.hidden, layer.intermediate, len(layer.experts), layer.routing.k)
     least = max(5, -(-2 * len(layer.experts) // (layer.routing.k * step)))

@@ -25,7 +25,7 @@ _OLDEST_OPSET = 13  # that has the glue's operators as we write them
 
 
 class Outside(NamedTuple):
-    sites: list[Site]  # the products first, so that a tied head owns its table
+    sites: list[Site]  # the MatMuls first, so that a tied head owns its table
     tables: dict[ir.Value, Table]
     excluded: set[str]  # the names of the weights that the user keeps
     notes: list[str]

@@ -1,4 +1,4 @@
-"""The routings and inputs that a miniature is run on."""
+"""The routings and inputs that a reduced subgraph is run on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Probe(NamedTuple):
 
 
 class Probes:
-    """For one frame, in which the router decides for each token or for each sequence."""
+    """Makes the probes for one frame, in which the router decides for each token or for each sequence."""
 
     def __init__(self, layer: MoeLayer, region: Region, frame: Frame, random: np.random.Generator) -> None:
         self._layer, self._region, self._frame, self._random = layer, region, frame, random
@@ -37,7 +37,7 @@ class Probes:
         self._decisions = max(1, min(choosing, default=math.prod(frame.batch)))
 
     def every_pair(self) -> Iterator[Probe]:
-        """As many as it takes to put every expert into every slot. The first few already use every expert."""
+        """Yield probes until every expert has been in every slot. The first few already use every expert."""
         order = self._random.permutation(self._experts) + self._first
         offsets = np.arange(self._k) * self._experts // self._k
         for first in range(0, self._experts, self._decisions):
@@ -54,15 +54,16 @@ class Probes:
             yield Probe(f"all tokens on the {name} experts", np.tile(chosen + self._first, (self._decisions, 1)))
 
     def crowded(self) -> Iterator[Probe]:
-        """As many as it takes to give each expert all the tokens."""
+        """Yield probes until each expert has had all the tokens."""
         for first in range(0, self._experts, self._k):
             chosen = (first + np.arange(self._k)) % self._experts + self._first
             yield Probe("all tokens on the same experts", np.tile(chosen, (self._decisions, 1)))
 
     def extremes(self) -> Iterator[Probe]:
         routing, limit = self._layer.routing, self._layer.activation.limit
+        spread = 2 * limit if limit < math.inf else 8.0
         for probe in self.every_expert():
-            yield probe._replace(name="activations past the clamps", spread=2 * limit if limit < math.inf else 8.0)
+            yield probe._replace(name="activations past the clamps", spread=spread)
         yield from self.lopsided()
         ids = next(self.every_pair()).ids
         yield Probe("weights that are zero", ids, drops=True)
@@ -86,8 +87,10 @@ class Probes:
 
     def _array(self, given: Input, shape: Shape, dtype: ir.DataType, probe: Probe) -> np.ndarray:
         role, random = given.role, self._random
-        if role in ("x", "addend"):
-            return random.standard_normal(shape) * (probe.spread if role == "x" else 1)
+        if role == "x":
+            return random.standard_normal(shape) * probe.spread
+        if role == "addend":
+            return random.standard_normal(shape)
         columns = math.gcd(math.prod(given.tail), math.prod(shape))
         rows = math.prod(shape) // columns
         ids = probe.ids[np.arange(rows) * len(probe.ids) // rows]
@@ -97,9 +100,13 @@ class Probes:
         if role == "scores":  # like probabilities, whose top k are the probe's ids in order
             ranks = (hits * np.linspace(0.65, 0.3, self._k)[:, None]).max(axis=1)
             return ranks + random.uniform(0.05, 0.25, (rows, 1)) + random.uniform(0, 0.3 / self._k, ranks.shape)
-        array = random.uniform(0.2, 1.5, (rows, columns)) if dtype.is_floating_point() else np.ones((rows, columns))
+        array = np.ones((rows, columns))
+        if dtype.is_floating_point():
+            array = random.uniform(0.2, 1.5, array.shape)
         if probe.drops:
             array *= random.choice([0, 1e-4, 1, 1], (rows, 1)) * random.choice([0, 1, 1, 1], array.shape)
         if role == "sparse weights":
             return array * hits.any(axis=1)
-        return array == 0 if role == "inverted mask" else array
+        if role == "inverted mask":
+            return array == 0
+        return array

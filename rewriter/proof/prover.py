@@ -1,4 +1,4 @@
-"""Runs a region's miniature in ONNX Runtime against its MoeLayer in NumPy, once for all layers wired alike."""
+"""Runs a region's reduced subgraph in ONNX Runtime against its MoeLayer in NumPy, once for all layers wired alike."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnx_qmoe.proof.frames import Frame, Shape, Tokens, fixed_batches, frames, 
 from onnx_qmoe.proof.probes import Probe, Probes
 from onnx_qmoe.proof.reduced import ReducedSubgraph, literal_of
 from onnx_qmoe.rules.graph.mismatch import LEAVE_IN_FLOAT, Mismatch
-from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.graph.nodes import contents_read, describe
 from onnx_qmoe.rules.graph.walks import Memos, remembering
 from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
@@ -35,21 +35,21 @@ class Prover:
         self._proven: dict[Hashable, Proof] = {}
 
     def prove(self, layer: MoeLayer, model: ir.Model, memos: Memos | None = None) -> Proof:
-        """Raises Mismatch if the layer's region does something else."""
+        """Show that the region computes what the layer says, or raise Mismatch."""
         if layer.region is None:
             return Proof()
         with remembering(memos):
             key = _wiring(layer, layer.region)
-            if (proof := self._proven.get(key)) is None:
+            if key not in self._proven:
                 try:
-                    proof = self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
+                    self._proven[key] = _Trial(layer, layer.region, model, self._runtime).run()
                 except Mismatch as mismatch:
                     raise _with_suspect(mismatch, layer.region.horizon, layer.routing.k) from None
-            return proof
+            return self._proven[key]
 
 
 def _with_suspect(mismatch: Mismatch, horizon: Horizon | None, k: int) -> Mismatch:
-    """Names the node that makes a step, unless that is no farther than taking k slots apart needs."""
+    """Name the node that makes a step, unless that is no farther than taking k slots apart needs."""
     if horizon is None or horizon.rows <= k or mismatch.node is not None:
         return mismatch
     reason = f"{mismatch.reason}; {describe(horizon.node)} can put a step in a size, a position or a count"
@@ -57,7 +57,7 @@ def _with_suspect(mismatch: Mismatch, horizon: Horizon | None, k: int) -> Mismat
 
 
 def _wiring(layer: MoeLayer, region: Region) -> Hashable:
-    """Everything that the proof depends on: equal for layers that differ only in names and weights."""
+    """A key of all that the proof depends on. It is equal for layers that differ only in names and weights."""
     labels: dict[ir.Value | None, Hashable] = {None: None}
     labels |= {value: (index, region.dims[value], region.dtypes[value]) for index, value in enumerate(region.dims)}
 
@@ -68,14 +68,14 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
         return labels[value]
 
     def outline(node: ir.Node, first: int = 0) -> Hashable:
-        op = node.op_type
         inputs: list[Hashable] = []
-        for index, value in enumerate(node.inputs[:1] if op == "CastLike" else node.inputs):
-            if fed := region.operands.get((node, index)):
+        for index, value in enumerate(contents_read(node)):
+            fed = region.operands.get((node, index))
+            if fed is not None:
                 inputs.append((shape_of(fed.anchor), *[outline(step, 1) for step in fed.path]))
             elif index >= first:
-                inputs.append(labels.get(value) or label(value))
-        return op, node.domain, *inputs, *map(_plain, node.attributes.data.values())
+                inputs.append(label(value))
+        return node.op_type, node.domain, *inputs, *map(_plain, node.attributes.data.values())
 
     outlines = []
     for position, node in enumerate(region.nodes):
@@ -89,10 +89,14 @@ def _wiring(layer: MoeLayer, region: Region) -> Hashable:
 
 
 def _plain(setting: ir.Attr) -> Hashable:
-    return setting.name, setting.value.tobytes() if setting.type == ir.AttributeType.TENSOR else repr(setting.value)
+    if setting.type == ir.AttributeType.TENSOR:
+        return setting.name, setting.value.tobytes()
+    return setting.name, repr(setting.value)
 
 
 class _Trial:
+    """The proof of one layer."""
+
     def __init__(self, layer: MoeLayer, region: Region, model: ir.Model, runtime: Runtime) -> None:
         self.layer, self.region, self.model, self.runtime = layer, region, model, runtime
         self.subgraph = ReducedSubgraph(layer, region, model.opset_imports)
@@ -114,7 +118,8 @@ class _Trial:
         self.run_probes(probes, probes.extremes(), frame)
         if tokens.fixed is None:  # the sizes are open, so others must work too
             self.at_size(frame, Tokens(1), "a single token")
-            for axis in range(len(frame.batch) if len(frame.batch) > 1 else 0):
+        if tokens.fixed is None and len(frame.batch) > 1:
+            for axis in range(len(frame.batch)):
                 self.at_size(frame, Tokens(tokens.total + 1, alone=axis), f"tokens along axis {axis} alone")
         if self.region.horizon is not None:
             self.pass_horizon(self.region.horizon, tokens, frame)
@@ -153,7 +158,7 @@ class _Trial:
             self.run_probes(probes, (probe._replace(name=name) for probe in chosen), frame)
 
     def pass_horizon(self, horizon: Horizon, tokens: Tokens, usual: Frame) -> None:
-        """Inputs that are long enough for every step in the index arithmetic, and each size that one singles out."""
+        """Run inputs that pass every step in the index arithmetic, and each size that one singles out."""
         if tokens.fixed is not None:
             probes = self.probes(usual)
             self.run_probes(probes, probes.crowded(), usual)
@@ -166,10 +171,10 @@ class _Trial:
                 self.at_length(usual, size)
 
     def at_length(self, usual: Frame, rows: int, required: bool = False) -> None:
+        name = "a single token" if rows == 1 else f"{rows} tokens along an axis"
         found = [resized(self.region, usual, tokens) for tokens in tokens_past(rows, self.region)]
         for number, frame in enumerate(dict.fromkeys(filter(None, found))):
             probes = self.probes(frame)
-            name = "a single token" if rows == 1 else f"{rows} tokens along an axis"
             self.run_probes(probes, [next(probes.every_pair())._replace(name=name)], frame, required and number == 0)
             if number == 0:
                 self.run_probes(probes, probes.crowded(), frame)
@@ -196,7 +201,9 @@ class _Trial:
         if seen[layer.y].size != seen[layer.x].size:
             reason = f"its experts' outputs end in '{layer.y.name}', which is not their sum with one row a token"
             raise Mismatch(reason, LEAVE_IN_FLOAT, layer.y.producer())
-        readings = (False, True) if (probe.ids < 0).any() else (self.wraps,)
+        readings = [self.wraps]
+        if (probe.ids < 0).any():  # a negative id may count from the end, or name no expert
+            readings = [False, True]
         errors = {wraps: self.error(seen, wraps) for wraps in readings}
         self.wraps = min(errors, key=errors.__getitem__)
         error = errors[self.wraps]
@@ -209,6 +216,7 @@ class _Trial:
         self.by_sequence |= routes_sequences(layer.routing, seen, math.prod(frame.batch), len(layer.experts))
 
     def error(self, seen: dict[ir.Value, np.ndarray], wraps: bool) -> float:
+        """The worst token's relative difference between the subgraph's result and the layer's formula."""
         layer, routing, y = self.layer, self.layer.routing, seen[self.layer.y]
         x = seen[layer.x].reshape(-1, layer.hidden)
         if y.shape[-1:] != (layer.hidden,):
@@ -227,6 +235,7 @@ class _Trial:
         return float(token_errors(y, expected + addend).max())
 
     def output_shape(self, fixed: bool) -> Shape | int:
+        """The shape of y, or the index of the input whose shape it always had."""
         for index in range(len(self.region.dims)):
             if all((*frame.inputs, *frame.measured)[index] == shape for frame, shape in self.shapes):
                 return index

@@ -1,7 +1,7 @@
 """A region with the same wiring and constants, and drawn weights that cost next to nothing.
 
 Sizes such as H and I also sit in constants all over a region, so they stay. Instead each matrix is
-drawn as `lift @ small @ project`, and each product runs on the small factor between the other two.
+drawn as `lift @ small @ project`, and each linear operator runs on the small factor between the other two.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from onnx_qmoe.numerics.reference import Mlp
-from onnx_qmoe.rules.graph.constants import constant, stored
-from onnx_qmoe.rules.graph.linears import LinearOp, Operand
+from onnx_qmoe.rules.graph.constants import constant, fill_of, stored
+from onnx_qmoe.rules.graph.linears import LinearOp, Operand, WeightedLinear
 from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, attribute, contents_read, op_of, operand, operands
 from onnx_qmoe.rules.graph.operators import GEMMS, MEASURES
 from onnx_qmoe.rules.graph.shapes import dtype_of
@@ -33,49 +33,56 @@ _NEWEST_OPSET = 24  # later ones only add types to the operators of a region, an
 
 
 def widened(dtype: ir.DataType | None) -> ir.DataType:
-    """The miniature computes in float32, so that rounding hides nothing."""
-    return ir.DataType.FLOAT if dtype is None or dtype in FLOAT_TYPES else dtype
+    """The type that the reduced subgraph uses: float32 for every float, so that rounding hides nothing."""
+    if dtype is None or dtype in FLOAT_TYPES:
+        return ir.DataType.FLOAT
+    return dtype
 
 
 def literal_of(value: ir.Value) -> np.ndarray:
     tensor = stored(value)
-    array = tensor.numpy() if tensor is not None else constant(value)
+    array = constant(value) if tensor is None else tensor.numpy()
     assert array is not None
+    return _widened_array(array)
+
+
+def _widened_array(array: np.ndarray) -> np.ndarray:
     return array.astype(widened(ir.DataType.from_numpy(array.dtype)).numpy())
 
 
 class DrawnWeights:
+    """Random weights, drawn once for each stored matrix or bias."""
+
     def __init__(self, copies: Mapping[Hashable, Hashable]) -> None:
         self._copies = copies
         self._random = np.random.default_rng(0)
         self._drawn: dict[Any, np.ndarray] = {}
 
-    def _draw(self, key: Any, *shape: int) -> np.ndarray:
+    def _draw(self, key: Any, shape: tuple[int, ...], spread: float) -> np.ndarray:
         key = self._copies.get(key, key)
         if key not in self._drawn:
-            spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.5
             self._drawn[key] = self._random.standard_normal(shape, np.float32) * np.float32(spread)
         return self._drawn[key]
 
     def project(self, columns: int) -> np.ndarray:
-        return self._draw(("project", columns), _SMALL_COLUMNS, columns)
+        return self._draw(("project", columns), (_SMALL_COLUMNS, columns), columns**-0.5)
 
     def lift(self, rows: int) -> np.ndarray:
-        return self._draw(("lift", rows), rows, _SMALL_ROWS)
+        return self._draw(("lift", rows), (rows, _SMALL_ROWS), _SMALL_ROWS**-0.5)
 
     def small(self, matrix: Weight) -> np.ndarray:
-        return self._draw(matrix.key, _SMALL_ROWS, _SMALL_COLUMNS)
+        return self._draw(matrix.key, (_SMALL_ROWS, _SMALL_COLUMNS), _SMALL_COLUMNS**-0.5)
 
     def bias(self, vector: Weight) -> np.ndarray:
-        return self._draw(vector.key, *vector.shape)
+        return self._draw(vector.key, vector.shape, 0.5)
 
     def apply(self, linear: Linear, x: np.ndarray) -> np.ndarray:
         rows, columns = linear.operand.shape
         project = self.project(columns)[:, linear.columns or slice(None)]
-        linear = x @ project.T @ self.small(linear.operand).T @ self.lift(rows)[linear.rows].T * linear.gain
+        result = x @ project.T @ self.small(linear.operand).T @ self.lift(rows)[linear.rows].T * linear.gain
         if linear.operand_bias is None:
-            return linear
-        return linear + self.bias(linear.operand_bias)[linear.rows] * linear.bias_gain
+            return result
+        return result + self.bias(linear.operand_bias)[linear.rows] * linear.bias_gain
 
     def mlp(self, layer: MoeLayer, expert: Expert) -> Mlp:
         gate, up, down = (
@@ -85,7 +92,7 @@ class DrawnWeights:
 
 
 class ReducedSubgraph:
-    """Its inputs are `input{i}` for the region's, and `shape{i}` for the shapes of those only measured."""
+    """A model of the region. Its inputs are `input{i}`, and `shape{i}` for the values that are only measured."""
 
     def __init__(self, layer: MoeLayer, region: Region, opsets: dict[str, int]) -> None:
         self.weights = DrawnWeights(region.copies)
@@ -105,7 +112,7 @@ class ReducedSubgraph:
         self.outputs = [value for value in wanted if value not in region.inputs]
         results = [self._add("Identity", [self._name(value)]) for value in self.outputs]
         outputs = list(map(helper.make_empty_tensor_value_info, results))
-        graph = helper.make_graph(self._nodes, "miniature", inputs, outputs, list(self._initializers.values()))
+        graph = helper.make_graph(self._nodes, "reduced", inputs, outputs, list(self._initializers.values()))
         imports = [helper.make_opsetid("", self._opset), helper.make_opsetid("com.microsoft", 1)]
         self.model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
 
@@ -118,8 +125,10 @@ class ReducedSubgraph:
     def _name(self, value: ir.Value | None) -> str:
         if value is None:
             return ""
-        if value not in self._names:
-            self._names[value] = self._constant(literal_of(value)) if is_literal(value) else next(self._fresh)
+        if value not in self._names and is_literal(value):
+            self._names[value] = self._constant(literal_of(value))
+        elif value not in self._names:
+            self._names[value] = next(self._fresh)
         return self._names[value]
 
     def _add(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
@@ -129,13 +138,18 @@ class ReducedSubgraph:
     def _clone(self, node: ir.Node, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         if node.op_type in ("Cast", "CastLike"):
             clone = helper.make_node("Cast", inputs[:1], outputs, to=widened(dtype_of(node.outputs[0])))
-        elif node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None:
-            value = numpy_helper.from_array(fill.numpy().astype(widened(fill.dtype).numpy()))
+        elif node.op_type == "ConstantOfShape":
+            value = numpy_helper.from_array(_widened_array(fill_of(node)))
             clone = helper.make_node(node.op_type, inputs, outputs, value=value)
         else:
             clone = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
             clone.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
         self._nodes.append(clone)
+
+    def _apply(self, node: ir.Node, inputs: Sequence[str]) -> str:
+        result = next(self._fresh)
+        self._clone(node, inputs, [result])
+        return result
 
     def _translate(self, node: ir.Node) -> None:
         if node in self._region.linear_ops:
@@ -151,7 +165,8 @@ class ReducedSubgraph:
             self._clone(node, inputs, [self._name(value) for value in node.outputs])
 
     def _input(self, node: ir.Node, index: int) -> str:
-        if (bias := self._region.operands.get((node, index))) is None:
+        bias = self._region.operands.get((node, index))
+        if bias is None:
             return self._name(node.inputs[index])
         drawn = np.stack([self.weights.bias(vector) for vector in bias.vectors])
         return self._operand(bias, drawn.reshape(shape_of(bias.anchor)))
@@ -159,8 +174,7 @@ class ReducedSubgraph:
     def _operand(self, fed: Operand, drawn: np.ndarray) -> str:
         name = self._constant(drawn)
         for step in fed.path:
-            others = [] if step.op_type == "CastLike" else map(self._name, step.inputs[1:])
-            self._clone(step, [name, *others], [name := next(self._fresh)])
+            name = self._apply(step, [name, *map(self._name, contents_read(step)[1:])])
         return name
 
     def _measure(self, node: ir.Node) -> str:
@@ -171,7 +185,7 @@ class ReducedSubgraph:
         return self._add("Slice", [shape, *map(self._constant, bounds)])
 
     def _gated(self, node: ir.Node) -> str:
-        """As the operator's schema defines it, since the runtime may be older than the operator."""
+        """Spell out SwiGLU or GeGLU as its schema does, since the runtime may be older than the operator."""
         gate, up = self._input(node, 0), self._input(node, 1)
         if node.op_type == "GeGLU":
             gate = self._add("Gelu", [gate], approximate=attribute(node, "approximate", "none"))
@@ -180,12 +194,13 @@ class ReducedSubgraph:
         return self._add("Mul", [gate, up])
 
     def _clamped_swiglu(self, node: ir.Node) -> str:
-        """As its schema defines it, since the CPU has no kernel."""
+        """Spell out com.microsoft.SwiGLU as its schema does, since the CPU has no kernel."""
         halves = [self._name(value) for value in operands(node)]
         if len(halves) == 1:
             whole, halves = halves[0], [next(self._fresh), next(self._fresh)]
-            count: dict[str, Any] = {"num_outputs": 2} if self._opset >= 18 else {}
-            self._nodes.append(helper.make_node("Split", [whole], halves, axis=-1, **count))
+            self._nodes.append(helper.make_node("Split", [whole], halves, axis=-1))
+            if self._opset >= 18:
+                self._nodes[-1].attribute.append(helper.make_attribute("num_outputs", 2))
         (gate, up), limit = halves, attribute(node, "limit", 0.0)
         if limit > 0:
             low, high = (self._constant(np.array(bound, np.float32)) for bound in (-limit, limit))
@@ -200,9 +215,11 @@ class ReducedSubgraph:
         axes = linear.axes.replace("1", "")
         small = np.einsum(f"enk->{axes}", small)
         small = np.expand_dims(small, [axis for axis, letter in enumerate(linear.axes) if letter == "1"])
-        data = self._resize(linear, self._name(linear.data), self.weights.project(columns), before=True)
+        data = self._resize(linear, self._name(linear.data), self.weights.project(columns), axis="k")
         names = {linear.data_index: data, linear.weights_index: self._operand(linear.weights, small)}
-        inputs = [names.get(index) or self._name(linear.factor) for index in range(2 + bool(linear.factor))]
+        if isinstance(linear, WeightedLinear):
+            names[linear.factor_index] = self._name(linear.factor)
+        inputs = [names[index] for index in sorted(names)]
         if op_of(node) in GEMMS:
             name = self._add("Gemm", inputs, **{flag: attribute(node, flag, 0) for flag in ("transA", "transB")})
         elif node.op_type == "MatMulNBits":
@@ -211,21 +228,23 @@ class ReducedSubgraph:
             inputs[1] = self._add("Gather", [inputs[1], self._name(linear.selector)])
             name = self._add("Einsum", inputs, equation=f"mk,ms{axes[1:]}->msn")
         else:
-            self._clone(node, inputs, [name := next(self._fresh)])
-        name = self._resize(linear, name, self.weights.lift(rows), before=False)
+            name = self._apply(node, inputs)
+        name = self._resize(linear, name, self.weights.lift(rows), axis="n")
         if linear.bias is not None:
             bias = self._input(node, linear.bias_slot or 0)
             if node.op_type == "GroupedMatMul":
                 bias = self._add("Gather", [bias, self._name(linear.selector)])
             name = self._add("Add", [name, bias])
-        return self._add(attribute(node, "activation"), [name]) if node.op_type == "FusedGemm" else name
+        if node.op_type == "FusedGemm":
+            return self._add(attribute(node, "activation"), [name])
+        return name
 
-    def _resize(self, linear: LinearOp, name: str, matrix: np.ndarray, before: bool) -> str:
-        """Apply a [to, from] matrix along the features of the product's data or result."""
+    def _resize(self, linear: LinearOp, name: str, matrix: np.ndarray, axis: str) -> str:
+        """Apply a [to, from] matrix along the features of the operator's data (axis "k") or result (axis "n")."""
         if linear.node.op_type == "Einsum":
             data, weights, result = linear.subscripts
-            letter = weights[linear.axes.index("k" if before else "n") - len(linear.axes)]
-            letters = data if before else result
+            letter = weights[linear.axes.index(axis) - len(linear.axes)]
+            letters = data if axis == "k" else result
             equation = f"{letters},Z{letter}->{letters.replace(letter, 'Z')}".replace(".", "...")
             return self._add("Einsum", [name, self._constant(matrix, id(matrix))], equation=equation)
         if linear.data_index:

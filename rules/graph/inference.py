@@ -82,11 +82,12 @@ def _computed_sizes(node: ir.Node | None, lookup: Lookup) -> Dims | None:
 
 def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
     """The shape of the node's first output. `lookup` gives those of its inputs."""
-    op, first = node.op_type, lookup(operand(node, 0))
-    if op in SAME_SHAPE:
-        return first
+    op = node.op_type
     if op in BROADCASTING:
         return _elementwise(node, lookup)
+    first = lookup(operand(node, 0))
+    if op in SAME_SHAPE:
+        return first
     if op == "Reshape":
         return _reshape(node, first, lookup)
     if op == "ConstantOfShape":

@@ -29,6 +29,7 @@ def _declared(value: ir.Value) -> Dims | None:
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
 
 
+@memoized
 def dims(value: ir.Value) -> Dims | None:
     """The value's shape, with None for each size that is not fixed."""
     declared = _declared(value)
@@ -113,17 +114,15 @@ def _inferred(graph: ir.Graph) -> dict[ir.Value, Dims | None]:
     found: dict[ir.Value, Dims | None] = {}
 
     def lookup(value: ir.Value) -> Dims | None:
-        if value.graph is not graph:
-            return dims(value)
         if value not in found:
-            found[value] = _declared(value)
+            found[value] = _declared(value) if value.graph is graph else dims(value)
         return found[value]
 
     for node in graph:
         outputs = node.outputs
         if not node.inputs or not outputs:
             continue
-        declared = _declared(outputs[0])
+        declared = lookup(outputs[0])
         if _has_width(declared):
             continue
         try:

@@ -38,7 +38,8 @@ from onnx_qmoe.rules.normalize.selection import Term, selections_in, terms_multi
 from onnx_qmoe.rules.normalize.zero_tests import nonzero_test
 
 _JOINS = op_set("Add Or Sum Einsum ReduceSum ReduceMax")
-_COUNTING = op_set("Add Sub Einsum ReduceSum CumSum Concat") | GATHERS | CASTS
+_SPREADS = _JOINS | CASTS | CUTS
+_COUNTING = op_set("Mul And Add Sub Einsum ReduceSum CumSum Concat") | GATHERS | CASTS
 
 
 def capacity_slots_behind(value: ir.Value) -> ir.Value | None:
@@ -90,7 +91,7 @@ def _spread_from(node: ir.Node) -> list[ir.Value]:
     result = node.outputs[0]
     if linear_of(result):
         return []
-    combines = op_of(node) in _JOINS | CASTS | CUTS or terms_multiplied(node) or selections_in(node)
+    combines = op_of(node) in _SPREADS or terms_multiplied(node) or selections_in(node)
     if combines or only_moves(node) or nonzero_test(result):
         return data_inputs(node)
     return []
@@ -103,7 +104,7 @@ def _counted_from(node: ir.Node) -> list[ir.Value]:
         return []
     if op in ("Clip", "Min"):
         return [operand(node, 0)]
-    if op in _COUNTING or op in ("Mul", "And") or selections_in(node) or only_moves(node) or pick_of(result):
+    if op in _COUNTING or selections_in(node) or only_moves(node) or pick_of(result):
         return data_inputs(node)
     return []
 

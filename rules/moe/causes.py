@@ -68,7 +68,7 @@ def _where_matching_stopped(found: NearMiss) -> tuple[ir.Node, str]:
 
 
 def _mlps(found: NearMiss) -> list[ExpertMlp]:
-    return [mlp for mlp in map(mlp_ending_in, found.linear_ops) if mlp and mlp.activation]
+    return list(filter(None, map(mlp_ending_in, found.linear_ops)))
 
 
 def _overridable_constant(found: NearMiss) -> Mismatch | None:

@@ -23,7 +23,7 @@ from onnx_qmoe.rules.moe.expert_order import Member
 from onnx_qmoe.rules.moe.forms import FORMS
 from onnx_qmoe.rules.moe.forms.match import Match, Miss
 from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal, RoutedAttention
-from onnx_qmoe.rules.moe.mlps import ExpertMlp, follows_an_attention, mlp_ending_in
+from onnx_qmoe.rules.moe.mlps import ExpertMlp, follows_an_attention, mlps_among
 from onnx_qmoe.rules.moe.near_misses import CHOOSERS, NearMiss, near_misses
 from onnx_qmoe.rules.moe.routers import router_nodes
 from onnx_qmoe.rules.moe.scalar_guards import remove_scalar_guards
@@ -81,12 +81,13 @@ class _Search:
         self._by_outline = by_outline
         self._nodes = nodes_of(model.graph)
         self._by_op: dict[str, list[ir.Node]] = defaultdict(list)
-        self._linear_ops: list[LinearOp] = []
         for node in self._nodes:
             self._by_op[op_of(node)].append(node)
+        self._order = {node: position for position, node in enumerate(self._nodes)}
+        self._linear_ops: list[LinearOp] = []
         if not by_outline:
-            results = [node.outputs[0] for node in self._nodes if op_of(node) in LINEAR_OPS]
-            self._linear_ops = list(filter(None, map(linear_of, results)))
+            nodes = sorted((node for op in LINEAR_OPS for node in self._by_op[op]), key=self._order.__getitem__)
+            self._linear_ops = list(filter(None, (linear_of(node.outputs[0]) for node in nodes)))
         self._layers: list[MoeLayer] = []
         self._failures: list[_Failure] = []
         self._unmatched: dict[ir.Value, dict[ExpertMlp, list[Miss]]] = defaultdict(dict)
@@ -98,11 +99,7 @@ class _Search:
     def _groups(self) -> Iterator[tuple[ir.Value, list[Member]]]:
         """Group the MLPs that share an input and a router."""
         groups: dict[tuple[ir.Value, ir.Value, object], list[Member]] = defaultdict(list)
-        mlps = list(filter(None, map(mlp_ending_in, self._linear_ops)))
-        first = {linear for mlp in mlps if mlp.activation for linear in mlp.first_ops}
-        for mlp in mlps:
-            if mlp.activation is None and mlp.down.first in first:
-                continue
+        for mlp in mlps_among(self._linear_ops):
             match = _match_form(mlp)
             if isinstance(match, Match):
                 groups[mlp.dispatch.x, match.choice, mlp.output.graph].append(Member(mlp, match))
@@ -143,8 +140,7 @@ class _Search:
             else:
                 self._failures.append(_Failure(_UNKNOWN_EXPERTS, group, is_vague=True))
         findings += self._refusals({linear.node for linear in attention})
-        order = {node: position for position, node in enumerate(self._nodes)}
-        return sorted(findings, key=lambda finding: order[finding.node])
+        return sorted(findings, key=lambda finding: self._order[finding.node])
 
     def _refusals(self, attention: set[ir.Node]) -> Iterator[Refusal]:
         """Refuse each router that no layer explains, and each other failure."""

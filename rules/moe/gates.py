@@ -8,14 +8,14 @@ Tanh(sqrt(2 / pi) * (g + 0.044715 * g^3)) + 1  -> 2 * gelu_tanh(g) / g
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+from onnxscript.rewriter.pattern import RewriteRule
 
 from onnx_qmoe.rules.graph.constants import is_about, with_scalar
-from onnx_qmoe.rules.graph.nodes import operand, producer_of
-from onnx_qmoe.rules.graph.patterns import Pattern
+from onnx_qmoe.rules.graph.nodes import op_of, operand, operands, producer_of
 from onnx_qmoe.rules.moe.layer import Function
 
 
@@ -59,23 +59,38 @@ _CONSTANTS = {
     "scale": math.sqrt(2 / math.pi),
     "cubic": 0.044715,
 }
-_GELUS: dict[Pattern, Function] = {
-    Pattern("Add", "Erf", _erf_of_quotient): "gelu",
-    Pattern("Add", "Erf", _erf_of_product): "gelu",
-    Pattern("Add", "Tanh", _tanh_of_power): "gelu_tanh",
-    Pattern("Add", "Tanh", _tanh_of_product): "gelu_tanh",
-    Pattern("Add", "Tanh", _tanh_of_factors): "gelu_tanh",
+_NO_MODEL = ir.Model(ir.Graph([], [], nodes=[]), ir_version=10)  # the matcher wants a model, and never reads it
+
+
+def _in_any_order(*patterns: Callable[..., Any]) -> list[RewriteRule]:
+    """Make read-only rules in which the operands of each Add and Mul match in either order."""
+    return [rule for pattern in patterns for rule in RewriteRule(pattern, lambda *_, **__: None).commute()]
+
+
+_GELUS: dict[str, tuple[Function, list[RewriteRule]]] = {
+    "Erf": ("gelu", _in_any_order(_erf_of_quotient, _erf_of_product)),
+    "Tanh": ("gelu_tanh", _in_any_order(_tanh_of_power, _tanh_of_product, _tanh_of_factors)),
 }
 
 
 def gate_of(value: ir.Value) -> Gate | None:
-    sigmoid = producer_of(value, "Sigmoid")
-    if sigmoid is not None:
-        return _sigmoid_gate(sigmoid)
-    for pattern, function in _GELUS.items():
-        for found in pattern.matches(value):
-            if all(is_about(found.bindings[name], _CONSTANTS[name]) for name in found.bindings.keys() & _CONSTANTS):
-                return Gate(function, found.bindings["g"], found.nodes, factor=0.5)
+    node = producer_of(value, "Sigmoid", "Add")
+    if node is None:
+        return None
+    if node.op_type == "Sigmoid":
+        return _sigmoid_gate(node)
+    for source in operands(node):  # asking for the Erf or the Tanh first spares most calls of the matcher
+        if producer_of(source, *_GELUS):
+            return _gelu_gate(node, *_GELUS[op_of(source.producer())])
+    return None
+
+
+def _gelu_gate(node: ir.Node, function: Function, rules: list[RewriteRule]) -> Gate | None:
+    assert node.graph is not None
+    for rule in rules:
+        found = rule.match(_NO_MODEL, node.graph, node, check_nodes_are_removable=False)
+        if found and all(is_about(value, _CONSTANTS[name]) for name, value in found.bindings.items() if name != "g"):
+            return Gate(function, found.bindings["g"], found.nodes, factor=0.5)
     return None
 
 

@@ -37,6 +37,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Max": np.maximum,
     "Where": np.where,
 }
+_MAPS = {*_ELEMENTWISE, *RESHAPES, *CASTS, "Clip"}
 
 
 @memoized
@@ -160,7 +161,7 @@ def _mapped_from(value: ir.Value) -> ir.Value | None:
     node = value.producer()
     if is_choice(value):
         return value
-    if node is None or op_of(node) not in {*_ELEMENTWISE, *RESHAPES, *CASTS, "Clip"}:
+    if node is None or op_of(node) not in _MAPS:
         return None
     for source in reversed(data_inputs(node)):
         found = _mapped_from(source)

@@ -43,7 +43,7 @@ class ExpertMlp:
             return (self.up, self.down)
         return (self.gate, self.up, self.down)
 
-    @property
+    @functools.cached_property
     def linear_ops(self) -> list[LinearOp]:
         return list(dict.fromkeys(linear for projection in self.projections for linear in projection.linear_ops))
 
@@ -142,21 +142,41 @@ class _Front(NamedTuple):
     terms: tuple[Term, ...] = ()
 
 
+def mlps_among(linear_ops: Sequence[LinearOp]) -> list[ExpertMlp]:
+    """The MLPs that end in these operators, including those whose activation is unknown."""
+    known = {linear: mlp_ending_in(linear) for linear in linear_ops}
+    first_ops = {linear for mlp in filter(None, known.values()) for linear in mlp.first_ops}
+    found = []
+    for linear, mlp in known.items():
+        if mlp is None and linear not in first_ops:
+            mlp = _unknown_mlp_ending_in(linear)
+        if mlp is not None:
+            found.append(mlp)
+    return found
+
+
 def mlp_ending_in(linear: LinearOp) -> ExpertMlp | None:
     """The MLP whose last projection starts with this operator."""
-    if linear.node.op_type == "FusedGemm":
-        return None
     seen: list[ir.Node] = []
     last = last_projection(linear, seen)
     if last is None:
         return None
     down, hidden, output = last
     front = _front(hidden)
-    if front is not None:
-        down, terms = dataclasses.replace(down, gain=front.gain), front.terms
-        if linear.factor is not None:
-            terms = (*terms, Term(linear.factor))
-        return ExpertMlp(front.gate, front.up, down, front.activation, hidden, output, (*front.nodes, *seen), terms)
+    if front is None:
+        return None
+    down, terms = dataclasses.replace(down, gain=front.gain), front.terms
+    if linear.factor is not None:
+        terms = (*terms, Term(linear.factor))
+    return ExpertMlp(front.gate, front.up, down, front.activation, hidden, output, (*front.nodes, *seen), terms)
+
+
+def _unknown_mlp_ending_in(linear: LinearOp) -> ExpertMlp | None:
+    """Take whatever lies between this operator and the nearest ones before it for an activation."""
+    last = last_projection(linear, [])
+    if last is None:
+        return None
+    down, hidden, output = last
     before = tuple(filter(None, map(linear_of, _nearest_linear_results(hidden))))
     if not before:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class Projection:
     def first(self) -> LinearOp:
         return self.linear_ops[0]
 
-    @property
+    @functools.cached_property
     def biases(self) -> list[Bias]:
         found = []
         for linear in self.linear_ops:
@@ -54,7 +55,7 @@ class Projection:
             found.append(self.bias)
         return found
 
-    @property
+    @functools.cached_property
     def matrices(self) -> list[Weight]:
         return [matrix for linear in self.linear_ops for matrix in linear.matrices]
 
@@ -208,6 +209,8 @@ def _bias_after(value: ir.Value, seen: list[ir.Node]) -> Bias | None:
 
 def last_projection(linear: LinearOp, seen: list[ir.Node]) -> tuple[Projection, ir.Value, ir.Value] | None:
     """The projection that starts with this operator, its input and its output. In a Concat only the first does."""
+    if linear.node.op_type == "FusedGemm":  # it ends in an activation
+        return None
     linear_ops: tuple[LinearOp, ...] = (linear,)
     output = linear.node.outputs[0]
     hidden = through_moves(linear.data, seen)

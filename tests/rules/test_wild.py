@@ -58,7 +58,7 @@ def assert_same_function(before, after, run, provider):
 def test_a_rewrite_holds_at_other_token_counts(name, export, run, out):
     case, report = WILD_CASES[name], rewrite_exactly(export(name), out, no_validate=False)
     [layer] = report.layers
-    assert (layer.experts, layer.top_k) == (case["experts"], case.get("top_k", layer.top_k))
+    assert (layer.experts, layer.top_k) == (case["experts"], case["top_k"])
     assert report.validation.verdict == "passed"
     assert not find_nodes(onnx.load(out), "NonZero")
     assert_same_function(export(name), out, run, "cpu")

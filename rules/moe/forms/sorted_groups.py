@@ -22,6 +22,7 @@ from onnx_qmoe.rules.normalize.picks import cuts_along_rows, cutting_nodes, pick
 from onnx_qmoe.rules.normalize.row_indices import index_origins, is_sort
 
 _FORM = "sorted-groups"
+_COMPUTE_INDICES = INDEX_OPS - MEASURES
 
 
 def match(mlp: ExpertMlp) -> Match | Miss:
@@ -64,7 +65,7 @@ def _run_behind(rows: ir.Value) -> ir.Value | None:
 def _rows_or_indices(node: ir.Node) -> list[ir.Value]:
     if op_of(node) in GATHERS:
         return operands(node)
-    if op_of(node) in INDEX_OPS - MEASURES - {"TopK", "NonZero"}:
+    if op_of(node) in _COMPUTE_INDICES and op_of(node) not in ("TopK", "NonZero"):
         return data_inputs(node)
     return []
 
@@ -104,7 +105,7 @@ def _rank(run: ir.Value, cut: ir.Node) -> int:
 def _last_pick(bound: ir.Value) -> int:
     """The last expert whose count goes into the bound, or -1."""
     node, pick = bound.producer(), pick_of(bound)
-    if node is None or op_of(node) not in INDEX_OPS - MEASURES:
+    if node is None or op_of(node) not in _COMPUTE_INDICES:
         return -1
     if pick is not None and pick.among != 1:
         return pick.place % (pick.among or TO_THE_END)

@@ -35,10 +35,10 @@ _FEATURES = 2048  # stands for the unknown length of an axis that may be the fea
 
 def growth_of(ledger: Ledger, node: ir.Node, value: ir.Value) -> Growth:
     op = node.op_type
-    axes = axes_measured(value)
+    axes = axes_measured(value) if ledger.depends_on(value) & SIZE else None
     if axes is not None and op in MEASURES:
         return _size(ledger, axes)
-    if axes is not None and ledger.depends_on(value) & SIZE:
+    if axes is not None:
         return _size(ledger, axes).also(ledger.limit_in(node))
     if op == "NonZero" or (op == "TopK" and value.index() == 1):
         return _positions(ledger, node)

@@ -56,7 +56,8 @@ class _Tracker:
     def follow(self, node: ir.Node) -> None:
         """Enter the node's results in the ledger."""
         ledger = self.ledger
-        lengths = self._lengths(node)
+        before = self._input_lengths(node)
+        lengths = self._lengths(node, before)
         if ledger.depends_on(node.outputs[0]) & REAL and node not in self._kept:
             self._count_inputs(node)
             self.count(lengths.steps, as_shape=True)
@@ -65,7 +66,7 @@ class _Tracker:
             if value in ledger.accounts.given:  # whatever limits it holds become part of the weights
                 continue
             if not ledger.depends_on(value) & REAL:
-                ledger.growths[value] = self._contents(node, value)
+                ledger.growths[value] = self._contents(node, value, before)
             elif node in self._kept:
                 ledger.growths[value] = chosen(ledger, value).also(ledger.limit_in(node))
 
@@ -85,7 +86,7 @@ class _Tracker:
         if node.op_type in SCATTERS:
             check_fixed_index(self.ledger, node)
 
-    def _contents(self, node: ir.Node, value: ir.Value) -> Growth:
+    def _contents(self, node: ir.Node, value: ir.Value, input_lengths: Steps) -> Growth:
         """The value's growth. A limit is only noted here: it may stay in the graph, or never reach the tokens."""
         dtype = dtype_of(value)
         try:
@@ -94,7 +95,7 @@ class _Tracker:
                 return growth
             if not growth.follows:
                 return growth.within(-math.inf, math.inf)
-            before = merged(*(each.steps for each in self.ledger.inputs(node)), self._input_lengths(node))
+            before = merged(*(each.steps for each in self.ledger.inputs(node)), input_lengths)
             steps = self._within_reach(node, growth.steps, before)
             if not fits(growth, dtype):
                 raise decides(node, "can overflow or round")
@@ -103,11 +104,10 @@ class _Tracker:
             return unknown.also(self.ledger.limit_in(node), self._as_limit(mismatch))
         return growth._replace(steps=steps)
 
-    def _lengths(self, node: ir.Node) -> Lengths:
+    def _lengths(self, node: ir.Node, before: Steps) -> Lengths:
         ledger = self.ledger
         if node.op_type in MEASURES:
             return Lengths()
-        before = self._input_lengths(node)
         try:
             steps = self._within_reach(node, length_steps(ledger, node, before), before)
             if has_fixed_shape(node.outputs[0]):

@@ -12,6 +12,7 @@ from onnx_qmoe.rules.graph.nodes import axis_of, operand, operands, optional_ope
 from onnx_qmoe.rules.graph.operators import COMPARISONS, GATHERS, SCATTERS, op_set
 from onnx_qmoe.rules.graph.shapes import dims, size_along
 from onnx_qmoe.rules.graph.slices import TO_THE_END, axis_slices
+from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.moe.accounting import CHOICE, COUNT, decides
 from onnx_qmoe.rules.moe.steps import arithmetic
 from onnx_qmoe.rules.moe.steps.growth import Growth, Steps, between, merged, union
@@ -21,7 +22,9 @@ TAKE_A_SHAPE = op_set("Reshape Expand Tile ConstantOfShape Split SplitToSequence
 _TAKE_LENGTHS = TAKE_A_SHAPE | op_set("Slice Pad TopK OneHot")
 
 
+@memoized
 def range_length(ledger: Ledger, node: ir.Node) -> Growth:
+    """The growth of the length of a Range whose inputs are in the ledger."""
     start, stop, stride = ledger.inputs(node)
     if ledger.are_counts(operand(node, 1), operand(node, 0)):
         length = between(stop, start)
