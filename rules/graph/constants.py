@@ -228,9 +228,13 @@ def splat_value(value: ir.Value | None) -> float | None:
         number, factor = splat_value(node.inputs[0]), scalar(node.inputs[1])
         if number is not None and factor is not None:
             return number * factor
-    if op_of(node) in _KEEP_SPLAT:
-        return splat_value(operand(node, 0))
-    return None
+    if op_of(node) not in _KEEP_SPLAT:
+        return None
+    number = splat_value(operand(node, 0))
+    if number is None or op_of(node) != "Cast" or ir.DataType(attribute(node, "to")).is_floating_point():
+        return number
+    with np.errstate(all="ignore"):
+        return float(_FOLDS["Cast"](node, np.array(number)))
 
 
 def fill_of(node: ir.Node) -> np.ndarray:

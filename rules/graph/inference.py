@@ -10,10 +10,11 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.constants import axes_of, integer, integers, stored
+from onnx_qmoe.rules.graph.constants import axes_of, integer, integers, splat_value, stored
 from onnx_qmoe.rules.graph.nodes import (
     attribute,
     axis_of,
+    both_orders,
     op_of,
     operand,
     operands,
@@ -22,7 +23,7 @@ from onnx_qmoe.rules.graph.nodes import (
     subscripts_of,
 )
 from onnx_qmoe.rules.graph.operators import BROADCASTING, RESHAPES, SAME_SHAPE
-from onnx_qmoe.rules.graph.slices import AxisSlice, axis_slices
+from onnx_qmoe.rules.graph.slices import TO_THE_END, AxisSlice, axis_slices
 
 Dims: TypeAlias = tuple[int | None, ...]
 Lookup: TypeAlias = Callable[[ir.Value], Dims | None]
@@ -63,9 +64,9 @@ def _computed_sizes(node: ir.Node | None, lookup: Lookup) -> Dims | None:
         if None in parts:
             return None
         return tuple(size for part in parts for size in part or ())
-    if op in RESHAPES or op == "Cast":
+    if op in RESHAPES or (op == "Cast" and ir.DataType(attribute(node, "to")).bitwidth >= 32):
         return sizes_in(operand(node, 0), lookup)
-    if op == "Where" and producer_of(node.inputs[0], "Equal"):  # how a trace turns the -1 of an expand into 1
+    if op == "Where" and _replaces_minus_one(node):
         return sizes_in(operand(node, 2), lookup)
     if op not in ("Gather", "Slice"):
         return None
@@ -75,9 +76,15 @@ def _computed_sizes(node: ir.Node | None, lookup: Lookup) -> Dims | None:
     if op == "Gather":
         return tuple(whole[pick] for pick in picks)
     cut = axis_slices(node)[0]
-    if cut.stop is None:
+    if _sliced_size(len(whole), cut) is None:
         return None
     return whole[cut.start : cut.stop : cut.step]
+
+
+def _replaces_minus_one(node: ir.Node) -> bool:
+    """Whether this is Where(sizes == -1, 1, sizes), which a trace puts before an Expand."""
+    equal = producer_of(node.inputs[0], "Equal")
+    return equal is not None and any(a is node.inputs[2] and splat_value(b) == -1 for a, b in both_orders(equal))
 
 
 def infer(node: ir.Node, lookup: Lookup) -> Dims | None:
@@ -193,6 +200,8 @@ def _concat(node: ir.Node, first: Dims, lookup: Lookup) -> Dims:
 
 
 def _einsum(node: ir.Node, _: Dims, lookup: Lookup) -> Dims | None:
+    if "->" not in attribute(node, "equation"):
+        return None
     inputs, result = subscripts_of(node)
     sizes: dict[str, Dims] = {}
     for letters, shape in zip(inputs, map(lookup, operands(node)), strict=True):
@@ -216,6 +225,8 @@ def _slice(node: ir.Node, shape: Dims, _: Lookup) -> Dims:
 
 def _sliced_size(size: int | None, cut: AxisSlice) -> int | None:
     if not size or cut.start is None or cut.stop is None or cut.step is None:
+        return None
+    if cut.step < 0 and (cut.start < -size or cut.stop >= TO_THE_END):  # the runtime clamps these unlike Python
         return None
     return len(range(size)[cut.start : cut.stop : cut.step])
 

@@ -19,7 +19,7 @@ from onnx_qmoe.rules.graph.nodes import (
     optional_operand,
 )
 from onnx_qmoe.rules.graph.operators import CASTS, GATHERS, RESHAPES, SCATTERS, op_set
-from onnx_qmoe.rules.graph.shapes import dtype_of, size_along
+from onnx_qmoe.rules.graph.shapes import dtype_of, keeps_values, size_along
 from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.normalize.selection import selections_in
 from onnx_qmoe.rules.normalize.straight_through import through_cancelled
@@ -62,8 +62,8 @@ def _stored_bounds(value: ir.Value) -> Interval | None:
 
 
 def _wrapped(interval: Interval, dtype: ir.DataType | None) -> Interval:
-    """Allow for a narrow integer type, which a count or a position overflows on an input of ordinary length."""
-    if dtype is None or not dtype.is_integer() or dtype.bitwidth >= 32:
+    """Allow for an integer type that wraps: a narrow one, which a count overflows, or one without a sign."""
+    if dtype is None or not dtype.is_integer() or (dtype.bitwidth >= 32 and dtype.is_signed()):
         return interval
     least, most = float(dtype.min), float(dtype.max)
     if interval[0] < least or interval[1] > most:
@@ -80,6 +80,9 @@ def _computed_bounds(value: ir.Value) -> Interval:
         return _FIXED[op]
     if is_choice(value):
         return 0.0, (size_along(inputs[0], axis_of(node)) or math.nan) - 1  # NaN: as many as the router has
+    if op in CASTS and not keeps_values(node):  # it may drop a fraction
+        low, high = bounds(inputs[0])
+        return float(np.floor(low)), float(np.ceil(high))
     if op in _SUBSETS:
         return bounds(inputs[0])
     uncancelled = through_cancelled(value)
@@ -96,7 +99,7 @@ def _computed_bounds(value: ir.Value) -> Interval:
     if op in _KEEP_SIGN:
         return _of_sign_keeping(node)
     if op in _ARITHMETIC:
-        return _of_arithmetic(op, [bounds(side) for side in inputs])
+        return _of_arithmetic(node)
     return _ANY
 
 
@@ -128,7 +131,8 @@ def _of_sign_keeping(node: ir.Node) -> Interval:
     return _POSITIVE
 
 
-def _of_arithmetic(op: str, sides: list[Interval]) -> Interval:
+def _of_arithmetic(node: ir.Node) -> Interval:
+    op, sides = node.op_type, [bounds(side) for side in operands(node)]
     lows, highs = zip(*sides, strict=True)
     if op == "Max":
         return max(lows), max(highs)
@@ -139,6 +143,9 @@ def _of_arithmetic(op: str, sides: list[Interval]) -> Interval:
     if op == "Sub":
         return lows[0] - highs[1], highs[0] - lows[1]
     if op == "Mod" and lows[0] >= 0 and lows[1] > 0:
+        dtype = dtype_of(node.outputs[0])
+        if dtype is None or dtype.is_floating_point():
+            return 0.0, highs[1]
         return 0.0, highs[1] - 1
     if op == "Pow" and (lows[0] >= 0 or sides[1] == (2, 2)):
         return _POSITIVE

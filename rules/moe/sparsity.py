@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Support(NamedTuple):
     ids: ir.Value | None = None  # it is zero but for these experts
     ties: bool = False  # it keeps whatever reaches the k-th score, which is more than k where scores are equal
     widened: bool = False  # those scores tie often, so k has room for the experts that do
+    may_be_empty: bool = False  # a second mask or a cut can leave a row without any
 
 
 def support_of(value: ir.Value) -> Support | None:
@@ -95,16 +97,23 @@ def _of_last_axis(node: ir.Node, value: ir.Value) -> Support | None:
     """Handle the operators that make a row sparse in the first place."""
     op = op_of(node)
     if op in ("Slice", "Split"):  # as when a skip class is cut off
-        return _without_ids(support_of(operand(node, 0)))
-    if op in ("Sigmoid", "Exp") or over_last_axis(value, "Softmax"):
+        return _narrowest([_without_ids(support_of(operand(node, 0)))])
+    if op in ("Sigmoid", "Exp"):
         return _above_minus_infinity(operand(node, 0))
+    if over_last_axis(value, "Softmax"):
+        support = _above_minus_infinity(operand(node, 0))
+        if support is None or support.may_be_empty:  # a row that is all masked out becomes uniform
+            return None
+        return support
     if over_last_axis(value, "Hardmax"):
         return Support(1)
     return _of_one_hot(value, 0) or _reaching_the_kth(value)
 
 
 def _narrowest(supports: Iterable[Support | None]) -> Support | None:
-    return min(filter(None, supports), key=lambda support: (support.k, support.ties), default=None)
+    """The support of a product, given those of its factors."""
+    known = [support._replace(may_be_empty=True) for support in supports if support is not None]
+    return min(known, key=lambda support: (support.k, support.ties), default=None)
 
 
 def _times(support: Support | None, count: int | None) -> Support | None:
@@ -156,8 +165,8 @@ def _of_sum(addends: list[ir.Value], result: ir.Value, axis: int) -> Support | N
         supports.append(support)
     if not supports:
         return None
-    counts, sources, ties, widened = zip(*supports, strict=True)
-    total = Support(sum(counts), sources[0], any(ties), any(widened))
+    counts, sources, ties, widened, empty = zip(*supports, strict=True)
+    total = Support(sum(counts), sources[0], any(ties), any(widened), all(empty))
     if len(set(sources)) > 1:
         return _without_ids(total)
     return total
@@ -172,14 +181,20 @@ def _above_minus_infinity(scores: ir.Value) -> Support | None:
         return None
     selection = selection_over(node, MINUS_INFINITY)
     if selection is not None:
-        return _of_term(selection.mask, scores, -1)
+        support = _of_term(selection.mask, scores, -1)
+        if support is not None and selection_over(node, -math.inf):  # an empty row then has no softmax to preserve
+            return support._replace(may_be_empty=False)
+        return support
     if op_of(node) == "Mul" and is_background(splat_value(operand(node, 1)), MINUS_INFINITY):  # a mask of the losers
         losers, complement = operand(node, 0), producer_of(operand(node, 0), "Sub")
         if complement is not None and scalar(complement.inputs[0]) == 1:
             return support_of(operand(complement, 1))
         return _reaching_the_kth(losers, negated=True)
     if op_of(node) == "Add":
-        return _narrowest(map(_above_minus_infinity, operands(node)))
+        left, right = map(_above_minus_infinity, operands(node))
+        if left is None or right is None:
+            return left or right
+        return _narrowest([left, right])
     return _of_one_hot(scores, MINUS_INFINITY)
 
 
