@@ -221,7 +221,7 @@ class GroupedLinear(LinearOp):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightedLinear(LinearOp):
-    """Einsum(D, hidden, W) -> the product of `hidden` and W, with a factor on the way"""
+    """Einsum(D, hidden, W) -> (D * hidden) @ W"""
 
     factor_index: int
 
@@ -263,7 +263,7 @@ def _swaps_last_axes(node: ir.Node) -> bool:
 
 
 def mixes_computed_values(node: ir.Node) -> bool:
-    """Whether this is a product with no weights and no bias, such as sums rows by a router's weights."""
+    """Whether the node multiplies matrices without weights or a bias, as when it sums rows by a router's weights."""
     if op_of(node) not in ("MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul") or linear_of(node.outputs[0]):
         return False
     return node.op_type != "Gemm" or optional_operand(node, 2) is None

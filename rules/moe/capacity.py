@@ -7,7 +7,7 @@ share a slot, and if a token is combined only from where it was dispatched to.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -26,7 +26,7 @@ from onnx_qmoe.rules.graph.nodes import (
     values_behind,
 )
 from onnx_qmoe.rules.graph.operators import CASTS, CUTS, GATHERS, op_set
-from onnx_qmoe.rules.graph.shapes import dtype_of, largest_exact
+from onnx_qmoe.rules.graph.shapes import dtype_of, largest_exact, width
 from onnx_qmoe.rules.graph.walks import NEARBY, memoized
 from onnx_qmoe.rules.moe.ids import is_chosen
 from onnx_qmoe.rules.moe.sparsity import support_along
@@ -46,7 +46,8 @@ def capacity_slots_behind(value: ir.Value) -> ir.Value | None:
     """The value before it was moved, if it is built on one-hot encodings of running counts."""
     moves: list[ir.Node] = []
     source = through_moves(value, moves)
-    if not any(map(_encoded_count, itertools.islice(values_behind([source], _spread_from), 2 * NEARBY))):
+    nearby = itertools.islice(values_behind([source], _spread_from), 2 * NEARBY)
+    if not any(one_hot.off == 0 for one_hot in _encoded_counts(nearby).values()):
         return None
     for candidate in (source, *(node.outputs[0] for node in reversed(moves))):
         if support_along(candidate, -2):
@@ -59,14 +60,15 @@ def check_capacity_slots(dispatch: ir.Value, combine: ir.Value) -> None:
     factors = _factors(dispatch)
     for value in sorted(factors - _factors(combine), key=str):
         raise _because_of(value, "decides which tokens are dispatched, but not which are combined")
-    for one_hot in _encodings(dispatch):
-        for value in _causes_of_collisions(one_hot, factors):
+    for encoded, one_hot in _encoded_counts(values_behind([dispatch], _spread_from)).items():
+        for value in _causes_of_collisions(one_hot, width(encoded), factors):
             raise _because_of(value, "can give two tokens one place in an expert's buffer")
 
 
 def indices_of_counts(dispatch: ir.Value) -> list[ir.Value]:
     """The indices by which tokens look their counts up."""
-    values = values_behind([one_hot.indices for one_hot in _encodings(dispatch)], _counted_from)
+    one_hots = _encoded_counts(values_behind([dispatch], _spread_from)).values()
+    values = values_behind([one_hot.indices for one_hot in one_hots], _counted_from)
     return [operand(node, 1) for node in (producer_of(value, *GATHERS) for value in values) if node is not None]
 
 
@@ -74,16 +76,14 @@ def _because_of(value: ir.Value, what: str) -> Mismatch:
     return Mismatch(f"{describe_source(value)} {what}", KEEP_INSIDE, value.producer())
 
 
-def _encodings(dispatch: ir.Value) -> Iterator[OneHot]:
-    return filter(None, map(_encoded_count, values_behind([dispatch], _spread_from)))
-
-
-def _encoded_count(value: ir.Value) -> OneHot | None:
-    """The value as a one-hot encoding, if what it encodes is a running count."""
-    one_hot = one_hot_of(value)
-    if one_hot is None or one_hot.off != 0 or one_hot.column is not None or not _is_counted(one_hot.indices):
-        return None
-    return one_hot
+def _encoded_counts(values: Iterable[ir.Value]) -> dict[ir.Value, OneHot]:
+    """Those of the values that are one-hot encodings of running counts."""
+    found = {}
+    for value in values:
+        one_hot = one_hot_of(value)
+        if one_hot is not None and one_hot.column is None and _is_counted(one_hot.indices):
+            found[value] = one_hot
+    return found
 
 
 def _spread_from(node: ir.Node) -> list[ir.Value]:
@@ -139,7 +139,7 @@ def _factors(value: ir.Value) -> frozenset[ir.Value]:
     return frozenset().union(*(_factors(term.value) for term in terms if splat_value(term.value) is None))
 
 
-def _causes_of_collisions(one_hot: OneHot, factors: Collection[ir.Value]) -> Iterator[ir.Value]:
+def _causes_of_collisions(one_hot: OneHot, capacity: int | None, factors: Collection[ir.Value]) -> Iterator[ir.Value]:
     """Yield each value that can give two tokens the same slot."""
     for value in values_behind([one_hot.indices], _counted_from):
         node = value.producer()
@@ -149,7 +149,7 @@ def _causes_of_collisions(one_hot: OneHot, factors: Collection[ir.Value]) -> Ite
             # Whatever changes a token's count must drop that token too.
             if _behind_tests(value) not in factors and not _is_routers_mask(value):
                 yield value
-        elif _merges_counts(node, one_hot.depth) or (node.op_type in ("Clip", "Min") and not _is_beyond(node, factors)):
+        elif _merges_counts(node, capacity) or (node.op_type in ("Clip", "Min") and not _is_beyond(node, factors)):
             yield value
     if one_hot.classes is not None and not _are_distinct(through_moves(one_hot.classes)):
         yield through_moves(one_hot.classes)

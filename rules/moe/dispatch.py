@@ -67,7 +67,7 @@ def dispatch_of(value: ir.Value) -> Dispatch:
 
 
 def _routing_step(node: ir.Node) -> Dispatch | None:
-    """What the node does, if it picks, repeats, masks or places the tokens' rows."""
+    """What the node does, if it picks, repeats or masks the tokens' rows, or puts them into capacity slots."""
     op, inputs = op_of(node), operands(node)
     if op in GATHERS:
         origins = row_origins(node)

@@ -36,10 +36,10 @@ def one_hot_of(value: ir.Value) -> OneHot | None:
     return _SPELLINGS[op_of(node)](node)
 
 
-def _from_operator(node: ir.Node) -> OneHot | None:
+def _from_operator(node: ir.Node) -> OneHot:
     values = constant(operand(node, 2))
     if values is None:
-        return None
+        return OneHot(operand(node, 0), off=None, on=None)
     off, on = map(float, values)
     found = OneHot(operand(node, 0), int(scalar(node.inputs[1]) or 0) or None, off=off, on=on)
     if not is_last_axis(axis_of(node), node.outputs[0]):

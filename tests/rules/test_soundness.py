@@ -1,4 +1,4 @@
-"""What the analyses claim about a random small graph holds when ONNX Runtime runs it."""
+"""What the analyses say of a random small graph holds when ONNX Runtime runs it."""
 
 import contextlib
 
@@ -162,6 +162,7 @@ SHAPING = [
     lambda g, v: g("Tile", v, [g.pick([1, 2]) for _ in g.order(v)]),
     lambda g, v: g("Concat", v, g.pick([v, g.other()]), axis=g.axis(v)),
     lambda g, v: g(g.pick(["Add", "Less", "MatMul"]), of_known_rank(v), of_known_rank(g.other())),
+    lambda g, v: g(g.pick(["MatMul", "Gemm"]), v, np.ones((g.pick([4, EXPERTS]), 3))),
     lambda g, v: g("Einsum", v, g.pick([v, g.other()]), equation=g.pick(EQUATIONS)),
     lambda g, v: g("ArgMax", v, axis=g.axis(v), keepdims=g.pick([0, 1])),
     lambda g, v: g("OneHot", top(g, v, 1), 12, [0.0, 1.0], axis=g.axis(v)),

@@ -68,7 +68,7 @@ def test_a_gathered_table_that_is_no_embedding_stays_exact(name, run, out):
 
 
 def test_a_folders_front_end_is_copied_and_its_encoder_rounds_no_input(tmp_path):
-    def product(matrix):
+    def linear(matrix):
         ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 9, 256])] for name in "xy"]
         graph = helper.make_graph([helper.make_node("Abs", ["x"], ["y"])], "part", *ends)
         return then(
@@ -76,8 +76,8 @@ def test_a_folders_front_end_is_copied_and_its_encoder_rounds_no_input(tmp_path)
         )
 
     save(make_model(Spec()), tmp_path / "in" / "model.onnx")
-    features = save(product(COMPUTED["filter bank"]), tmp_path / "in" / "features.onnx")
-    save(product(LEARNED["normal"]), tmp_path / "in" / "encoder.onnx")
+    features = save(linear(COMPUTED["filter bank"]), tmp_path / "in" / "features.onnx")
+    save(linear(LEARNED["normal"]), tmp_path / "in" / "encoder.onnx")
     onnx_qmoe.rewrite(tmp_path / "in", tmp_path / "out", dense="auto", target="cpu")
     assert (tmp_path / "out" / "features.onnx").read_bytes() == features.read_bytes()
     [node] = find_nodes(onnx.load(tmp_path / "out" / "encoder.onnx"), "MatMulNBits")

@@ -172,7 +172,11 @@ def outcome_of(form, seed, run, out):
         activation=chance.choice(["swiglu", "swiglu_clamped", "relu"]),
         router=chance.choice(["softmax", "renormalized"]),
     )
-    random_edit(model := make_model(spec), chance)
+    model = make_model(spec)
+    before = model.SerializeToString()
+    random_edit(model, chance)
+    if model.SerializeToString() == before:
+        return "unchanged"
     try:
         expected = run(model, feeds := inputs_for(spec, (4, 9)))["y"]
     except RuntimeFailure:

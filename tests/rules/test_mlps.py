@@ -36,7 +36,7 @@ class Operators(Writer):
         return op("GeGLU", g, up, approximate="tanh" if name == "geglu_tanh" else "none")
 
     def gathered_weights(self, x):
-        """The second product takes a row for each slot."""
+        """The down projection takes a row for each slot."""
         if not self.fused or self.spec.opset < 29:
             return super().gathered_weights(x)
         op, spec, (_, ids, weights) = self.op, self.spec, self.route(x)
