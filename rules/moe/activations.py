@@ -15,9 +15,9 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.constants import scalar, with_scalar
 from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, operands, optional_operand, producer_of
 from onnx_qmoe.rules.graph.walks import NEARBY
-from onnx_qmoe.rules.moe.gates import gate_of
 from onnx_qmoe.rules.moe.layer import Activation, Function
 from onnx_qmoe.rules.normalize.clamps import clamp_of
+from onnx_qmoe.rules.normalize.gates import gate_of
 from onnx_qmoe.rules.normalize.moves import through_no_ops
 
 _NO_BOUND = 65504  # exporters write a type's extreme for a side that is not clipped

@@ -1,28 +1,27 @@
-"""The factors that make an activation function once they are multiplied by their argument `g`.
+"""Sigmoid(alpha * g) -> silu(g) / g;  Erf(g / sqrt(2)) + 1 -> 2 * gelu(g) / g;  Tanh(...) + 1 -> 2 * gelu_tanh(g) / g
 
-Sigmoid(alpha * g)                             -> silu(g) / g
-Erf(g / sqrt(2)) + 1                           -> 2 * gelu(g) / g
-Tanh(sqrt(2 / pi) * (g + 0.044715 * g^3)) + 1  -> 2 * gelu_tanh(g) / g
+These are the factors that make an activation function once they are multiplied by their argument `g`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 from onnxscript.rewriter.pattern import RewriteRule
 
 from onnx_qmoe.rules.graph.constants import is_about, with_scalar
 from onnx_qmoe.rules.graph.nodes import op_of, operand, operands, producer_of
-from onnx_qmoe.rules.moe.layer import Function
+
+GatedFunction: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class Gate(NamedTuple):
     """`factor * g` times the gate is `function(g)`."""
 
-    function: Function
+    function: GatedFunction
     g: ir.Value
     nodes: Sequence[ir.Node]
     factor: float = 1.0
@@ -67,7 +66,7 @@ def _in_any_order(*patterns: Callable[..., Any]) -> list[RewriteRule]:
     return [rule for pattern in patterns for rule in RewriteRule(pattern, lambda *_, **__: None).commute()]
 
 
-_GELUS: dict[str, tuple[Function, list[RewriteRule]]] = {
+_GELUS: dict[str, tuple[GatedFunction, list[RewriteRule]]] = {
     "Erf": ("gelu", _in_any_order(_erf_of_quotient, _erf_of_product)),
     "Tanh": ("gelu_tanh", _in_any_order(_tanh_of_power, _tanh_of_product, _tanh_of_factors)),
 }
@@ -85,7 +84,7 @@ def gate_of(value: ir.Value) -> Gate | None:
     return None
 
 
-def _gelu_gate(node: ir.Node, function: Function, rules: list[RewriteRule]) -> Gate | None:
+def _gelu_gate(node: ir.Node, function: GatedFunction, rules: list[RewriteRule]) -> Gate | None:
     assert node.graph is not None
     for rule in rules:
         found = rule.match(_NO_MODEL, node.graph, node, check_nodes_are_removable=False)
