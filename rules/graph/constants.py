@@ -52,7 +52,11 @@ def _tensor_of_constant(node: ir.Node) -> ir.TensorProtocol | None:
     """The node's tensor, which must be the same object each time: views tell tensors apart by their identity."""
     if node.domain or len(node.attributes) != 1 or "sparse_value" in node.attributes:
         return None
-    return ir.convenience.get_const_tensor(node.outputs[0])
+    tensor = attribute(node, "value")  # get_const_tensor() spends most of its time checking the type of this one
+    if tensor is None:
+        return ir.convenience.get_const_tensor(node.outputs[0])
+    tensor.name = node.outputs[0].name
+    return tensor
 
 
 def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:

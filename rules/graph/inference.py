@@ -144,12 +144,12 @@ def _broadcast(*shapes: Dims) -> Dims:
 
 
 def _elementwise(node: ir.Node, lookup: Lookup) -> Dims | None:
-    shapes = {value: lookup(value) for value in operands(node)}
-    known = [shape for shape in shapes.values() if shape is not None]
-    if len(known) == len(shapes):
+    inputs = operands(node)
+    known = [shape for shape in map(lookup, inputs) if shape is not None]
+    if len(known) == len(inputs):
         return _broadcast(*known)
     # An operand of unknown rank is taken to be no larger than another computed one.
-    if any(shape is not None and stored(value) is None for value, shape in shapes.items()):
+    if any(lookup(value) is not None and stored(value) is None for value in inputs):
         return _broadcast(*known, (None,) * max(map(len, known)))
     return None
 

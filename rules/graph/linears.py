@@ -145,7 +145,7 @@ class LinearOp:
         node = self.node
         flags = ("transA", "transB")
         data_flag, weights_flag = flags[self.data_index], flags[1 - self.data_index]
-        scales_bias = self.bias is not None and attribute(node, "beta", 1.0) != 1
+        scales_bias = attribute(node, "beta", 1.0) != 1 and self.bias is not None
         transposes = any(attribute(node, flag) for flag in (data_flag, "transBatchA", "transBatchB"))
         if attribute(node, "alpha", 1.0) != self.gain or scales_bias or transposes:
             raise Mismatch(f"{describe(node)} scales or transposes its data", _EXPORT_PLAINLY, node)

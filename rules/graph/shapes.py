@@ -122,7 +122,7 @@ def _inferred(graph: ir.Graph) -> dict[ir.Value, Dims | None]:
         outputs = node.outputs
         if not node.inputs or not outputs:
             continue
-        declared = lookup(outputs[0])
+        declared = None if outputs[0].shape is None else _declared(outputs[0])
         if _has_width(declared):
             continue
         try:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_qmoe.rules.graph.constants import scalar, splat_value
 from onnx_qmoe.rules.graph.linears import linear_of
 from onnx_qmoe.rules.graph.nodes import axis_of, data_inputs, op_of, operand, operands, producer_of, values_behind
+from onnx_qmoe.rules.graph.operators import LINEAR_OPS
 from onnx_qmoe.rules.graph.shapes import dtype_of, size_along, width
 from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.moe.bounds import bounds, is_zero_or_one
@@ -157,11 +158,13 @@ def _lacks_slots(support: Support) -> bool:
 def _from_parts(value: ir.Value) -> Weighting | None:
     """Take apart a node that makes a mask, applies one, adds masked weights up or tests them for zero."""
     node, mask = value.producer(), _mask_of_ids(value)
-    if node is None or linear_of(value):
+    if node is None:
         return None
     if mask is not None:
         return Weighting((mask,)).including(node)
     op, terms = op_of(node), terms_multiplied(node)
+    if op in LINEAR_OPS and linear_of(value):
+        return None
     if op in ("ReduceSum", "ReduceMax", "Einsum", "MatMul"):
         terms = [Term(source) for source in data_inputs(node)]
     if terms:
