@@ -12,7 +12,8 @@ from onnx_qmoe.planning.candidates import Analysis, Candidate, is_named
 from onnx_qmoe.proof.outside import find_outside
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import MalformedGraphError, Memos, nodes_of, op_of, remembering
+from onnx_qmoe.rules.graph.nodes import MalformedGraphError, nodes_of, op_of
+from onnx_qmoe.rules.graph.walks import Memos, remembering
 from onnx_qmoe.rules.moe.finder import cause_behind, find
 from onnx_qmoe.rules.moe.layer import MoeLayer, RoutedAttention
 from onnx_qmoe.rules.moe.traces import listing
@@ -49,21 +50,24 @@ def analyse(model: ir.Model, prover: Prover, exclude: Sequence[str] = (), dense:
     for pattern in exclude:
         if not is_named(pattern, *outside.excluded) and not any(layer.matches(pattern) for layer in layers):
             notes.append(f"--exclude '{pattern}' matches no layer; `onnx-qmoe inspect` lists their names")
-    return Analysis(layers, outside.sites, outside.tables, notes, "" if layers else _why_empty(model), memos)
+    why_empty = "" if layers else _why_empty(model)
+    return Analysis(layers, outside.sites, outside.tables, notes, why_empty, memos)
 
 
 def _notes_on(layers: Sequence[Candidate]) -> list[str]:
-    """Each once, with the layers that it holds for."""
+    """List each of the layers' notes once, with the layers that it holds for."""
     indices: dict[str, list[int]] = {}
     for layer in layers:
-        for note in layer.site.match.notes if layer.site else ():
+        if layer.site is None:
+            continue
+        for note in layer.site.match.notes:
             indices.setdefault(note, []).append(layer.index)
     return [f"layer {listing(each)}: {note}" for note, each in indices.items()]
 
 
 def _why_empty(model: ir.Model) -> str:
     ops = [op_of(node) for node in nodes_of(model.graph)]
-    if count := ops.count("com.microsoft.QMoE"):
-        nodes = plural(count, "QMoE node")
+    if "com.microsoft.QMoE" in ops:
+        nodes = plural(ops.count("com.microsoft.QMoE"), "QMoE node")
         return f"the model is already quantized: it has {nodes}; `onnx-qmoe repack` changes their layout"
     return "no MoE layer found: this looks like a dense model"
