@@ -35,7 +35,8 @@ from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand, remembering
+from onnx_qmoe.rules.graph.nodes import attribute, describe, optional_operand
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.rules.moe.layer import Expert
 from onnx_qmoe.targets import LAYOUT_NAMES, TARGETS, LayoutName, TargetName, objection
 from onnx_qmoe.targets.target import Target

@@ -26,8 +26,9 @@ from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.rules.graph.nodes import graphs_of, remembering
+from onnx_qmoe.rules.graph.nodes import graphs_of
 from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 
 _BYTES_AT_ONCE = 16 << 20

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_qmoe.rules.graph.nodes import attribute, graphs_of, op_of, op_set, operand, subgraphs_of
+from onnx_qmoe.rules.graph.nodes import attribute, graphs_of, op_of, operand, subgraphs_of
+from onnx_qmoe.rules.graph.operators import op_set
 
 Footprint = Callable[[ir.TensorProtocol], float]  # the memory that a tensor takes once it is loaded
 Guard = tuple[tuple[ir.Value, bool], ...]  # the conditions of the Ifs that lead somewhere

@@ -17,8 +17,9 @@ from onnx_qmoe.execution.runtime import Feeds
 from onnx_qmoe.execution.spilled import Held
 from onnx_qmoe.io.folders import genai_decoder
 from onnx_qmoe.rules.graph.constants import stored
-from onnx_qmoe.rules.graph.nodes import attribute, operand, remembering
+from onnx_qmoe.rules.graph.nodes import attribute, operand
 from onnx_qmoe.rules.graph.shapes import width
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.text import some_names
 
 _PAST = re.compile(r"^(past_key_values|past|cache_params|cache)[._]")

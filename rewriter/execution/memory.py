@@ -68,7 +68,7 @@ def bytes_a_token(model: ir.Model, layers: Iterable[MoeLayer]) -> int:
     widths = [value.shape[-1] for value in model.graph.outputs if value.shape]
     sizes = [BYTES_A_LOGIT * width for width in widths if isinstance(width, int)]
     for layer in layers:
-        if layer.form == "gathered-weights":  # it copies the chosen experts' matrices for each token
+        if layer.copies_weights:
             sizes.append(12 * layer.routing.k * layer.hidden * layer.intermediate)
         elif layer.region is not None:
             sizes.append(4 * len(layer.experts) * (layer.hidden + 3 * layer.intermediate))

@@ -20,8 +20,9 @@ from onnx_qmoe.execution.memory import MemoryBudget, footprint
 from onnx_qmoe.execution.runtime import LoadFailure, Placement, Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.execution.serializing import SegmentModel
 from onnx_qmoe.execution.spilled import Held
-from onnx_qmoe.rules.graph.nodes import operands, producer_of, remembering
+from onnx_qmoe.rules.graph.nodes import operands, producer_of
 from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 
 

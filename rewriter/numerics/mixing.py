@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from onnx_qmoe.numerics.reference import top_k_softmax
 from onnx_qmoe.rules.moe.layer import MoeLayer
-from onnx_qmoe.rules.moe.routing import Factor, Routing, Term
+from onnx_qmoe.rules.moe.routing import Factor, Routing
+from onnx_qmoe.rules.normalize.selection import Term
 
 Arrays = Mapping[ir.Value, np.ndarray]
 
@@ -67,7 +68,7 @@ def _term(term: Term, arrays: Arrays) -> np.ndarray:
 
 def _factor(factor: Factor, arrays: Arrays) -> np.ndarray:
     product = functools.reduce(np.multiply, (_term(term, arrays) for term in factor.terms))
-    if factor.by_place:
+    if factor.by_capacity_slot:
         product = product.sum(axis=-1)
     return product.reshape(-1, factor.slots, factor.classes)
 

@@ -22,7 +22,7 @@ from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.jobs import Job, declare, matrices_of
 from onnx_qmoe.quantization.stream import not_finite, stream
 from onnx_qmoe.rules.graph.constants import stored
-from onnx_qmoe.rules.graph.nodes import Memos, remembering
+from onnx_qmoe.rules.graph.walks import Memos, remembering
 from onnx_qmoe.targets import target_that
 
 _COARSE_SCALE = 2.0**-18  # float16 keeps fewer than 7 bits of a scale below this

@@ -11,7 +11,7 @@ from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.ops.rotary import Table
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import Memos
+from onnx_qmoe.rules.graph.walks import Memos
 from onnx_qmoe.rules.moe.layer import Finding, MoeLayer, Refusal
 
 

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnx_qmoe.ops.rotary import read_table
 from onnx_qmoe.rules.graph.constants import stored
-from onnx_qmoe.rules.graph.nodes import graphs_of, nodes_of, op_set, readers, remembering
+from onnx_qmoe.rules.graph.nodes import graphs_of, nodes_of, readers
+from onnx_qmoe.rules.graph.operators import op_set
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.rules.graph.weights import is_static
 from onnx_qmoe.rules.matmuls import router_nodes
 from onnx_qmoe.rules.rotary import find_rotary_tables

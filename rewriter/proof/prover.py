@@ -24,7 +24,7 @@ from onnx_qmoe.rules.graph.weights import shape_of
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.rules.moe.region import Horizon, Region
 from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
-from onnx_qmoe.targets import cpu
+from onnx_qmoe.targets import plain_target
 
 TOLERANCE = 1e-3  # for each token; bfloat16 rounds GELU's constants by nearly this much
 
@@ -108,7 +108,7 @@ class _Trial:
 
     def run(self) -> Proof:
         try:
-            self.runtime.open(self.subgraph.model, cpu.PROVIDER, optimize=False)
+            self.runtime.open(self.subgraph.model, plain_target().providers[0], optimize=False)
         except RuntimeFailure:
             reason = "ONNX Runtime does not load its nodes, as happens when their types or attributes do not fit"
             raise Mismatch(reason, "check that the original model loads, and export it again") from None

@@ -27,10 +27,6 @@ ProviderName: TypeAlias = Literal["cuda", "cpu", "webgpu"]
 LayoutName: TypeAlias = Literal["raw", "cuda"]  # as users say it
 LAYOUT_NAMES = typing.get_args(LayoutName)
 
-PORTABLE = portable.TARGET
-HOST = cpu.TARGET
-PREPACKING = cuda.TARGET
-
 
 def default_target(precisions: Sequence[Precision], gpu_runs: bool = False) -> Target:
     """Choose the best-ranked target that runs all the precisions, or else the best-ranked one."""

@@ -68,7 +68,9 @@ def decomposed_layer(x: ir.Value, members: Sequence[Member]) -> MoeLayer:
     assert last is not None
     return MoeLayer(
         **identify(anchors_of(linear_ops.values()), last),
-        form=match.form,
+        form=match.form.name,
+        runs_every_expert=match.form.runs_every_expert,
+        copies_weights=match.form.copies_weights,
         x=x,
         y=combine.y,
         routing=routing,

@@ -130,6 +130,8 @@ class MoeLayer(Finding):
     addends: tuple[ir.Value, ...] = ()  # terms in the same sum, such as a shared expert
     fallback: ir.Value | None = None  # what a token gets instead if it reaches no expert
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
+    runs_every_expert: bool = False  # on every token, in the float graph
+    copies_weights: bool = False  # of the chosen experts, for each token
     region: Region | None = None  # what is left to prove; None if the rule accounted for everything
 
     @property

@@ -247,7 +247,7 @@ def _from_capacity_slots(branches: Sequence[Branch], match: Match, classes: int,
     check_capacity_slots(match.choice, combine)
     if size_along(combine, -2) != classes:
         raise _shapeless(combine)
-    factors = [Factor((Term(combine),), classes=classes, by_place=True)]
+    factors = [Factor((Term(combine),), classes=classes, by_capacity_slot=True)]
     for value, test in terms:
         if not capacity_slots_behind(value):
             factors.append(_factor_of(Term(through_moves(value), test), 1, classes))

@@ -21,7 +21,7 @@ class Factor(NamedTuple):
     terms: tuple[Term, ...]
     slots: int = 1
     classes: int = 1
-    by_place: bool = False  # it has one more axis at the end, of capacity slots, which is summed
+    by_capacity_slot: bool = False  # it has one more axis at the end, of capacity slots, which is summed
 
 
 class Column(NamedTuple):

@@ -17,7 +17,8 @@ from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand, remembering
+from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets import default_target, plain_target, prepacking_target
 from onnx_qmoe.targets.target import Provider
 

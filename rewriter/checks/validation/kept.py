@@ -30,19 +30,8 @@ from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.report.summary import percent
 from onnx_qmoe.rules.graph.constants import splat_value, stored
-from onnx_qmoe.rules.graph.nodes import (
-    CASTS,
-    FLOAT_TYPES,
-    GATHERS,
-    RESHAPES,
-    describe,
-    graphs_of,
-    nodes_of,
-    op_of,
-    op_set,
-    operand,
-    operands,
-)
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, graphs_of, nodes_of, op_of, operand, operands
+from onnx_qmoe.rules.graph.operators import CASTS, GATHERS, RESHAPES, op_set
 from onnx_qmoe.text import first_line
 
 _MAY_DO_NOTHING = RESHAPES | CASTS | op_set("Expand Dropout")

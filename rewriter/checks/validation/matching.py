@@ -16,7 +16,8 @@ from onnx_qmoe.ops.qmoe.site import MoeSite
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.report.records import Failure, Validation
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import describe, remembering
+from onnx_qmoe.rules.graph.nodes import describe
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 
 

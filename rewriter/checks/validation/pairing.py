@@ -21,16 +21,9 @@ from onnx_qmoe.report.records import Failure
 from onnx_qmoe.rules.embeddings import match_embedding
 from onnx_qmoe.rules.graph.constants import integers
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import (
-    MEASURES,
-    attribute,
-    describe,
-    nodes_of,
-    op_of,
-    operands,
-    optional_operand,
-)
-from onnx_qmoe.rules.graph.products import PRODUCTS
+from onnx_qmoe.rules.graph.nodes import attribute, describe, nodes_of, op_of, operands, optional_operand
+from onnx_qmoe.rules.graph.operators import LINEAR_OPS as PRODUCTS
+from onnx_qmoe.rules.graph.operators import MEASURES
 from onnx_qmoe.rules.matmuls import match_matmul
 
 _LONGEST_GLUE = 12

@@ -35,8 +35,9 @@ from onnx_qmoe.io.tensors import tensors_of
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
-from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe, remembering
+from onnx_qmoe.rules.graph.nodes import FLOAT_TYPES, describe
 from onnx_qmoe.rules.graph.shapes import dtype_of
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
 

@@ -24,14 +24,8 @@ from onnx_qmoe.ops.qmoe.site import declared_shape
 from onnx_qmoe.ops.qmoe.unfusing import unfuse_experts, unfuse_swiglu
 from onnx_qmoe.ops.site import StoredProjection
 from onnx_qmoe.rules.graph.mismatch import Mismatch
-from onnx_qmoe.rules.graph.nodes import (
-    attribute,
-    graphs_of,
-    nodes_of,
-    op_of,
-    optional_operand,
-    remembering,
-)
+from onnx_qmoe.rules.graph.nodes import attribute, graphs_of, nodes_of, op_of, optional_operand
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.rules.moe.assembly import fused_layer
 from onnx_qmoe.rules.moe.layer import Activation
 from onnx_qmoe.targets import PROVIDERS

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.rules.moe.layer import MoeLayer
-from onnx_qmoe.rules.moe.routing import Factor, Term
+from onnx_qmoe.rules.moe.routing import Factor
+from onnx_qmoe.rules.normalize.selection import Term
 
 FLOAT, BOOL, INT64 = ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.INT64
 
@@ -62,7 +63,7 @@ class MixingWriter:
     def _factor(self, factor: Factor) -> ir.Value:
         build = self._build
         value = self._combined("Mul", map(self._term, factor.terms))
-        if factor.by_place:
+        if factor.by_capacity_slot:
             value = build.sum(value, keepdims=False)
         if self._has_slots:
             value = build.reshape(value, [-1, factor.slots, factor.classes])

@@ -28,8 +28,6 @@ from onnx_qmoe.targets import PROVIDERS, TARGETS, target_that, use_target_that
 from onnx_qmoe.targets.formats import Precision
 from onnx_qmoe.targets.target import Detour, LayerSize, NodeFacts, Provider, Target
 
-_RUN_EVERY_EXPERT = ("masked-loop", "dense")
-
 
 @dataclasses.dataclass(frozen=True)
 class Proof:
@@ -261,7 +259,7 @@ class QmoeReplacement(Replacement):
         layer = self.site.match
         experts, k = len(layer.experts), layer.routing.k
         each = len(layer.experts[0].linears) * layer.hidden * layer.intermediate
-        run_before = experts if layer.form in _RUN_EVERY_EXPERT else k
+        run_before = experts if layer.runs_every_expert else k
         return Cost(
             parameters=each * experts,
             active_parameters=each * k,

@@ -7,7 +7,7 @@ inputs or their hidden units instead of their outputs. If it is not zero outside
 from __future__ import annotations
 
 from onnx_qmoe.rules.moe.dispatch import token_mixer
-from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, match_by_weights, routing_mask
+from onnx_qmoe.rules.moe.forms.match import DENSE, Match, Miss, match_by_mask, match_by_weights, routing_mask
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 
 
@@ -17,7 +17,7 @@ def match(mlp: ExpertMlp) -> Match | Miss:
         terms, place = terms + mlp.following.terms, mlp.following.place
     mask = routing_mask(terms)
     if mask is not None:
-        return match_by_mask("dense", mask, place)
+        return match_by_mask(DENSE, mask, place)
     if token_mixer(mlp.dispatch):
         return Miss("their rows are mixtures of tokens")
-    return match_by_weights("dense", terms, place) or Miss("no [tokens, experts] tensor weights them")
+    return match_by_weights(DENSE, terms, place) or Miss("no [tokens, experts] tensor weights them")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import describe, producer_of
-from onnx_qmoe.rules.moe.forms.match import Match, Miss
+from onnx_qmoe.rules.moe.forms.match import Form, Match, Miss
 from onnx_qmoe.rules.moe.ids import ids_behind
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 from onnx_qmoe.rules.moe.traces import EXPORT_AGAIN
@@ -16,7 +16,7 @@ def match(mlp: ExpertMlp) -> Match | Miss:
     selector = mlp.down.first.selector
     if selector is None or any(projection.first.selector is None for projection in mlp.projections):
         return Miss("their matrices are not gathered by expert ids")
-    found = Match("gathered-weights", ids_behind(selector))
+    found = Match(Form("gathered-weights", copies_weights=True), ids_behind(selector))
     hit_list = producer_of(found.choice, "NonZero")
     if hit_list is not None:  # the experts that got a token, unrolled
         return found._replace(flaw=_frozen_hits(hit_list))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_qmoe.rules.graph.nodes import operand
-from onnx_qmoe.rules.moe.forms.match import Match, Miss
+from onnx_qmoe.rules.moe.forms.match import DENSE, Match, Miss
 from onnx_qmoe.rules.moe.ids import ids_among_positions
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 from onnx_qmoe.rules.normalize.row_indices import row_origins
@@ -15,5 +15,5 @@ def match(mlp: ExpertMlp) -> Match | Miss:
             continue
         ids = ids_among_positions(operand(gather, 1))
         if ids is not None:
-            return Match("dense", ids, expert=mlp.following.place)
+            return Match(DENSE, ids, expert=mlp.following.place)
     return Miss("their outputs are not gathered by expert ids", near=bool(mlp.following.gathers))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, routing_mask
+from onnx_qmoe.rules.moe.forms.match import Form, Match, Miss, match_by_mask, routing_mask
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 
 
@@ -10,4 +10,4 @@ def match(mlp: ExpertMlp) -> Match | Miss:
     mask = routing_mask(mlp.following.terms)
     if mlp.terms or mask is None or mask.kind != "ids":
         return Miss("their outputs are not masked by expert ids")
-    return match_by_mask("masked-loop", mask, mlp.following.place)
+    return match_by_mask(Form("masked-loop", runs_every_expert=True), mask, mlp.following.place)

@@ -16,10 +16,21 @@ from onnx_qmoe.rules.moe.weighting import Mask, weighting_of
 from onnx_qmoe.rules.normalize.selection import Term
 
 
+class Form(NamedTuple):
+    """A way of routing tokens, and what it costs the float graph."""
+
+    name: str
+    runs_every_expert: bool = False  # on every token
+    copies_weights: bool = False  # of the chosen experts, for each token
+
+
+DENSE = Form("dense", runs_every_expert=True)
+
+
 class Match(NamedTuple):
     """Which value routes the tokens to an MLP, and which expert that is."""
 
-    form: str
+    form: Form
     choice: ir.Value  # the router's ids, or its weights for every expert
     kind: ChoiceKind = "ids"
     expert: int | None = None  # None: the MLP holds every expert, in order
@@ -45,14 +56,14 @@ def routing_mask(terms: Iterable[Term]) -> Mask | None:
     return min(routers or masks, key=lambda mask: mask.expert is None, default=None)
 
 
-def match_by_mask(form: str, mask: Mask, place: int | None) -> Match:
+def match_by_mask(form: Form, mask: Mask, place: int | None) -> Match:
     """Match by a mask. If that covers all experts, the MLP's `place` among the stacked outputs says which it is."""
     if mask.expert is not None:
         place = mask.expert
     return Match(form, mask.choice, mask.kind, place, mask.classes, hit_list=mask.hit_list)
 
 
-def match_by_weights(form: str, terms: Iterable[Term], place: int | None) -> Match | None:
+def match_by_weights(form: Form, terms: Iterable[Term], place: int | None) -> Match | None:
     """Match by weights that no top k makes sparse: one column of an [.., E] tensor, or all of it."""
     for term in terms:
         for source in weighting_of(term).sources:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_qmoe.rules.graph.shapes import size_along
-from onnx_qmoe.rules.moe.forms.match import Match, Miss
+from onnx_qmoe.rules.moe.forms.match import Form, Match, Miss
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 from onnx_qmoe.rules.normalize.moves import through_moves
 from onnx_qmoe.rules.normalize.picks import pick_of
@@ -16,4 +16,4 @@ def match(mlp: ExpertMlp) -> Match | Miss:
     buffer = pick_of(through_moves(mlp.up.first.data))
     if place is None and buffer is not None and len(mlp.down.linear_ops) == 1:
         place = buffer.place
-    return Match("one-hot-dispatch", slots, "mask", place, size_along(slots, -2), has_capacity_slots=True)
+    return Match(Form("one-hot-dispatch"), slots, "mask", place, size_along(slots, -2), has_capacity_slots=True)
