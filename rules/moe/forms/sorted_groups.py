@@ -13,7 +13,7 @@ from onnx_qmoe.rules.graph.operators import COMPARISONS, GATHERS, INDEX_OPS, MEA
 from onnx_qmoe.rules.graph.slices import TO_THE_END
 from onnx_qmoe.rules.graph.walks import memoized
 from onnx_qmoe.rules.moe.dispatch import Dispatch
-from onnx_qmoe.rules.moe.forms.match import Match, Miss, match_by_mask, match_by_weights, routing_mask
+from onnx_qmoe.rules.moe.forms.match import Form, Match, Miss, match_by_mask, match_by_weights, routing_mask
 from onnx_qmoe.rules.moe.ids import ids_among_positions
 from onnx_qmoe.rules.moe.mlps import ExpertMlp
 from onnx_qmoe.rules.moe.traces import frozen_rows, listing
@@ -21,7 +21,7 @@ from onnx_qmoe.rules.normalize.moves import is_no_op
 from onnx_qmoe.rules.normalize.picks import cuts_along_rows, cutting_nodes, pick_of
 from onnx_qmoe.rules.normalize.row_indices import index_origins, is_sort
 
-_FORM = "sorted-groups"
+_FORM = Form("sorted-groups")
 _COMPUTE_INDICES = INDEX_OPS - MEASURES
 
 
