@@ -157,6 +157,7 @@ def _rewrite_model(
     plan: Plan, calibration: Calibration, file: ModelFile, resources: Resources, report: Report
 ) -> _Rewritten:
     """Calibrates, writes and validates one model, and again with a wider type if float16 cannot hold some layers."""
+    resources.device.describe_in(report)
     codes = Path(tempfile.mkdtemp(dir=resources.scratch))
     calibrated = calibration.run(plan, dataclasses.replace(resources, scratch=codes))
     final = calibrated.plan
@@ -170,7 +171,6 @@ def _rewrite_model(
         if refusal:
             raise RefusedError(refusal)
         return _rewrite_model(wider, calibration, file, resources, report)
-    resources.device.describe_in(report)
     calibrated.describe_in(report)
     describe_output(final, written.model, report)
     return _Rewritten(final, file.path, judge(written, draft, file, report))

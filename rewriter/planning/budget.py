@@ -16,7 +16,7 @@ from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.targets.formats import Precision
 
 DEFAULT_HEADROOM = 0.08  # of the experts' bytes, with calibration
-_DENSE_SHARE = 0.1  # of the experts' sensitivity: what all other sites together may add, unless a size decides
+_DENSE_SHARE = 0.125  # of the experts' sensitivity: what all other sites together may add, unless a size decides
 _LEAST_SENSITIVITY = 1e-12
 _MOST_DENSE_SENSITIVITY = 0.005  # of one site in its finest format: a KL, or the square of an error of 7%
 
