@@ -19,7 +19,7 @@ _MISREAD = Precision(FORMATS["int8"], 32)
 def _silent_faults(node: NodeFacts) -> Iterator[str]:
     if node.layout != "raw":
         yield "WebGPU misreads weights that are packed for CUDA; `onnx-qmoe repack --target webgpu` converts them"
-    if node.precision == _MISREAD:
+    if (node.precision.format, node.precision.block) == (_MISREAD.format, _MISREAD.block):  # with zero points too
         yield "WebGPU's prefill misreads int8 in blocks of 32, on some GPUs at every size; use blocks of 64"
     if node.size.is_swiglu and node.attributes.get("swiglu_fusion") != 1:
         yield "WebGPU reads gate and up rows as interleaved, whatever swiglu_fusion says"

@@ -75,8 +75,9 @@ def test_ties_go_to_the_highest_index_only_on_the_cpu(run, provider):
     assert error(run, provider, node(), lowest if provider != "cpu" else lowest[:, ::-1], np.zeros_like(LOGITS)) < 5e-3
 
 
-@pytest.mark.parametrize("provider", ALL_PROVIDERS)
-def test_only_cuda_honours_unnormalized_routing(run, provider):
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_the_cpu_ignores_unnormalized_routing(run, provider):
+    """So does WebGPU's plugin before 0.5."""
     mixing = top_k_softmax(LOGITS.astype(np.float32), K, normalized=provider != "cuda")
     assert error(run, provider, node(normalize_routing_weights=0), mixing) < 5e-3
 
