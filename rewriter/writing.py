@@ -58,12 +58,13 @@ class Written(NamedTuple):
 
 def write_and_validate(draft: Draft, file: ModelFile, resources: Resources) -> Written | TooNarrow:
     """Writes a draft and validates the file, unless its scales or biases turn out not to fit float16."""
-    device = dataclasses.replace(resources.device, memory_budget=resources.memory.budget().host)
+    host_bytes = resources.memory.budget().host
     with contextlib.ExitStack() as stack:
         background, validator = stack.enter_context(ThreadPoolExecutor(1)), None
         if draft.original is not None:
             validator = stack.enter_context(Validator(draft.original, resources))
-            validator.begin(draft.replacements)
+            host_bytes -= validator.begin(draft.replacements)
+        device = dataclasses.replace(resources.device, memory_budget=host_bytes)
         splice = draft.splice(device)
         record(splice.model, draft.options, file.folder_record)
         nbytes = write_model(splice.model, splice.jobs, file.path, device, resources.progress, file.max_shard_size)

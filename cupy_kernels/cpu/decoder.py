@@ -12,6 +12,18 @@ from onnx_qmoe.cupy_kernels.cpu.encoder import HostWorkspace, widen
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
+_CACHE_LINE = 16  # floats
+
+
+def _row_major(rows: np.ndarray) -> np.ndarray:
+    """Convert to contiguous float32 rows."""
+    if rows.strides[0] >= rows.strides[1]:
+        return np.ascontiguousarray(widen(rows))
+    # Columns a power of two apart compete for one cache set, so they are first copied to an odd distance.
+    columns = np.empty((rows.shape[1], len(rows) + _CACHE_LINE), np.float32)[:, : len(rows)]
+    columns[...] = widen(rows.T)
+    return np.ascontiguousarray(columns.T)
+
 
 def row_sums(decoded: np.ndarray, original: np.ndarray) -> np.ndarray:
     """Sum the original's squares, the difference's, and their products, for each row of the padded `decoded`."""
@@ -20,7 +32,7 @@ def row_sums(decoded: np.ndarray, original: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         for first in range(0, rows, step):
             some = slice(first, min(first + step, rows))
-            wanted = np.ascontiguousarray(widen(original[some]))
+            wanted = _row_major(original[some])
             energy = np.vecdot(wanted, wanted)
             if not 1e-20 < energy.max() < 1e30:  # the squares leave float32's range
                 wanted = wanted.astype(np.float64)

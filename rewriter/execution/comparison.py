@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,15 +34,12 @@ class _Figures(NamedTuple):
     non_finite: np.ndarray
     kl: np.ndarray  # NaN where the rows hold no distribution
     same_top: np.ndarray
-    capped_lost: np.ndarray
-    capped_whole: np.ndarray
 
 
 @np.errstate(all="ignore")
-def _block(are_logits: bool, sides: tuple[Held, Held], rows: slice) -> _Figures:
+def _figures(are_logits: bool, sides: tuple[Held, Held], rows: slice) -> _Figures:
     stored = [token_rows(side, rows) for side in sides]
     got, expected = (widen(each) for each in stored)
-    capped = capped_norms(got, expected, are_logits)
     kl, same_top = np.full((2, len(got)), np.nan)
     if are_logits:
         kl, same_top = _agreement(*stored)
@@ -56,7 +53,12 @@ def _block(are_logits: bool, sides: tuple[Held, Held], rows: slice) -> _Figures:
         squares = np.vecdot(got, got), np.vecdot(expected, expected)
     difference = got - expected
     lost, largest = np.vecdot(difference, difference), np.abs(difference, out=difference).max(axis=1)
-    return _Figures(*squares, np.vecdot(got, expected), lost, largest, non_finite, kl, same_top, *capped)
+    return _Figures(*squares, np.vecdot(got, expected), lost, largest, non_finite, kl, same_top)
+
+
+def _capped_norms(are_logits: bool, sides: tuple[Held, Held], rows: slice) -> tuple[np.ndarray, np.ndarray]:
+    got, expected = (widen(token_rows(side, rows)) for side in sides)
+    return capped_norms(got, expected, are_logits)
 
 
 def _agreement(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -73,17 +75,25 @@ class Comparison:
     """Compares what each run got with what it should have. Each pair has one shape, and is not empty."""
 
     def __init__(self, pairs: Sequence[tuple[Held, Held]], are_logits: bool = False) -> None:
+        self._pairs, self._are_logits = pairs, are_logits
+
+    def _by_token(self, measure: Callable[[bool, tuple[Held, Held], slice], Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """Measures every pair block by block, and joins the blocks' figures."""
         blocks = []
-        for pair in pairs:
+        for pair in self._pairs:
             width = row_width(pair[0])
-            blocks += in_blocks(functools.partial(_block, are_logits, pair), pair[0].size // width, width)
-        self._shapes = [expected.shape for _, expected in pairs]
-        self._tokens = _Figures(*(np.concatenate(each).astype(np.float64) for each in zip(*blocks, strict=True)))
-        self.errors = relative_errors(self._tokens.capped_lost, self._tokens.capped_whole)  # what verdicts go by
+            blocks += in_blocks(functools.partial(measure, self._are_logits, pair), pair[0].size // width, width)
+        return [np.concatenate(each).astype(np.float64) for each in zip(*blocks, strict=True)]
+
+    @functools.cached_property
+    def errors(self) -> np.ndarray:
+        """The relative error of each token that verdicts go by. It is infinite where a value is not finite."""
+        lost, whole = self._by_token(_capped_norms)
+        return relative_errors(lost, whole)
 
     def check(self, step: str, name: str, of_short_rows: bool = False) -> OutputCheck:
         """Sums the figures up. `of_short_rows` says that the rows stand for sequences of the usual length."""
-        tokens = self._tokens
+        tokens = _Figures(*self._by_token(_figures))
         errors = relative_errors(np.sqrt(tokens.lost_squares), np.sqrt(tokens.expected_squares))
         sizes = tokens.got_squares * tokens.expected_squares
         cosines = np.where(sizes > 0, tokens.products / np.sqrt(np.maximum(sizes, 1e-300)), errors == 0)
@@ -110,7 +120,7 @@ class Comparison:
         if not np.isnan(tokens.kl).any():
             weights = None
             if of_short_rows:
-                weights = np.concatenate(list(map(token_weights, self._shapes)))
+                weights = np.concatenate([token_weights(expected.shape) for _, expected in self._pairs])
             check.kl, check.worst_token_kl = float(np.average(tokens.kl, weights=weights)), float(tokens.kl.max())
             check.top1_agreement = float(np.average(tokens.same_top, weights=weights))
         return check

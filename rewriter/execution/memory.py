@@ -20,7 +20,8 @@ from onnx_qmoe.machine import free_memory
 from onnx_qmoe.ops.site import QuantizedNode, Replacement
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.rules.graph.nodes import graphs_of
+from onnx_qmoe.rules.graph.nodes import graphs_of, remembering
+from onnx_qmoe.rules.graph.shapes import width
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size
@@ -63,10 +64,13 @@ def whole_footprint(provider: Provider, *models: ir.Model) -> float:
     return sum(footprint(provider, tensor) for model in models for tensor in tensors_of(model))
 
 
-def bytes_a_token(model: ir.Model, layers: Iterable[MoeLayer]) -> int:
-    """Estimates the largest activations of a float model with these layers, in a short sequence."""
-    widths = [value.shape[-1] for value in model.graph.outputs if value.shape]
-    sizes = [BYTES_A_LOGIT * width for width in widths if isinstance(width, int)]
+def bytes_a_token(model: ir.Model, layers: Iterable[MoeLayer], vocabulary: int | None = None) -> int:
+    """Estimates the largest activations of a float model with these layers, in a short sequence.
+
+    An output whose width is neither declared nor inferred is taken to be as wide as the vocabulary.
+    """
+    with remembering():
+        sizes = [BYTES_A_LOGIT * (width(value) or vocabulary or 0) for value in model.graph.outputs]
     for layer in layers:
         if layer.form == "gathered-weights":  # it copies the chosen experts' matrices for each token
             sizes.append(12 * layer.routing.k * layer.hidden * layer.intermediate)

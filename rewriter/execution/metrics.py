@@ -42,28 +42,32 @@ def relative_errors(lost: np.ndarray, norms: np.ndarray, floor: float = 0.0) -> 
     return np.where(np.isnan(errors), np.inf, errors)
 
 
+def row_norms(rows: np.ndarray) -> np.ndarray:
+    """Returns the length of each row, in float64 so that its squares stay in range."""
+    wide = rows.astype(np.float64, copy=False)
+    return np.sqrt(np.vecdot(wide, wide))
+
+
+@np.errstate(invalid="ignore", over="ignore")
 def token_errors(got: np.ndarray, expected: np.ndarray, floor: float = 0.0) -> np.ndarray:
-    """The relative error of each row along the last axis."""
+    """Returns the relative error of each row along the last axis."""
     got, expected = (array.reshape(-1, array.shape[-1]).astype(np.float64) for array in (got, expected))
-    with np.errstate(invalid="ignore", over="ignore"):
-        difference = got - expected
-        return relative_errors(
-            np.sqrt(np.vecdot(difference, difference)), np.sqrt(np.vecdot(expected, expected)), floor
-        )
+    return relative_errors(row_norms(got - expected), row_norms(expected), floor)
 
 
 @np.errstate(all="ignore")
 def channel_error(got: np.ndarray, expected: np.ndarray) -> float:
-    """The relative error of [T, N] results, in which every token and every channel counts alike.
+    """Returns the relative error of [T, N] results, in which every token and every channel counts alike.
 
     A norm and its weights may make the small ones as large as the others.
     """
-    sizes = np.linalg.norm(expected.astype(np.float64), axis=1, keepdims=True)
-    kept = np.isfinite(sizes[:, 0]) & (sizes[:, 0] > 0)
-    whole = np.square(expected[kept] / sizes[kept]).sum(axis=0)
+    sizes = row_norms(expected)
+    kept = np.isfinite(sizes) & (sizes > 0)
+    got, expected, weights = got[kept], expected[kept], sizes[kept] ** -2
+    whole = weights @ np.square(expected, dtype=np.float64)
     if not whole.any():
         return 0.0
-    lost = np.square((got[kept] - expected[kept]) / sizes[kept]).sum(axis=0)
+    lost = weights @ np.square(got - expected, dtype=np.float64)
     return float(np.nan_to_num(np.sqrt(np.mean(lost[whole > 0] / whole[whole > 0])), nan=np.inf, posinf=np.inf))
 
 
@@ -95,7 +99,7 @@ def kl_divergence(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
 
 
 def token_weights(shape: tuple[int, ...]) -> np.ndarray:
-    """For [rows, length, ...] of short rows: weights with which a first token counts as in a sequence of usual length.
+    """Weights the tokens of [rows, length, ...] so that a short row's first counts as in a sequence of usual length.
 
     An attention sink can make it by far the worst.
     """
@@ -107,7 +111,7 @@ def token_weights(shape: tuple[int, ...]) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def masked_alike(got: np.ndarray, expected: np.ndarray, are_logits: bool) -> np.ndarray:
-    """The entries of [T, N] that both rule out, with minus infinity or a number far below the row's largest."""
+    """Marks the entries of [T, N] that both rule out, with minus infinity or a number far below the row's largest."""
     top = expected.max(axis=1, keepdims=True)
     threshold = np.where(np.isfinite(top), -_MASKING * np.maximum(np.abs(top), 1), np.nan)
     both = (expected <= threshold) & (got <= threshold)
@@ -118,7 +122,7 @@ def masked_alike(got: np.ndarray, expected: np.ndarray, are_logits: bool) -> np.
 
 @np.errstate(all="ignore")
 def capped_norms(got: np.ndarray, expected: np.ndarray, are_logits: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The norms of each row's error and of the row, in which no mask, offset or huge entry hides the other entries.
+    """Returns the norms of each row's error and of the row, such that no mask, offset or huge entry hides the rest.
 
     An entry far above the usual size counts by its relative error, and logits count from their middle.
     """
@@ -129,12 +133,15 @@ def capped_norms(got: np.ndarray, expected: np.ndarray, are_logits: bool) -> tup
         whole = expected - _medians(expected[:, sampled], is_masked[:, sampled], 0)
     sizes = np.abs(whole)
     cap = _CAP * _medians(sizes[:, sampled], is_masked[:, sampled] | (sizes[:, sampled] == 0), np.inf)
-    factors = np.where(sizes > cap, cap / sizes, 1)
-    lost, whole = (np.where(is_masked, 0, each * factors).astype(np.float64) for each in (lost, whole))
-    return np.sqrt(np.vecdot(lost, lost)), np.sqrt(np.vecdot(whole, whole))
+    factors = np.fmin(cap / sizes, 1)
+    lost *= factors
+    sizes *= factors
+    if is_masked.any():
+        lost[is_masked] = sizes[is_masked] = 0
+    return row_norms(lost), row_norms(sizes)
 
 
 def _medians(rows: np.ndarray, left_out: np.ndarray, otherwise: float) -> np.ndarray:
-    """[T, 1]: of each row's other entries, if it has any."""
+    """Returns the [T, 1] medians of the entries that are not left out, or `otherwise` for a row without any."""
     ordered, counts = np.sort(np.where(left_out, np.inf, rows), axis=1), (~left_out).sum(axis=1, keepdims=True)
     return np.where(counts > 0, np.take_along_axis(ordered, counts // 2, axis=1), otherwise).astype(rows.dtype)

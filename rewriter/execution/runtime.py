@@ -19,6 +19,7 @@ from onnx_qmoe.text import first_line
 
 Feeds = dict[str, np.ndarray]
 
+ALL_CORES = 0  # as a number of threads
 _SESSION = f"{__package__}.session"
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*onnxruntime\S*\.(?:cc|h|cu):\d+ .*?\)(?: const)?(?: \[with .*?\])? "
@@ -69,6 +70,8 @@ class Runtime(Child):
         data_folder: Path | None = None,
         optimize: bool = True,
         prepack: bool = True,
+        memory_pattern: bool = True,
+        threads: int = ALL_CORES,
         entries: Mapping[str, str] | None = None,
     ) -> Placement:
         """Loads a serialized model or a file. `entries` are added to the session's configuration."""
@@ -80,7 +83,7 @@ class Runtime(Child):
         if isinstance(model, Path):
             model = model.absolute()
         where = provider.runtime_name, provider.plugin, dict(provider.options), provider.device
-        return Placement(*self._ask("open", model, *where, optimize, config))
+        return Placement(*self._ask("open", model, *where, optimize, memory_pattern, threads, config))
 
     def run(
         self,

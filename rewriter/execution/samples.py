@@ -96,7 +96,7 @@ class ShortSamples:
         if inputs is not None:
             label, arrays = read_given(inputs)
             self.given = self.maker.complete(arrays, label)
-        self._bytes_a_token = bytes_a_token(loaded.model, layers)
+        self._bytes_a_token = bytes_a_token(loaded.model, layers, self.maker.vocabulary)
         fitting = min(_TOKENS, max(_FEWEST_TOKENS_A_RUN, _BYTES_A_RUN // self._bytes_a_token))
         self._tokens_a_run = 2 ** int(math.log2(fitting))
 
@@ -113,11 +113,16 @@ class ShortSamples:
         return "drawn"
 
     @property
+    def tokens(self) -> int:
+        """The most tokens in one run. A model that fixes its sizes may take more than we would give it."""
+        if self.given is not None:
+            return self.maker.token_count(self.given)
+        return max(self._tokens_a_run, math.prod(self.maker.batch_shape(1, min(_LENGTH, self._tokens_a_run))))
+
+    @property
     def activations(self) -> int:
         """The bytes that one run needs."""
-        if self.given is not None:
-            return self.maker.token_count(self.given) * self._bytes_a_token
-        return self._tokens_a_run * self._bytes_a_token
+        return self.tokens * self._bytes_a_token
 
     def attempts(self) -> Iterator[Steps]:
         """Yields samples that ask ever less of the model: some take one sequence only, and some no empty cache."""

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.execution.cutting import Cutter, Segment
 from onnx_qmoe.execution.memory import MemoryBudget, footprint
-from onnx_qmoe.execution.runtime import LoadFailure, Placement, Runtime, RuntimeCrash, RuntimeFailure
+from onnx_qmoe.execution.runtime import ALL_CORES, LoadFailure, Placement, Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.execution.serializing import SegmentModel
 from onnx_qmoe.execution.spilled import Held
 from onnx_qmoe.rules.graph.nodes import operands, producer_of, remembering
@@ -82,6 +82,7 @@ class Executor:
     def __init__(self, runtime: Runtime, budget: MemoryBudget, scratch: Path) -> None:
         self.runtime, self.budget, self.scratch = runtime, budget, scratch.resolve()
         self.runtimes = [runtime]
+        self.threads = ALL_CORES  # of each segment's session
         self._stopped = threading.Event()
 
     def __enter__(self) -> Self:
@@ -141,7 +142,9 @@ class Executor:
                 run.position = 1 + [segment.nodes for segment in segments].index([hook.resumes_after])
         runtimes = [runtime] if runtime else self._start(min(workers, len(segments)) or 1)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as spills:
-            sessions = _Sessions(model, provider, segments, runtimes, Path(spills), self.scratch, self._stopped)
+            sessions = _Sessions(
+                model, provider, segments, runtimes, self.threads, Path(spills), self.scratch, self._stopped
+            )
             _Schedule(segments, sessions, carried, caches.in_place, advance, finish, hook).run(runs)
         for run in runs:
             constants = {v: v.const_value.numpy() for v in run.wanted if v.const_value and v not in run.values}
@@ -180,6 +183,7 @@ class _Sessions:
     provider: Provider
     segments: Sequence[Segment]
     runtimes: Sequence[Runtime]
+    threads: int
     weights_folder: Path
     values_folder: Path
     stopped: threading.Event
@@ -236,7 +240,16 @@ class _Sessions:
         # Scales behind a Cast must be folded, as in a user's session: until then another kernel runs.
         optimize = any(producer_of(value, "Cast") for node in quantized for value in node.inputs[2:])
         try:
-            placement = self.runtimes[slot].open(built.serialized, self.provider, built.data_folder, optimize, prepack)
+            # With a memory pattern, a second run of one shape takes a new block for all of its activations.
+            placement = self.runtimes[slot].open(
+                built.serialized,
+                self.provider,
+                built.data_folder,
+                optimize,
+                prepack,
+                memory_pattern=False,
+                threads=self.threads,
+            )
         except RuntimeFailure as failure:
             raise LoadFailure(str(failure)) from failure
         return _Loaded(types, placement)

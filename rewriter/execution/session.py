@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from onnx_qmoe.errors import UsageError
-from onnx_qmoe.execution.spilled import Held, Spilled
+from onnx_qmoe.execution.spilled import Held, Spilled, borrowed
 from onnx_qmoe.text import first_line
 
 try:
@@ -58,12 +58,16 @@ class _Session:
         provider_options: dict[str, str],
         device: str,
         optimize: bool,
+        memory_pattern: bool,
+        threads: int,
         config: Mapping[str, str | bytes],
     ) -> tuple[list[str], list[str]]:
         """Loads a model, and returns the operators that the provider took and those that it left."""
         self.close()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        options.enable_mem_pattern = memory_pattern
+        options.intra_op_num_threads = threads
         for name, value in {"session.record_ep_graph_assignment_info": "1", **config}.items():
             options.add_session_config_entry(name, value)
         if not optimize:
@@ -96,13 +100,14 @@ class _Session:
     ) -> dict[str, np.ndarray]:
         wanted = wanted or self._tensor_outputs()
         results, _ = self._execute(feeds, dict.fromkeys(wanted, _HOST), in_place, carry)
-        return {name: _to_numpy(results[name]) for name in wanted}
+        return {name: np.array(_view(results[name])) for name in wanted}
 
     def run_spilling(
         self, feeds: Mapping[str, Held], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: Path
     ) -> dict[str, Held]:
-        arrays = {name: np.asarray(array).astype(types[name], copy=False) for name, array in feeds.items()}
-        return {name: _held(array, folder) for name, array in self.run(arrays, in_place, (), {}).items()}
+        arrays = {name: borrowed(array).astype(types[name], copy=False) for name, array in feeds.items()}
+        results, _ = self._execute(arrays, dict.fromkeys(self._tensor_outputs(), _HOST), in_place, {})
+        return {name: _held(_view(value), folder) for name, value in results.items()}
 
     def timed(
         self, steps: Sequence[Mapping[str, np.ndarray]], in_place: Mapping[str, str], carry: Mapping[str, str]
@@ -131,7 +136,8 @@ class _Session:
         """Returns the `outputs`, each on the device that is named for it, and the seconds that they took."""
         inputs = {name: value for name, value in self._carried.items() if name in carry.values()}
         for name, array in feeds.items():
-            inputs[name] = _to_ort_value(np.array(array, order="C"), self._device if name in in_place.values() else _HOST)
+            device = self._device if name in in_place.values() else _HOST
+            inputs[name] = _to_ort_value(np.require(array, requirements=["C", "ALIGNED", "WRITEABLE"]), device)
         binding = self._session.io_binding()
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
@@ -162,7 +168,7 @@ def call(method: str, *arguments: Any) -> Any:
 
 def _held(array: np.ndarray, folder: Path) -> Held:
     if array.nbytes < _SPILLED_FROM or array.dtype.hasobject:
-        return array
+        return np.array(array)
     return Spilled(array, folder)
 
 
@@ -191,8 +197,9 @@ def _to_ort_value(array: np.ndarray, device: str) -> Any:
     return onnxruntime.OrtValue.ortvalue_from_numpy(array, device, 0)
 
 
-def _to_numpy(value: Any) -> np.ndarray:
+def _view(value: Any) -> np.ndarray:
+    """Returns an array that is valid only while the value lives."""
     if value.element_type() != _BFLOAT16:
-        return np.array(value.numpy())
+        return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

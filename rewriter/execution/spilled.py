@@ -10,6 +10,8 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
+_MAPPED_FROM = 8 << 20  # bytes; each mapping holds a file descriptor
+
 
 class Spilled:
     """An array in a file. A copy in another process only borrows the file."""
@@ -35,6 +37,13 @@ Held: TypeAlias = np.ndarray | Spilled
 
 def spill(array: np.ndarray, folder: Path) -> Spilled:
     return Spilled(array, folder).own()
+
+
+def borrowed(array: Held) -> np.ndarray:
+    """Returns the array for brief use. A large file is mapped, and so takes no private memory unless written to."""
+    if isinstance(array, Spilled) and array.size * array.dtype.itemsize >= _MAPPED_FROM:
+        return np.asarray(np.memmap(array.file, array.dtype, mode="c", shape=array.shape))
+    return np.asarray(array)
 
 
 def row_width(array: Held) -> int:

@@ -1,4 +1,4 @@
-"""Pairs quantized products with the original's by their weights, where no name tells.
+"""Pairs quantized linears with the original's by their weights, where no name tells.
 
 Two exports may also join q, k and v differently. The parts then get values of their own, in the private copies.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.diagnosis import likeness
+from onnx_qmoe.checks.validation.weights import likeness
 from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.embedding import GatherNode
@@ -28,15 +28,15 @@ _COMPARED_ROWS = 4
 
 
 class Part(NamedTuple):
-    """Some rows of a quantized product, and the product of the original's that they stand for."""
+    """Some rows of a quantized linear, and the linear of the original's that they stand for."""
 
     rows: range
     output: ir.Value
     original: MatMul
 
 
-class Products:
-    """The original's products and embeddings that nothing stands for yet."""
+class UnpairedLinears:
+    """The original's linears and embeddings that nothing stands for yet."""
 
     def __init__(self, before: ir.Model, after: ir.Model, taken: Collection[ir.Node]) -> None:
         self._before, self._after = before, after
@@ -51,7 +51,7 @@ class Products:
                     self._next_row[match_matmul(node)] = 0
 
     def table_of(self, lookup: GatherNode) -> list[Embedding]:
-        """The one embedding that the lookup stands for, or none."""
+        """Takes the one embedding that the lookup stands for, if there is one."""
         stored = lookup.projections[0]
         rows = np.unique(np.linspace(0, stored.shape[0] - 1, _COMPARED_ROWS).astype(int))
         for each in self._embeddings:
@@ -62,13 +62,13 @@ class Products:
         return []
 
     def parts_of(self, node: ir.Node, output: ir.Value, rows: range) -> list[Part]:
-        """What these rows of a MatMulNBits, which give `output`, stand for. Empty unless all of them are found."""
+        """Takes the linears that these rows of a MatMulNBits stand for, or none unless all the rows are found."""
         stored, columns = read_matmul_nbits(node).projections[0], attribute(node, "K")
         found: list[tuple[range, MatMul, int]] = []
         first = rows.start
         while first < rows.stop:
             decoded = stored.decoded_rows(np.arange(first, min(first + _COMPARED_ROWS, rows.stop)))
-            used = [product for _, product, _ in found]
+            used = [linear for _, linear, _ in found]
             candidates = [each for each in self._next_row if each.matrix.shape[1] == columns and each not in used]
             best = max(candidates, key=lambda each: likeness(decoded, self._beginning(each)), default=None)
             if best is None or likeness(decoded, self._beginning(best)) < _ALIKE:
@@ -78,35 +78,35 @@ class Products:
             first += count
         outputs = self._split(output, [len(own) for own, _, _ in found])
         return [
-            Part(own, value, self._take(product, range(start, start + len(own))))
-            for (own, product, start), value in zip(found, outputs, strict=True)
+            Part(own, value, self._take(linear, range(start, start + len(own))))
+            for (own, linear, start), value in zip(found, outputs, strict=True)
         ]
 
-    def _beginning(self, product: MatMul) -> np.ndarray:
-        if product not in self._beginnings:
-            first = self._next_row[product]
-            self._beginnings[product] = read_weight(product.matrix.taken(0, slice(first, first + _COMPARED_ROWS)))
-        return self._beginnings[product]
+    def _beginning(self, linear: MatMul) -> np.ndarray:
+        """Reads the first of a linear's rows that are still unpaired."""
+        if linear not in self._beginnings:
+            first = self._next_row[linear]
+            self._beginnings[linear] = read_weight(linear.matrix.taken(0, slice(first, first + _COMPARED_ROWS)))
+        return self._beginnings[linear]
 
-    def _take(self, product: MatMul, rows: range) -> MatMul:
-        """Those rows of the product, as a product of their own. A quantized node's result has no bias yet."""
-        del self._beginnings[product]
-        self._next_row[product] = rows.stop
-        if rows.stop == product.matrix.shape[0]:
-            del self._next_row[product]
-        if len(rows) == product.matrix.shape[0] and product.bias is None:
-            return product
-        build, y = Builder(self._before, unused_prefix(self._before, "part")), product.y
-        if product.bias is not None:
-            y = build.op("Sub", y, product.bias)
+    def _take(self, linear: MatMul, rows: range) -> MatMul:
+        """Makes those rows a linear of their own, without the bias, which a quantized node's result lacks too."""
+        del self._beginnings[linear]
+        self._next_row[linear] = rows.stop
+        if rows.stop == linear.matrix.shape[0]:
+            del self._next_row[linear]
+        if len(rows) == linear.matrix.shape[0] and linear.bias is None:
+            return linear
+        build, y = Builder(self._before, unused_prefix(self._before, "part")), linear.y
+        if linear.bias is not None:
+            y = build.op("Sub", y, linear.bias)
         y = build.op("Slice", y, *map(build.constant, ([rows.start], [rows.stop], [-1])))
-        y.dtype = product.dtype
-        _insert_after(product.y, build)
-        return dataclasses.replace(
-            product, y=y, matrix=product.matrix.taken(0, slice(rows.start, rows.stop)), bias=None
-        )
+        y.dtype = linear.dtype
+        _insert_after(linear.y, build)
+        return dataclasses.replace(linear, y=y, matrix=linear.matrix.taken(0, slice(rows.start, rows.stop)), bias=None)
 
     def _split(self, output: ir.Value, widths: list[int]) -> list[ir.Value]:
+        """Gives each part of the output a value of its own, which teacher forcing can override."""
         if len(widths) == 1:
             return [output]
         build, users = Builder(self._after, unused_prefix(self._after, "qmoe")), list(output.uses())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
@@ -15,12 +16,13 @@ from onnx_qmoe.cupy_kernels.scheme import Decoder
 from onnx_qmoe.execution.memory import MemoryBudget
 from onnx_qmoe.io.handles import keeping_open
 from onnx_qmoe.numerics.reference import rounded_to_int8
-from onnx_qmoe.ops.site import QuantizedNode, Site
+from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
 from onnx_qmoe.quantization.chunks import HELD_FOR_A_CHUNK, chunks_of, source_type, stage
 from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.quantization.jobs import Job, matrices_of
 
 _CHUNK_BYTES, _GPU_CHUNK_BYTES = 8 << 20, 48 << 20  # of the originals
+_GROUP_BYTES = 1 << 20  # on the CPU only tiny experts go together, since each is padded to the busiest one's tokens
 
 
 class Tokens(NamedTuple):
@@ -51,11 +53,12 @@ class DecodingPool:
     def __init__(self, device: Device, budget: MemoryBudget, least: float) -> None:
         """`least` is what one thread needs for matrices that cannot be cut."""
         self._device, self._local = device, threading.local()
-        self._limit = _CHUNK_BYTES if device.gpu is None else _GPU_CHUNK_BYTES
-        nbytes = budget.host
+        self._chunk_bytes, self._group_bytes, nbytes = _CHUNK_BYTES, _GROUP_BYTES, budget.host
+        if device.gpu is not None:
+            self._chunk_bytes = self._group_bytes = _GPU_CHUNK_BYTES
         if device.gpu is not None and budget.gpu:
             nbytes = min(budget.gpu, 3 * budget.host)  # the decoded weights, two thirds of it, stay on the GPU
-        fitting = nbytes // max(least, HELD_FOR_A_CHUNK * self._limit)
+        fitting = nbytes // max(least, HELD_FOR_A_CHUNK * self._chunk_bytes)
         self._pool = ThreadPoolExecutor(int(max(1, min(device.threads, fitting))))
 
     def __enter__(self) -> Self:
@@ -64,16 +67,17 @@ class DecodingPool:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def start(self, found: QuantizedNode, site: Site, tokens: Tokens) -> Iterator[_Group]:
-        """Sets the threads to work; `collect` waits for them."""
+    def decode(self, found: QuantizedNode, site: Site, tokens: Tokens) -> Decoded:
+        """Compares a node's weights with the site's, and sends the tokens through them."""
         jobs = [
             Job(matrices_of(linears, stored.scheme), stored.shape, stored.scheme)
             for linears, stored in zip(found.originals(site), found.projections, strict=True)
         ]
         types = [source_type(job) for job in jobs]
-        step = min(len(next(chunks_of(job, self._limit)).matrices) for job in jobs)
+        step = min(len(next(chunks_of(job, self._group_bytes)).matrices) for job in jobs)
         groups = [range(first, min(first + step, found.experts)) for first in range(0, found.experts, step)]
-        return self._pool.map(lambda experts: self._group(found, jobs, types, tokens, experts), groups)
+        results = self._pool.map(lambda experts: self._group(found, jobs, types, tokens, experts), groups)
+        return _mix(results, found, tokens)
 
     @keeping_open()
     @np.errstate(all="ignore")
@@ -92,33 +96,49 @@ class DecodingPool:
             stages = [decoder.to_device(padded)]
             for job, dtype, stored in zip(jobs, types, found.projections, strict=True):
                 if sums:
-                    product = stages[-1]
-                    stages.append(found.activate(product.reshape(-1, product.shape[2])).reshape(*product.shape[:2], -1))
+                    stages.append(_by_row(found.activate, stages[-1]))
                 if given.input_block is not None:
-                    rows = stages[-1].reshape(-1, stages[-1].shape[2])
-                    stages[-1] = rounded_to_int8(rows, given.input_block).reshape(stages[-1].shape)
-                products, pieces = [], []
-                for chunk in chunks_of(job, self._limit, experts):
-                    packed = stored.packed(experts, chunk.rows)
-                    shape = len(chunk.rows), job.shape[1]
-                    decoded, piece = decoder.compare(stage(chunk, decoder, dtype), packed, shape, job.scheme)
-                    products.append(stages[-1] @ decoded.swapaxes(1, 2))
-                    pieces.append(piece)
-                sums.append(np.concatenate(pieces, axis=1))
-                stages.append(products[0] if len(products) == 1 else np.concatenate(products, axis=2))
-                if (bias := stored.bias(experts)) is not None:
-                    stages[-1] += decoder.to_device(bias[:, None])
+                    stages[-1] = _by_row(functools.partial(rounded_to_int8, block=given.input_block), stages[-1])
+                projected, own_sums = self._project(stages[-1], job, dtype, stored, experts)
+                stages.append(projected)
+                sums.append(own_sums)
             return _Group(sums, tokens, to_host(stages[-1]), to_host(_sizes(stages)))
+
+    def _project(
+        self, x: Array, job: Job, dtype: np.dtype | None, stored: StoredProjection, experts: range
+    ) -> tuple[Array, np.ndarray]:
+        """Returns [experts, tokens, K] inputs times the decoded weights, and the sums of `Decoder.compare`."""
+        decoder: Decoder = self._local.decoder
+        outputs, sums = [], []
+        for chunk in chunks_of(job, self._chunk_bytes, experts):
+            packed, shape = stored.packed(experts, chunk.rows), (len(chunk.rows), job.shape[1])
+            decoded, chunk_sums = decoder.compare(stage(chunk, decoder, dtype), packed, shape, job.scheme)
+            outputs.append(x @ decoded.swapaxes(1, 2))
+            sums.append(chunk_sums)
+        output = outputs[0]
+        if len(outputs) > 1:
+            output = np.concatenate(outputs, axis=2)
+        bias = stored.bias(experts)
+        if bias is not None:
+            output += decoder.to_device(bias[:, None])
+        return output, np.concatenate(sums, axis=1)
+
+
+def _by_row(function: Callable[[Array], Array], stack: Array) -> Array:
+    """Applies a function of [T, N] to [experts, tokens, N]."""
+    return function(stack.reshape(-1, stack.shape[2])).reshape(*stack.shape[:2], -1)
 
 
 def _sizes(stages: Sequence[Array]) -> Array:
+    """Returns each token's smallest mean magnitude and its largest magnitude, over the stages."""
     magnitudes = [np.abs(each) for each in stages]
     typical = np.stack([each.mean(axis=2) for each in magnitudes]).min(axis=0)
     return np.stack([typical, np.stack([each.max(axis=2) for each in magnitudes]).max(axis=0)])
 
 
 @np.errstate(all="ignore")
-def collect(groups: Iterator[_Group], found: QuantizedNode, given: Tokens) -> Decoded:
+def _mix(groups: Iterator[_Group], found: QuantizedNode, given: Tokens) -> Decoded:
+    """Adds up the experts' outputs by their mixing weights."""
     count, expert = len(given.x), 0
     output = np.zeros((count, found.projections[-1].shape[0]), np.float32)
     typical, largest, sums = np.full(count, math.inf), np.zeros(count), []

@@ -6,7 +6,6 @@ duplicates and the way a constant is stored therefore make no difference. Only t
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -17,10 +16,9 @@ import onnx
 import onnx_ir as ir
 
 from onnx_qmoe.checks.validation import namesakes
-from onnx_qmoe.checks.validation.biases import lost_biases
 from onnx_qmoe.checks.validation.namesakes import TrustedNamesakes, is_glue
 from onnx_qmoe.checks.validation.pairing import Opaque, Pair
-from onnx_qmoe.checks.validation.tensors import are_comparable, worst_rows
+from onnx_qmoe.checks.validation.tensors import Difference, TensorPair, lost_biases, tensor_differences
 from onnx_qmoe.cupy_kernels.cpu.encoder import rounding_cost
 from onnx_qmoe.editing.copying import live_nodes
 from onnx_qmoe.io.metadata import recorded_options
@@ -28,7 +26,6 @@ from onnx_qmoe.ops.qmoe.guards import is_guard
 from onnx_qmoe.ops.rotary import read_table, stands_for
 from onnx_qmoe.ops.site import ROUNDING
 from onnx_qmoe.report.records import Failure, Validation
-from onnx_qmoe.report.summary import percent
 from onnx_qmoe.rules.graph.constants import splat_value, stored
 from onnx_qmoe.rules.graph.nodes import (
     CASTS,
@@ -49,6 +46,7 @@ _MAY_DO_NOTHING = RESHAPES | CASTS | op_set("Expand Dropout")
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 _QUANTIZERS = op_set("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
 _READ_SOME_ROWS = GATHERS | op_set("Slice RotaryEmbedding GroupQueryAttention EmbedLayerNormalization")
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _LISTED = 3
 
 
@@ -67,7 +65,7 @@ def check_kept(
     was_quantized = any(op_of(pair.site.y.producer()) == op_of(pair.found.node) for pair in pairs)
     is_ours = "format" in options or (bool(options) and was_quantized)
     walk.run(is_ours)
-    differences = [*_tensor_differences(walk.tensors), *walk.differences]
+    differences = [*tensor_differences(walk.tensors), *walk.differences]
     if not differences:
         return 0.0
     cost = _format_cost(pairs)
@@ -83,9 +81,10 @@ def check_kept(
         else:
             tolerated.append(each.message)
     if tolerated:
-        more = f"; and {len(tolerated) - _LISTED} more" if len(tolerated) > _LISTED else ""
         listed = "; ".join(tolerated[:_LISTED])
-        result.advice.append(f"the models also differ outside the experts, which only the run judges: {listed}{more}")
+        if len(tolerated) > _LISTED:
+            listed += f"; and {len(tolerated) - _LISTED} more"
+        result.advice.append(f"the models also differ outside the experts, which only the run judges: {listed}")
     if is_ours:
         return 0.0
     # Only weights that another tool has quantized, or a narrower type, may move a result by more than rounding.
@@ -95,32 +94,14 @@ def check_kept(
 
 
 def _format_cost(pairs: Sequence[Pair]) -> float:
-    """What plain rounding to the coarsest of the formats costs."""
+    """Measures what plain rounding to the coarsest of the formats costs."""
     sample = np.random.default_rng(0).standard_normal((128, 256), np.float32)
     schemes = {pair.found.projections[0].scheme for pair in pairs}
     return max((rounding_cost(sample, scheme) for scheme in schemes), default=0.0)
 
 
-@dataclasses.dataclass
-class _Difference:
-    message: str
-    is_in_glue: bool = False  # two rewrites of one model need not have the same
-    is_a_changed_weight: bool = False  # which no pass that restructures a graph explains
-    unread_row_error: float = 0.0  # in a table, of which a run reads only some rows
-    is_a_rounded_matrix: bool = False
-
-
-@dataclasses.dataclass
-class _TensorPair:
-    subject: str
-    old: ir.TensorProtocol
-    new: ir.TensorProtocol
-    is_in_glue: bool
-    are_namesakes: bool = False
-    is_table: bool = False
-
-
 def _is_table(value: ir.Value) -> bool:
+    """Whether a run reads only some of its rows."""
     for node, _ in value.uses():
         if node.op_type in _READ_SOME_ROWS or (node.op_type in _MAY_DO_NOTHING and _is_table(node.outputs[0])):
             return True
@@ -128,7 +109,10 @@ def _is_table(value: ir.Value) -> bool:
 
 
 class _Walk:
-    """`is_restructured` says that a later pass has fused, folded or converted something."""
+    """Walks both graphs back from the values of one name, and collects what differs and the tensors to compare.
+
+    `is_restructured` says that a later pass has fused, folded or converted something.
+    """
 
     def __init__(
         self,
@@ -139,8 +123,8 @@ class _Walk:
         opaque: Sequence[Opaque],
     ) -> None:
         self.before, self.after, self._in_before = before, after, in_before
-        self.differences: list[_Difference] = []
-        self.tensors: list[_TensorPair] = []
+        self.differences: list[Difference] = []
+        self.tensors: list[TensorPair] = []
         self.is_restructured = before.opset_imports.get("") != after.opset_imports.get("")
         self.is_restructured |= bool(in_before.renumbered) or any(pair.is_by_weights for pair in pairs)
         self._replaced = {pair.site.y: pair.output for pair in pairs}
@@ -169,12 +153,16 @@ class _Walk:
                 self._pending.append((old, new, None))
             while self._pending:
                 self._compare(*self._pending.pop())
-        live = live_nodes(self.after) if is_ours and not self._in_before.renumbered else set()
+        if is_ours and not self._in_before.renumbered:
+            self._find_added_nodes()
+
+    def _find_added_nodes(self) -> None:
+        live = live_nodes(self.after)
         for node in self._nodes:
             if node in live and node not in self._accounted and not is_glue(node):
                 self.is_restructured |= node.op_type in _QUANTIZERS
                 if node.op_type not in ("Constant", "Identity"):
-                    self.differences.append(_Difference(f"the original has no {describe(node)}"))
+                    self.differences.append(Difference(f"the original has no {describe(node)}"))
 
     def _namesakes(self) -> Iterator[tuple[ir.Value, ir.Value]]:
         yield from self._inputs
@@ -185,15 +173,18 @@ class _Walk:
                 if name in weights and not is_renumbered and self._quantized.isdisjoint(new.consumers()):
                     yield weights[name], new
         for node in self._nodes:
-            for new in node.outputs if node not in self._quantized else ():
-                if new.name and (old := self._in_before.get(new)):
+            if node in self._quantized:
+                continue
+            for new in node.outputs:
+                old = self._in_before.get(new)
+                if new.name and old is not None:
                     yield old, new
         outputs = {value.name: value for value in self.after.graph.outputs}
         for old in self.before.graph.outputs:
             if old.name in outputs:
                 yield old, outputs[old.name]
             else:
-                self.differences.append(_Difference(f"the output '{old.name}' is gone"))
+                self.differences.append(Difference(f"the output '{old.name}' is gone"))
         for key in sorted(self.before.functions.keys() & self.after.functions.keys()):
             yield from zip(self.before.functions[key].outputs, self.after.functions[key].outputs, strict=False)
 
@@ -206,7 +197,7 @@ class _Walk:
         return value
 
     def _compare(self, old: ir.Value, new: ir.Value, reader: ir.Node | None) -> None:
-        """`reader` is the node of the result that led here."""
+        """Compares where two values come from. `reader` is the node of the result that led here."""
         old, new = self._behind_identities(old), self._behind_identities(new)
         if (old, new) in self._seen or new in self._unpaired:
             return
@@ -221,12 +212,10 @@ class _Walk:
             glue = namesakes.is_ours(new.name)
             is_table = len(tensor.shape) > 1 and _is_table(new)
             self.tensors.append(
-                _TensorPair(f"tensor '{new.name}'", tensor, new_tensor, glue, old.name == new.name, is_table)
+                TensorPair(f"tensor '{new.name}'", tensor, new_tensor, glue, old.name == new.name, is_table)
             )
             return
-        elif tensor is not None and node is not None and is_glue(node) and (table := read_table(new)) is not None:
-            if not stands_for(table, tensor):
-                self.differences.append(_Difference(f"the rotary table '{old.name}' differs", False, True, math.inf))
+        elif tensor is not None and self._compare_rotary_table(old, tensor, new):
             return
         elif source is None or node is None:
             is_alike = source is node and tensor is new_tensor and self._is_the_same_input(old, new)
@@ -236,11 +225,29 @@ class _Walk:
             if is_alike:
                 self._compare_nodes(source, node)
         if not is_alike:
-            self.is_restructured |= self._shows_a_pass(old, new)
-            where = f"{describe(reader)} reads" if reader and old.name != new.name else f"'{new.name}' comes from"
-            at = reader or node
-            message = f"{where} {_origin(new)} instead of {_origin(old)}"
-            self.differences.append(_Difference(message, at is not None and is_glue(at)))
+            self._record_other_origin(old, new, reader)
+
+    def _compare_rotary_table(self, old: ir.Value, tensor: ir.TensorProtocol, new: ir.Value) -> bool:
+        """Compares `new` with the tensor if it is a rotary table that we stored smaller, and says whether it is."""
+        node = new.producer()
+        if node is None or not is_glue(node):
+            return False
+        table = read_table(new)
+        if table is None:
+            return False
+        if not stands_for(table, tensor):
+            message = f"the rotary table '{old.name}' differs"
+            self.differences.append(Difference(message, is_a_changed_weight=True, unread_row_error=math.inf))
+        return True
+
+    def _record_other_origin(self, old: ir.Value, new: ir.Value, reader: ir.Node | None) -> None:
+        self.is_restructured |= self._shows_a_pass(old, new)
+        where = f"'{new.name}' comes from"
+        if reader is not None and old.name != new.name:
+            where = f"{describe(reader)} reads"
+        at = reader or new.producer()
+        message = f"{where} {_origin(new)} instead of {_origin(old)}"
+        self.differences.append(Difference(message, at is not None and is_glue(at)))
 
     def _is_the_same_input(self, old: ir.Value, new: ir.Value) -> bool:
         if old.graph is None or new.graph is None or old.graph is self.before.graph:
@@ -250,6 +257,7 @@ class _Walk:
         return old.graph.inputs.index(old) == new.graph.inputs.index(new)  # of a subgraph or a function
 
     def _shows_a_pass(self, old: ir.Value, new: ir.Value) -> bool:
+        """Whether a graph optimization, and not a fault, explains why the two values have different origins."""
         source, node = old.producer(), new.producer()
         if stored(old) is not None:  # converted
             return node is not None and (node.op_type in _QUANTIZERS or node.op_type in CASTS)
@@ -262,12 +270,10 @@ class _Walk:
         is_neutral = source.op_type in _NEUTRAL and _NEUTRAL[source.op_type] in map(splat_value, source.inputs)
         if is_neutral or source.op_type in _MAY_DO_NOTHING:  # dropped, or merged with the one before it
             return node is None or old.name not in self._names or _is_one_of(node, source.predecessors())
-        if (
-            node is None
-            or _is_one_of(node, source.predecessors())
-            or (new.name != old.name and self._in_before.get(new))
-        ):
-            return False  # nodes were left out, or the wrong value is read
+        if node is None or _is_one_of(node, source.predecessors()):  # nodes were left out
+            return False
+        if new.name != old.name and self._in_before.get(new):  # the wrong value is read
+            return False
         computed = [value for value in operands(source) if value.producer() and stored(value) is None]
         return any(value.name not in self._names for value in computed)  # fused
 
@@ -281,10 +287,8 @@ class _Walk:
                 problems.append(f"another {name}")
             elif one.type == ir.AttributeType.TENSOR and not one.is_ref() and not other.is_ref():
                 subject = f"the {name} of {describe(new)}"
-                self.tensors.append(_TensorPair(subject, one.value, other.value, is_glue(new)))
-            elif one.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) and _stored_as(one) != _stored_as(
-                other
-            ):
+                self.tensors.append(TensorPair(subject, one.value, other.value, is_glue(new)))
+            elif one.type not in _GRAPH_TYPES and _stored_as(one) != _stored_as(other):
                 problems.append(f"{name}={other.value!r} instead of {one.value!r}")
         sources = list(itertools.zip_longest(old.inputs, new.inputs))
         for name in sorted(old.attributes.keys() & new.attributes.keys()):
@@ -297,10 +301,10 @@ class _Walk:
             elif one_source is not other_source:
                 problems.append("other inputs")
         if problems:
-            self.differences.append(_Difference(f"{describe(new)} has {first_line(problems[0], 120)}", is_glue(new)))
+            self.differences.append(Difference(f"{describe(new)} has {first_line(problems[0], 120)}", is_glue(new)))
 
     def _attribute(self, node: ir.Node, name: str) -> ir.Attr | None:
-        """With its operator's default, which some passes spell out."""
+        """Returns the node's attribute or else its operator's default, which some passes spell out."""
         if name in node.attributes:
             return node.attributes[name]
         return _defaults(node.op_type, self.before.opset_imports.get(node.domain, 1), node.domain).get(name)
@@ -315,17 +319,21 @@ def _is_one_of(node: ir.Node, originals: Sequence[ir.Node]) -> bool:
 
 def _origin(value: ir.Value) -> str:
     node = value.producer()
-    return f"'{value.name}'" if node is None else describe(node)
+    if node is None:
+        return f"'{value.name}'"
+    return describe(node)
 
 
 def _graphs_in(attribute: ir.Attr) -> Sequence[ir.Graph]:
-    if attribute.is_ref() or attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+    if attribute.is_ref() or attribute.type not in _GRAPH_TYPES:
         return ()
-    return [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
+    if attribute.type == ir.AttributeType.GRAPH:
+        return [attribute.value]
+    return attribute.value
 
 
 def _stored_as(attribute: ir.Attr) -> object:
-    """A file holds floats in 32 bits, and a model in memory may hold more."""
+    """Returns the attribute as a file holds it, with floats in 32 bits. A model in memory may hold more."""
     if attribute.is_ref() or attribute.type == ir.AttributeType.INT:
         return attribute.ref_attr_name, attribute.value
     return ir.serde.serialize_attribute(ir.Attr(attribute.name, attribute.type, attribute.value)).SerializeToString()
@@ -337,31 +345,3 @@ def _defaults(op_type: str, version: int, domain: str) -> dict[str, ir.Attr]:
         return {}
     defaults = (each.default_value for each in onnx.defs.get_schema(op_type, version, domain).attributes.values())
     return {proto.name: ir.serde.deserialize_attribute(proto) for proto in defaults if proto.name}
-
-
-def _tensor_differences(pairs: Sequence[_TensorPair]) -> Iterator[_Difference]:
-    comparable = [pair for pair in pairs if are_comparable(pair.old, pair.new)]
-    worst = dict(zip(map(id, comparable), worst_rows([(pair.old, pair.new) for pair in comparable]), strict=True))
-    for pair in pairs:
-        old, new = pair.old, pair.new
-        if id(pair) not in worst:
-            yield _Difference(
-                f"{pair.subject} is {new.dtype} {new.shape}, not {old.dtype} {old.shape}", pair.is_in_glue
-            )
-            continue
-        row = worst[id(pair)]
-        rounding = 0.0 if old.dtype == new.dtype else max(ROUNDING.get(each.dtype, 0) for each in (old, new))
-        if row is not None and (old.dtype == new.dtype or row.error > rounding):
-            place = f" in row {row.number}" if len(old.shape) > 1 else ""
-            amount = f" by {percent(row.error)}{place}" if old.dtype in FLOAT_TYPES else ""
-            is_weight = pair.are_namesakes and old.dtype in FLOAT_TYPES
-            unread = row.error if pair.is_table and old.dtype in FLOAT_TYPES else 0.0
-            yield _Difference(
-                f"{pair.subject} differs{amount}",
-                pair.is_in_glue,
-                is_weight,
-                unread,
-                sum(size > 1 for size in old.shape.numpy()) > 1,
-            )
-        elif old.dtype != new.dtype:
-            yield _Difference(f"{pair.subject} is rounded to {new.dtype}", pair.is_in_glue)

@@ -22,6 +22,8 @@ from onnx_qmoe.targets.target import Provider
 
 @dataclasses.dataclass
 class Matching:
+    """How the quantized model corresponds to the original."""
+
     pairs: list[Pair]  # those whose node is of the right kind and size
     layers: list[Pair[QmoeNode]]  # those of them that have experts
     opaque: list[Opaque]
@@ -33,6 +35,7 @@ class Matching:
 def match_models(
     before: ir.Model, analysis: Analysis, after: ir.Model, provider: str | None, result: Validation
 ) -> Matching:
+    """Pairs the quantized nodes with the original's sites, and records every fault that the graphs show."""
     with remembering(analysis.memos):
         layers = _pair_layers(before, analysis, after, result)
         in_before = TrustedNamesakes(after, before)
@@ -51,7 +54,7 @@ def match_models(
 
 
 def _original_layers(before: ir.Model, analysis: Analysis, result: Validation) -> list[MoeSite]:
-    """With the QMoE nodes of an earlier, partial rewrite, or of the source of a repack."""
+    """Lists the original's float layers, and its QMoE nodes from an earlier, partial rewrite or before a repack."""
     sites = [layer.site for layer in analysis.layers if layer.site]
     for index, node in enumerate(qmoe_nodes(before), len(analysis.layers)):
         try:
@@ -72,10 +75,11 @@ def _pair_layers(before: ir.Model, analysis: Analysis, after: ir.Model, result: 
     pairs = pair_layers(sites, found, TrustedNamesakes(before, after))
     if len(found) < len(nodes):  # pairing by order cannot have worked
         return pairs
-    refusal = next((layer.refusal for layer in analysis.layers if layer.refusal), None)
-    why = f"; one of them is refused: {refusal.reason}" if refusal else ""
+    refusals = [layer.refusal for layer in analysis.layers if layer.refusal]
     for each in found:
         if all(pair.found is not each for pair in pairs):
-            message = f"{describe(each.node)} stands for none of the original's MoE layers{why}"
+            message = f"{describe(each.node)} stands for none of the original's MoE layers"
+            if refusals:
+                message += f"; one of them is refused: {refusals[0].reason}"
             result.failures.append(Failure("structure", message))
     return pairs

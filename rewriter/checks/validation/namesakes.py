@@ -32,13 +32,14 @@ def _named(graph: ir.Graph) -> dict[str | None, ir.Value]:
 
 
 def _series(name: str | None) -> str | None:
-    """What an exporter's counted names share, such as `val_` for val_12."""
-    stem = (name or "").rstrip(string.digits)
-    return None if stem == (name or "") else stem
+    """Returns what an exporter's counted names share, such as `val_` for val_12, or None for any other name."""
+    if not name or name[-1] not in string.digits:
+        return None
+    return name.rstrip(string.digits)
 
 
 class Namesakes:
-    """By a value's name and its place among the subgraphs."""
+    """Finds a value of `source` in `other`, by its name and its place among the subgraphs."""
 
     def __init__(self, source: ir.Model, other: ir.Model) -> None:
         self._values = {
@@ -51,7 +52,7 @@ class Namesakes:
 
 
 class TrustedNamesakes(Namesakes):
-    """Without the series of counted names that the two models number differently, as two exports do."""
+    """Ignores the series of counted names that the two models number differently, as two exports do."""
 
     @functools.cached_property
     def renumbered(self) -> set[str]:
@@ -61,7 +62,8 @@ class TrustedNamesakes(Namesakes):
                 series = _series(name)
                 if series is not None and name in others and not value.index():  # a node counts once
                     shared[series] += 1
-                    differing[series] += _are_unlike(value, others[name])
+                    if _are_unlike(value, others[name]):
+                        differing[series] += 1
         # One that differs alone is a fault, or a node that a tool has replaced.
         return {series for series, count in differing.items() if count > max(1, shared[series] // 4)}
 
@@ -69,7 +71,9 @@ class TrustedNamesakes(Namesakes):
         return _series(name) in self.renumbered
 
     def get(self, value: ir.Value) -> ir.Value | None:
-        return None if self.is_renumbered(value.name) else super().get(value)
+        if self.is_renumbered(value.name):
+            return None
+        return super().get(value)
 
 
 def _are_unlike(one: ir.Value, other: ir.Value) -> bool:

@@ -34,6 +34,8 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
+    """What the original gave. It has no steps if it could not be run."""
+
     watched: Collection[ir.Value]
     steps: Sequence[Step] = ()
     fallbacks: Sequence[str] = ()
@@ -47,7 +49,7 @@ def run_original(
     executor: Executor,
     advance: Callable[[float], None],
 ) -> Reference:
-    """Runs it on the provider, or on its fallback if that fails. The original's graph is not changed."""
+    """Runs the original on the provider, or on its fallback if that fails. Its graph is not changed."""
     try:
         success = first_that_runs(
             with_fallbacks(provider), samples.attempts, lambda each: _Placed(samples, watched, each, executor, advance)
@@ -101,13 +103,17 @@ class _Placed:
         if not maker.has_cache:
             return Reference(self._watched, [self._step("run", run, {}) for run in prefills], self._fallbacks)
         steps = [self._step("prefill", run, {}) for run in prefills]
-        why = decodes[0].failure if decodes else "its sizes are fixed"
-        if why is not None:
-            note = f"no decode step, since the original cannot run one ({why}); each QMoE node ran one token alone"
-            return Reference(self._watched, steps, [note, *self._fallbacks])
+        if not decodes:
+            return self._without_decode(steps, "its sizes are fixed")
+        if decodes[0].failure is not None:
+            return self._without_decode(steps, str(decodes[0].failure))
         outputs = {value.name: value for value in self._model.graph.outputs}
         pasts = {past: prefills[0].values[outputs[present]] for present, past in maker.carry.items()}
         return Reference(self._watched, [*steps, self._step("decode", decodes[0], pasts)], self._fallbacks)
+
+    def _without_decode(self, steps: Sequence[Step], why: str) -> Reference:
+        note = f"no decode step, since the original cannot run one ({why}); each QMoE node ran one token alone"
+        return Reference(self._watched, steps, [note, *self._fallbacks])
 
     def _step(self, name: str, run: Run, pasts: Mapping[str, Held]) -> Step:
         values = {old: run.values[new] for old, new in self._values.items() if new in run.values}

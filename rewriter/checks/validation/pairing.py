@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.by_weights import Products
+from onnx_qmoe.checks.validation.by_weights import UnpairedLinears
 from onnx_qmoe.checks.validation.namesakes import QUANTIZED, Namesakes, is_glue, is_ours
 from onnx_qmoe.ops.embedding import EmbeddingSite, read_gather
 from onnx_qmoe.ops.matmul_nbits import MatMulSite, read_matmul_nbits
@@ -42,6 +42,8 @@ Found = TypeVar("Found", bound=QuantizedNode)
 
 @dataclasses.dataclass(eq=False)
 class Pair(Generic[Found]):
+    """A site of the original, and the quantized node that stands for it."""
+
     site: Site
     found: Found
     output: ir.Value | None  # what stands for the site's y, if that can be told
@@ -49,14 +51,17 @@ class Pair(Generic[Found]):
 
     @property
     def layer(self) -> int | None:
-        """Its number in the report."""
-        return self.site.index if self.site.has_experts else None
+        """Its number in the report, which lists only the sites with experts."""
+        if not self.site.has_experts:
+            return None
+        return self.site.index
 
     def failure(self, check: Any, message: str, expert: int | None = None) -> Failure:
         if self.layer is not None:
             return Failure(check, message, self.layer, expert)
-        subject = "the weights of " if check == "quantization" else ""
-        return Failure(check, f"{subject}{describe(self.found.node)}: {message}")
+        if check == "quantization":
+            return Failure(check, f"the weights of {describe(self.found.node)}: {message}")
+        return Failure(check, f"{describe(self.found.node)}: {message}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,25 +73,29 @@ class Opaque:
     output: ir.Value
 
 
-def _qmoe_behind(value: ir.Value | None) -> ir.Node | None:
-    frontier = [value] if value is not None else []
+def _qmoe_behind(value: ir.Value) -> ir.Node | None:
+    """Follows first operands back from a layer's output to its QMoE node."""
+    frontier = [value]
     for _ in range(_LONGEST_GLUE):
         nodes = list(dict.fromkeys(filter(None, (each.producer() for each in frontier))))
-        if found := next((node for node in nodes if node.op_type == "QMoE"), None):
-            return found
+        for node in nodes:
+            if node.op_type == "QMoE":
+                return node
         frontier = [operands(node)[0] for node in nodes if node.inputs and op_of(node) not in PRODUCTS | MEASURES]
     return None
 
 
 def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: Namesakes) -> list[Pair[QmoeNode]]:
-    """By the name of each layer's output, which we keep; then by order, for tools that do not."""
+    """Pairs layers by the names of their outputs, which we keep, and the rest by order, for tools that do not."""
     unpaired, pairs, left = {found.node: found for found in nodes}, [], []
     for site in sites:
         output = in_after.get(site.y)
-        if (node := _qmoe_behind(output)) in unpaired:
-            pairs.append(Pair(site, unpaired.pop(node), output))
-        elif output is None:
+        if output is None:
             left.append(site)
+            continue
+        node = _qmoe_behind(output)
+        if node in unpaired:
+            pairs.append(Pair(site, unpaired.pop(node), output))
     if len(left) == len(unpaired):
         for site, found in zip(left, unpaired.values(), strict=True):
             pairs.append(Pair(site, found, _result_of(site, found.node)))
@@ -94,14 +103,16 @@ def pair_layers(sites: Sequence[MoeSite], nodes: Sequence[QmoeNode], in_after: N
 
 
 def _result_of(site: MoeSite, node: ir.Node) -> ir.Value | None:
-    """What stands for the layer's output, without its name: the end of our glue, or the node's own result."""
-    if not is_glue(node):
-        return node.outputs[0] if site.match.region is None else None
-    return _end_of_glue(node.outputs[0])
+    """Finds what stands for the layer's output without its name: the end of our glue, or a fused node's result."""
+    if is_glue(node):
+        return _end_of_glue(node.outputs[0])
+    if site.match.region is None:
+        return node.outputs[0]
+    return None
 
 
 def _end_of_glue(value: ir.Value) -> ir.Value:
-    """Every value of our glue has a name of ours but the last, which took that of what it replaced."""
+    """Follows our glue to its last value, the only one that has the name of what it replaced and not one of ours."""
     while is_ours(value.name):
         users = [node for node in value.consumers() if is_glue(node) and op_of(node) not in MEASURES]
         if not users:
@@ -110,27 +121,33 @@ def _end_of_glue(value: ir.Value) -> ir.Value:
     return value
 
 
+def _producer(value: ir.Value | None) -> ir.Node | None:
+    if value is None:
+        return None
+    return value.producer()
+
+
 def _counterpart(value: ir.Value, in_before: Namesakes) -> ir.Value | None:
-    """By its name or, where a tool renamed it, by a node that reads it in both models."""
-    if (namesake := in_before.get(value)) is not None:
+    """Finds the original's value by its name or, where a tool renamed it, by a node that reads it in both models."""
+    namesake = in_before.get(value)
+    if namesake is not None:
         return namesake
     for reader, position in value.uses():
-        result = in_before.get(reader.outputs[0])
-        same = result.producer() if result else None
+        same = _producer(in_before.get(reader.outputs[0]))
         if same is not None and op_of(same) == op_of(reader) and len(same.inputs) == len(reader.inputs):
             return same.inputs[position]
     return None
 
 
 def pair_others(before: ir.Model, after: ir.Model, in_before: Namesakes) -> tuple[list[Pair], list[Opaque]]:
-    """The newly quantized operators outside the experts."""
+    """Pairs the newly quantized operators outside the experts, and lists those whose weights cannot be read."""
     pairs: list[Pair] = []
     opaque, unread = [], []
     for node in (node for node in nodes_of(after.graph) if node.op_type in QUANTIZED):
         for part, rows in _parts(node, in_before):
             output = _behind_glue(part, in_before)
             original = _counterpart(output, in_before)
-            source = original.producer() if original else None
+            source = _producer(original)
             if op_of(source) == op_of(output.producer()):
                 continue
             try:
@@ -140,24 +157,27 @@ def pair_others(before: ir.Model, after: ir.Model, in_before: Namesakes) -> tupl
                 unread.append((opaque[-1], part, rows))
     if not unread:
         return pairs, opaque
-    products = Products(before, after, {pair.site.match.node for pair in pairs})
+    linears = UnpairedLinears(before, after, {pair.site.match.node for pair in pairs})
     for each, part, rows in unread:
         with contextlib.suppress(Mismatch):
-            found = _by_weights(each, part, rows, products, len(pairs))
+            found = _by_weights(each, part, rows, linears, len(pairs))
             pairs += found
             if found:
                 opaque.remove(each)
     return pairs, opaque
 
 
-def _by_weights(unpaired: Opaque, part: ir.Value, rows: range | None, products: Products, index: int) -> list[Pair]:
+def _by_weights(
+    unpaired: Opaque, part: ir.Value, rows: range | None, linears: UnpairedLinears, index: int
+) -> list[Pair]:
+    """Pairs an operator that no name has paired with the linears or the embedding that its weights resemble."""
     node = unpaired.node
     if op_of(node) == _LOOKUP:
         found, output = read_gather(node), _end_of_glue(part)
-        return [Pair(EmbeddingSite(index, each), found, output, True) for each in products.table_of(found)]
+        return [Pair(EmbeddingSite(index, each), found, output, True) for each in linears.table_of(found)]
     if node.op_type != "MatMulNBits" or optional_operand(node, 5) is not None:
         return []
-    parts = products.parts_of(node, part, rows or range(attribute(node, "N", 0)))
+    parts = linears.parts_of(node, part, rows or range(attribute(node, "N", 0)))
     return [
         Pair(MatMulSite(index + number, each.original), read_matmul_nbits(node, each.rows), each.output, True)
         for number, each in enumerate(parts)
@@ -165,7 +185,7 @@ def _by_weights(unpaired: Opaque, part: ir.Value, rows: range | None, products: 
 
 
 def _parts(node: ir.Node, in_before: Namesakes) -> Sequence[tuple[ir.Value, range | None]]:
-    """Its result; or, for merged siblings, each one's result and rows."""
+    """Lists the node's result or, if it holds merged siblings, each one's result and rows."""
     whole, users = node.outputs[0], node.outputs[0].consumers()
     if len(users) != 1 or op_of(users[0]) != "Split" or _counterpart(whole, in_before) is not None:
         return [(whole, None)]
@@ -177,9 +197,11 @@ def _parts(node: ir.Node, in_before: Namesakes) -> Sequence[tuple[ir.Value, rang
 
 
 def _behind_glue(value: ir.Value, in_before: Namesakes) -> ir.Value:
-    """Past a Gemm's bias, or what brings an embedding's rows into shape."""
-    is_lookup = op_of(value.producer()) == _LOOKUP
-    for operator in ("Reshape", "Slice") if is_lookup else ("Add",):
+    """Steps past a Gemm's bias, or past what brings an embedding's rows into shape."""
+    glue = ["Add"]
+    if op_of(value.producer()) == _LOOKUP:
+        glue = ["Reshape", "Slice"]
+    for operator in glue:
         users = value.consumers()
         if _counterpart(value, in_before) is None and len(users) == 1 and users[0].op_type == operator:
             value = users[0].outputs[0]
@@ -187,7 +209,7 @@ def _behind_glue(value: ir.Value, in_before: Namesakes) -> ir.Value:
 
 
 def _read(node: ir.Node, rows: range | None, source: ir.Node | None, index: int) -> tuple[Site, QuantizedNode]:
-    """Raises Mismatch unless we can read both the node's weights and those of its source."""
+    """Reads the source as a site and the node as its replacement, or raises Mismatch."""
     if source is not None and op_of(node) == _LOOKUP:
         return EmbeddingSite(index, match_embedding(source)), read_gather(node)
     if source is not None and node.op_type == "MatMulNBits":

@@ -1,4 +1,4 @@
-"""Where a model is meant to run."""
+"""Finds the providers that a quantized model is meant for."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_qmoe.checks.validation.diagnosis import first_rows, likeness
 from onnx_qmoe.checks.validation.pairing import Pair
+from onnx_qmoe.checks.validation.weights import first_rows, likeness
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.io.metadata import recorded_options
 from onnx_qmoe.ops.qmoe.fallbacks import host_has_kernel
@@ -36,6 +36,7 @@ def recorded_target(model: ir.Model) -> Target | None:
 
 
 def _suggested_target(layers: Sequence[Pair[QmoeNode]]) -> Target:
+    """Guesses the target of another tool's file from its nodes."""
     for pair in layers:
         found = pair.found
         is_raw = found.layout == "raw" and not looks_prepacked(pair.site, found)
@@ -53,7 +54,7 @@ def _fits(target: Target, found: QmoeNode) -> bool:
 
 
 def looks_prepacked(site: Site, found: QmoeNode) -> bool:
-    """For a node with no layout mark: whether its bytes match the original's weights better when read so."""
+    """Whether a node has no layout mark, and its bytes match the original's weights better when read as prepacked."""
     if not found.layout_is_unmarked or not _fits(prepacking_target(), found) or any(found.differences(site)):
         return False
     original = read_weight(found.originals(site)[1][0][0].matrix)

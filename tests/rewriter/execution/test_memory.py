@@ -4,14 +4,19 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+import onnx
 import psutil
 import pytest
 from helpers import COMMAND
+from onnx import TensorProto, helper, numpy_helper
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
 from onnx_qmoe import machine
 from onnx_qmoe.execution import memory
+from onnx_qmoe.execution.samples import ShortSamples
+from onnx_qmoe.io.load import load
 
 
 def least_for(function, *arguments, **options):
@@ -73,17 +78,53 @@ def private_bytes(process):
     return sum(size.rss - size.shared for size in sizes)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="tells private memory from the page cache as Linux does")
+def peak_of(*arguments):
+    """Runs a command, and returns its peak of private memory and what it printed."""
+    process, peak = psutil.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, text=True), 0
+    while process.poll() is None:
+        peak = max(peak, private_bytes(process))
+        time.sleep(0.01)
+    return peak, process.stdout.read()
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="tells private memory from the page cache as Linux does")
+
+
+@on_linux
 def test_a_model_larger_than_the_limit_passes_within_it(tmp_path, out):
     spec = Spec("fused-moe", layers=7, experts=32, k=1, hidden=512, inner=512)
     source = write_model(spec, tmp_path / "model.onnx")
     options = ["--target", "cpu", "--device", "cpu", "--method", "rtn", "--format", "int8"]
     least = least_for(onnx_qmoe.rewrite, source, out, target="cpu", device="cpu", format="int8") << 20
     assert source.with_name("model.onnx.data").stat().st_size > least
-    command = [*COMMAND, "rewrite", source, "-o", out, "--max-memory", str(least), *options]
-    process, peak = psutil.Popen(command, stdout=subprocess.PIPE, text=True), 0
-    while process.poll() is None:
-        peak = max(peak, private_bytes(process))
-        time.sleep(0.01)
-    printed = process.stdout.read()
+    peak, printed = peak_of("rewrite", source, "-o", out, "--max-memory", least, *options)
     assert "passed" in printed and "ran in segments" in printed and least / 4 < peak <= least
+
+
+def with_a_head(rows, declared_width, last="Tanh"):
+    """Makes a language model whose logits are the operator `last` of its head's output."""
+    model, random = make_model(), np.random.default_rng(0)
+    graph, hidden = model.graph, Spec().hidden
+    for name, shape in {"table": (rows, hidden), "head": (hidden, rows)}.items():
+        graph.initializer.append(numpy_helper.from_array(random.standard_normal(shape, np.float32) / 8, name))
+    graph.node.insert(0, helper.make_node("Gather", ["table", "input_ids"], ["x"]))
+    graph.node.extend([helper.make_node("MatMul", ["y", "head"], ["z"]), helper.make_node(last, ["z"], ["logits"])])
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["b", "s"]))
+    graph.output[0].CopyFrom(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["b", "s", declared_width]))
+    return model
+
+
+@pytest.mark.parametrize("last", ["Tanh", "Unknown"], ids=["inferred", "from the vocabulary"])
+def test_a_symbolic_width_of_the_logits_counts_as_a_declared_one(last):
+    declared, symbolic = (ShortSamples(load(with_a_head(4096, width, last)), []) for width in (4096, "width"))
+    assert symbolic.activations == declared.activations >= 512 * 4096 * 8
+
+
+@on_linux
+def test_a_wide_quantized_head_is_validated_within_the_least_limit(tmp_path, out):
+    source = tmp_path / "model.onnx"
+    onnx.save(with_a_head(1 << 16, "width"), source, save_as_external_data=True)
+    least = least_for(onnx_qmoe.rewrite, source, out, target="cpu", device="cpu", dense="int4") << 20
+    options = ["--target", "cpu", "--device", "cpu", "--method", "rtn", "--dense", "int4"]
+    peak, printed = peak_of("rewrite", source, "-o", out, "--max-memory", least, *options)
+    assert "passed" in printed and least / 4 < peak <= least < 640 << 20

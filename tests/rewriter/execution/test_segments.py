@@ -37,7 +37,9 @@ def executor(runtime, tmp_path, monkeypatch):
 @pytest.fixture
 def opened(monkeypatch):
     models, real = [], Runtime.open
-    monkeypatch.setattr(Runtime, "open", lambda self, model, *rest: models.append(model) or real(self, model, *rest))
+    monkeypatch.setattr(
+        Runtime, "open", lambda self, model, *a, **k: models.append(model) or real(self, model, *a, **k)
+    )
     return models
 
 

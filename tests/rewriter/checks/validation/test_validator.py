@@ -21,7 +21,7 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.checks.validation import kernel_runs
+from onnx_qmoe.checks.validation import kernel
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.report import summary
 from onnx_qmoe.targets import PROVIDERS
@@ -295,8 +295,8 @@ def test_one_huge_weight_is_no_fault(name, method, out):
 
 
 def test_bfloat16_dot_products_are_rounding_for_the_4_bit_floats(before, rewritten, monkeypatch):
-    real, noise = kernel_runs.run_alone, np.random.default_rng(0).normal(1, 0.005, SPEC.hidden)
-    monkeypatch.setattr(kernel_runs, "run_alone", lambda *arguments: real(*arguments) * noise)
+    real, noise = kernel.run_alone, np.random.default_rng(0).normal(1, 0.005, SPEC.hidden)
+    monkeypatch.setattr(kernel, "run_alone", lambda *arguments: real(*arguments) * noise)
     assert onnx_qmoe.validate(before, rewritten("cpu", format="nvfp4")).ok
     assert not onnx_qmoe.validate(before, rewritten("cpu", block_size="channel")).ok
 

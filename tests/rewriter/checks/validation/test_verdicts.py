@@ -132,7 +132,7 @@ def with_siblings(joined):
 
 
 @pytest.mark.parametrize("joined", [False, True])
-def test_exports_that_join_products_differently_are_paired_by_their_weights(joined, out):
+def test_exports_that_join_linears_differently_are_paired_by_their_weights(joined, out):
     onnx_qmoe.rewrite(with_siblings(joined), out, target="cpu", dense="int4", no_validate=True)
     assert onnx_qmoe.validate(with_siblings(not joined), out).validation.verdict == "passed"
     damaged = onnx.load(out)
