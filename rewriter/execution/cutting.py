@@ -19,6 +19,7 @@ from onnx_qmoe.rules.graph.nodes import attribute, graphs_of, op_of, op_set, ope
 Footprint = Callable[[ir.TensorProtocol], float]  # the memory that a tensor takes once it is loaded
 Guard = tuple[tuple[ir.Value, bool], ...]  # the conditions of the Ifs that lead somewhere
 
+_MOST_NODES = 2000  # in a segment: the time that the runtime takes to load one grows with their square
 _APART = 1 << 20  # a cut between an input and the output that belongs with it counts as this many values
 _CARRIED_TYPES = op_set("FLOAT FLOAT16 BFLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64")
 _MAKE_SEQUENCES = op_set("SplitToSequence SequenceConstruct SequenceEmpty SequenceInsert SequenceErase Optional")
@@ -186,7 +187,7 @@ class Cutter:
 
     def _stop(self, steps: Sequence[_Step], start: int, limit: float, crossing: Sequence[float]) -> int:
         """Finds the end of the segment that begins at `start`: the narrowest cut of those that leave it half full."""
-        first, totals = steps[start], [0.0]
+        first, totals, can_be_cut = steps[start], [0.0], False
         nodes: dict[ir.Node, None] = {}
         weights: dict[ir.Value, None] = {}
         for index in itertools.count(start):
@@ -196,8 +197,11 @@ class Cutter:
                 return start + 1
             if steps[index].node in self._apart:
                 return index
+            if index > start and crossing[index] < math.inf:
+                can_be_cut = True
             added = self._gather([steps[index]], nodes, weights)
-            if added and totals[-1] and totals[-1] + added > limit and min(crossing[start + 1 : index + 1]) < math.inf:
+            is_too_heavy = added > 0 and totals[-1] > 0 and totals[-1] + added > limit
+            if can_be_cut and (is_too_heavy or len(nodes) > _MOST_NODES):
                 break
             totals.append(totals[-1] + added)
 

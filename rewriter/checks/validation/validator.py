@@ -68,11 +68,11 @@ def estimate_validation(
     widths = [node.projections[-1].shape[0] for node in nodes]
     with remembering():
         widths += [width(each.original) or 0 for each in opaque if each.original]
-    forced = _BYTES_A_FORCED_NUMBER * samples.tokens * max(widths, default=0)
-    estimates = [estimate_run(samples.loaded.model, providers[0], samples.activations, host=uncut_bytes(nodes))]
+    activations = max(samples.activations, _BYTES_A_FORCED_NUMBER * samples.tokens * max(widths, default=0))
+    estimates = [estimate_run(samples.loaded.model, providers[0], activations, host=uncut_bytes(nodes))]
     for provider in providers:
         heaviest = max((_node_bytes(node, provider) for node in nodes), default=0)
-        estimates.append(MemoryEstimate(0, provider, heaviest, max(samples.activations, forced)))
+        estimates.append(MemoryEstimate(0, provider, heaviest, activations))
     return estimates
 
 
@@ -196,8 +196,7 @@ class Validator:
 
     def _run_original(self, watched: set[ir.Value], host_bytes: int, threads: int = ALL_CORES) -> Reference:
         executor = self._executor
-        executor.budget = dataclasses.replace(self._budget, host=host_bytes, activations=self.samples.activations)
-        executor.threads = threads
+        executor.budget, executor.threads = dataclasses.replace(self._budget, host=host_bytes), threads
         try:
             return run_original(self.samples, watched, self._runs_on[0], executor, self._meter.counter(self.before))
         finally:

@@ -92,6 +92,12 @@ def test_segments_keep_to_the_limit_and_end_between_layers(tmp_path):
     assert [(round(each.footprint / layer), len(each.inputs)) for each in segments] == [(2, 1)] * 3
 
 
+def test_a_graph_of_many_light_nodes_is_cut_too(tmp_path):
+    model = load(write_model(Spec(layers=6, experts=32, hidden=8, inner=8), tmp_path / "model.onnx")).model
+    segments = Cutter(model, model.graph.outputs, lambda tensor: tensor.nbytes).cut(1 << 30)
+    assert len(model.graph) > 2000 >= max(len(each.nodes) for each in segments) and len(segments) == 2
+
+
 def test_large_values_wait_on_disk_and_go_with_their_run(tmp_path, executor):
     model = load(write_model(Spec(layers=4), tmp_path / "in" / "model.onnx")).model
     run = Run({"x": np.ones((4, 128, 64), np.float32)}, model.graph.outputs)
