@@ -20,8 +20,9 @@ from onnx_qmoe.machine import free_memory
 from onnx_qmoe.ops.site import QuantizedNode, Replacement
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import Device
-from onnx_qmoe.rules.graph.nodes import graphs_of, remembering
+from onnx_qmoe.rules.graph.nodes import graphs_of
 from onnx_qmoe.rules.graph.shapes import width
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.rules.moe.layer import MoeLayer
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.text import size

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_qmoe.rules.graph.operators import CASTS, CUTS, GATHERS, MEASURES, RESHAPES, SCATTERS, op_set
-from onnx_qmoe.rules.graph.walks import Memos, memoized, remembering, walk  # noqa: F401, for rewriter/
+from onnx_qmoe.rules.graph.walks import memoized, walk
 
 FLOAT_TYPES = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE})
 _DATA_FIRST = (RESHAPES | GATHERS | CUTS | CASTS) | op_set(

@@ -32,8 +32,8 @@ from onnx_qmoe.options import FeedMap, PathLike
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.report.records import Validation
-from onnx_qmoe.rules.graph.nodes import remembering
 from onnx_qmoe.rules.graph.shapes import width
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 
 _BYTES_A_FORCED_NUMBER = 20  # of a site's output: overriding it takes several copies
