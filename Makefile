@@ -16,9 +16,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-integration test-heavy test-webgpu lint kernels wheel benchmarks
 
+# The layer below builds with this setuptools, even in isolation.
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet --no-compile --editable ".[dev$(CUDA)]"
+	$(RUN) -m pip install --quiet --no-compile "setuptools>=77" --editable ".[dev$(CUDA)]"
 	touch $@
 
 # A layer over .venv, because onnxruntime-genai brings plain onnxruntime, which would overwrite onnxruntime-gpu.
