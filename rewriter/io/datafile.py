@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.io.handles import opened_at
 from onnx_qmoe.io.staging import data_path
-from onnx_qmoe.io.tensors import FileTensor, byte_range, bytes_of, replace_tensors
+from onnx_qmoe.io.tensors import FileTensor, byte_range, bytes_of, is_on_disk, replace_tensors
 
 INLINE_BELOW = 1024  # bytes; shape inference must find small constants in the graph itself
 # As ONNX Runtime's own files. It maps them on Windows too, where it starts each view at the 64 KiB boundary below.
@@ -94,7 +94,7 @@ class DataFile:
     def place(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Gives the tensor a place in a file, unless it stays in the graph. Returns what the graph should hold."""
         if tensor.dtype == ir.DataType.STRING or (tensor.nbytes < INLINE_BELOW and not isinstance(tensor, Pending)):
-            if isinstance(tensor, FileTensor):
+            if is_on_disk(tensor):
                 return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
             return tensor
         if id(tensor) in self._placed:
@@ -147,7 +147,7 @@ def _reserve(descriptor: int, nbytes: int) -> None:
 
 def _pieces(source: ir.TensorProtocol, target: FileTensor) -> Iterator[Copy]:
     step = _COPY_BYTES
-    if not isinstance(source, (FileTensor, ir.Tensor)):  # any other is produced whole for each piece
+    if not (is_on_disk(source) or isinstance(source, ir.Tensor)):  # any other is produced whole for each piece
         step = source.nbytes
     for start in range(0, source.nbytes, step):
         yield Copy(source, target, start, min(step, source.nbytes - start))

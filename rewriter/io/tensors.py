@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,14 @@ class FileTensor(ir.ExternalTensor):
         )
         self.file = file
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return file_tensor, (self.file, self.offset or 0, self.dtype, self.shape.numpy(), self.name)
+
+    def run_of(self, elements: range) -> FileTensor:
+        """Returns some consecutive elements as a flat tensor."""
+        offset = (self.offset or 0) + int(elements.start * self.dtype.itemsize)
+        return file_tensor(self.file, offset, self.dtype, [len(elements)], self.name)
+
     def tobytes(self) -> bytes:
         return read_bytes(self, 0, self.nbytes).tobytes()
 
@@ -54,6 +62,31 @@ class FileTensor(ir.ExternalTensor):
 
     def __array__(self, dtype: Any = None) -> np.ndarray:
         return self.numpy().__array__(dtype)
+
+
+def file_tensor(file: Path, offset: int, dtype: ir.DataType, shape: Sequence[int], name: str | None) -> FileTensor:
+    like = ir.ExternalTensor(file.name, offset, None, dtype, shape=ir.Shape(shape), name=name or "")
+    return FileTensor(file, offset, like)
+
+
+class Computed(ir.LazyTensor):
+    """A tensor of which any part can be computed without the rest. It takes no memory until then."""
+
+    def __init__(self, dtype: ir.DataType, shape: Sequence[int], name: str | None) -> None:
+        super().__init__(self._whole, dtype, ir.Shape(shape), name=name)
+
+    def _whole(self) -> ir.TensorProtocol:
+        elements = np.empty(self.size, self.dtype.numpy())
+        self.read_into(elements, 0)
+        return ir.Tensor(elements.reshape(self.shape.numpy()), self.dtype)
+
+    def read_into(self, out: np.ndarray, first: int) -> None:
+        """Fills a flat array with the elements from number `first` on."""
+        raise NotImplementedError
+
+
+def is_on_disk(tensor: ir.TensorProtocol) -> bool:
+    return isinstance(tensor, (FileTensor, Computed))
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
@@ -71,7 +104,7 @@ def memory_of(tensor: ir.TensorProtocol) -> np.ndarray:
 
 def byte_range(tensor: ir.TensorProtocol, start: int, stop: int) -> np.ndarray:
     """Returns some of a tensor's bytes: read from its file, or as a view of its memory."""
-    if isinstance(tensor, FileTensor):
+    if is_on_disk(tensor):
         return read_bytes(tensor, start, stop - start)
     return memory_of(tensor)[start:stop]
 
@@ -83,6 +116,10 @@ def read_bytes(tensor: ir.TensorProtocol, start: int, count: int, out: np.ndarra
     if out is None:
         out = np.empty(count, np.uint8)
     out = out[:count]
+    if isinstance(tensor, Computed):
+        elements = out.view(tensor.dtype.numpy())
+        tensor.read_into(elements, start // elements.itemsize)
+        return out
     if not isinstance(tensor, FileTensor):
         out[:] = memory_of(tensor)[start : start + count]
         return out
@@ -104,8 +141,7 @@ def leading_part(tensor: ir.TensorProtocol, some: range, count: int) -> ir.Tenso
     start, stop = (tensor.size // count * edge for edge in (some.start, some.stop))
     if not isinstance(tensor, FileTensor):
         return ir.Tensor(tensor.numpy().ravel()[start:stop], tensor.dtype, name=tensor.name)
-    like = ir.Tensor(np.broadcast_to(np.zeros((), tensor.dtype.numpy()), stop - start), tensor.dtype, name=tensor.name)
-    return FileTensor(tensor.file, (tensor.offset or 0) + int(start * tensor.dtype.itemsize), like)
+    return tensor.run_of(range(start, stop))
 
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:

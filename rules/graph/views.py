@@ -44,6 +44,12 @@ class Unpacked(ir.LazyTensor):
         self.packed = packed
 
 
+class Viewed:
+    """A tensor that has the numbers of a view of another, up to the rounding to its own type."""
+
+    view: View
+
+
 @functools.lru_cache(maxsize=256)
 def _repeated(axis: range, size: int, block: int) -> Axis:
     """Repeat each offset over its block. It is cached, since every expert's scales repeat alike."""
@@ -78,6 +84,8 @@ class View:
 
     @classmethod
     def of(cls, tensor: ir.TensorProtocol) -> View:
+        if isinstance(tensor, Viewed):
+            return tensor.view
         axes, stride = [], 1
         for size in reversed(tensor.shape.numpy()):
             axes.append(range(0, size * stride, stride))
