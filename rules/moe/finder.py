@@ -106,6 +106,14 @@ class _Search:
             elif mlp.activation or mlp.down.first.is_stack:
                 self._unmatched[mlp.dispatch.x][mlp] = match
         for (x, _, _), members in groups.items():
+            [(first, _), *others] = members
+            if (
+                not others
+                and first.activation is None
+                and len(first.down.linear_ops) == 1
+                and not first.down.first.is_stack
+            ):
+                continue  # two linear layers with anything between them
             if not members[0].match.soft or _has_an_mlp_for_each_weight(members):
                 yield x, members
             else:
@@ -189,7 +197,8 @@ def _has_an_mlp_for_each_weight(members: Sequence[Member]) -> bool:
         if mlp.down.first.is_stack or len(mlp.down.linear_ops) > 1:
             return True
         return bool(mlp.terms) and match.classes != width(mlp.down.first.data)  # else a gate for each unit
-    return len(members) > 1 and (match.classes or 0) - 1 <= len(members)
+    count = len({member.mlp.hidden for member in members})  # the linear layers that read one value are no MLP each
+    return count > 1 and (match.classes or 0) - 1 <= count
 
 
 def _unknown_routing(misses: Sequence[Miss]) -> Mismatch:

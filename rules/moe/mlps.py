@@ -146,10 +146,13 @@ def mlps_among(linear_ops: Sequence[LinearOp]) -> list[ExpertMlp]:
     """The MLPs that end in these operators, including those whose activation is unknown."""
     known = {linear: mlp_ending_in(linear) for linear in linear_ops}
     first_ops = {linear for mlp in filter(None, known.values()) for linear in mlp.first_ops}
+    last_ops = {linear for mlp in filter(None, known.values()) for linear in mlp.down.linear_ops}
     found = []
     for linear, mlp in known.items():
         if mlp is None and linear not in first_ops:
             mlp = _unknown_mlp_ending_in(linear)
+            if mlp is not None and not last_ops.isdisjoint(mlp.first_ops):  # it spans the gap between two layers
+                continue
         if mlp is not None:
             found.append(mlp)
     return found
