@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Kernel, NodeFacts, Provider, Serving, Support, Target
+from onnx_qmoe.targets.target import Export, Kernel, NodeFacts, Provider, Serving, Support, Target
 
 _BLOCKS = (16, 32, 64, 128, 256)
 _INTEGERS = Support((*_BLOCKS, None), _BLOCKS)
@@ -60,6 +60,5 @@ PROVIDER = Provider(
     matmul_accuracy_level=4,  # without it, int8 takes over ten times as long
     serving=Serving("onnxruntime-genai"),
 )
-TARGET = Target(
-    "cpu", (PROVIDER,), accuracy_levels={"int4": 4}, auto_rank=2, exports=(Export("cpu", "float32"), PLAIN_EXPORT)
-)
+_EXPORT = Export("float32", "float32", caches_latents=True)
+TARGET = Target("cpu", (PROVIDER,), accuracy_levels={"int4": 4}, auto_rank=2, exports=(_EXPORT,))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver, free_gpu_memory
 from onnx_qmoe.targets import cpu
-from onnx_qmoe.targets.target import PLAIN_EXPORT, DirectKernel, Export, NodeFacts, Provider, Serving, Support, Target
+from onnx_qmoe.targets.target import FLOAT16_EXPORT, DirectKernel, Export, NodeFacts, Provider, Serving, Support, Target
 
 _CUDA_MAJOR = 13
 _BLOCKS = (32, 64, 128)
@@ -14,14 +14,19 @@ _NVFP4_SLOW = "nvfp4 on CUDA takes 3 to 4 times as long as int4 from 16 tokens o
 _INT2_KERNEL = DirectKernel(_BLOCKS, scratch_bytes=1 << 30)
 _PREPACKED = Support((*_BLOCKS, 256, None), _BLOCKS, ("sm80", "raw"), slow_with_zero_points=_ZEROS_SLOW)
 _CAPTURABLE = """
-    Add BitmaskDropout Cast Clip Concat Constant ConstantOfShape Div Equal Expand FastGelu Gather GatherBlockQuantized
-    GatherElements Gelu Gemm Greater GroupQueryAttention Identity LayerNormalization Less Log MatMul MatMulNBits Max Min
-    Mul Neg Not Pad QMoE RMSNormalization ReduceMax ReduceSum Relu Reshape RotaryEmbedding ScatterElements
-    Shape Sigmoid SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax
-    Split Squeeze Sub Tanh TopK Transpose Unsqueeze Where
+    Abs Add ArgMax BitmaskDropout Cast CausalConvWithState Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Exp
+    Expand FastGelu Gather GatherBlockQuantized GatherElements Gelu Gemm Greater GroupQueryAttention Identity
+    LayerNormalization Less LessOrEqual LinearAttention Log MatMul MatMulNBits Max Min Mul Neg Not Pad QMoE
+    RMSNormalization ReduceMax ReduceMean ReduceSum Relu Reshape RotaryEmbedding ScatterElements Shape Sigmoid
+    SimplifiedLayerNormalization Sin SkipLayerNormalization SkipSimplifiedLayerNormalization Slice Softmax Softplus
+    Split Squeeze Sub Tanh Tile TopK Transpose Unsqueeze Where
 """
 _SERVING = Serving(
-    "onnxruntime-genai-cuda", "enable_cuda_graph", frozenset(_CAPTURABLE.split()), {"ep.cuda.fpa_intb_gemm": "1"}
+    "onnxruntime-genai-cuda",
+    "enable_cuda_graph",
+    frozenset(_CAPTURABLE.split()),
+    matmul_options={"ep.cuda.fpa_intb_gemm": "1"},
+    matmul_multiple=64,
 )
 
 
@@ -106,6 +111,7 @@ PROVIDER = Provider(
     largest_k=32,
     extra_activations=frozenset({"geglu", "relu2"}),
     pairs_zero_point_blocks=True,
+    normalizes_heads=True,
     breaks_ties_as_top_k=True,
     widens_log=True,
     own_identity="BitmaskDropout",
@@ -117,6 +123,4 @@ PROVIDER = Provider(
     installation="the cuda13 extra brings its libraries",
     serving=_SERVING,
 )
-TARGET = Target(
-    "cuda", (PROVIDER,), auto_rank=3, exports=(Export("cuda", "float16"), Export("default", "float16"), PLAIN_EXPORT)
-)
+TARGET = Target("cuda", (PROVIDER,), auto_rank=3, exports=(FLOAT16_EXPORT, Export("bfloat16", "bfloat16")))

@@ -98,16 +98,18 @@ class Serving:
     graph_capture: str | None = None  # the provider option that records one decode step and replays it
     capturable: frozenset[str] = frozenset()  # operators that stay on the device, with sizes that no value decides
     matmul_options: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of a session with MatMulNBits
+    matmul_multiple: int = 1  # of K, in each of them: the kernels that those options select fail on any other
 
 
 class Export(NamedTuple):
-    """What mobius is asked for, in its words."""
+    """How `convert` writes the float graph."""
 
-    provider: str
     dtype: str
+    attention_dtype: str
+    caches_latents: bool = False  # of latent attention, which takes heads of some 600 numbers
 
 
-PLAIN_EXPORT = Export("default", "float32")  # standard attention, which every provider has
+FLOAT16_EXPORT, FLOAT32_EXPORT = Export("float16", "float16"), Export("float32", "float32")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,6 +134,7 @@ class Provider:
     unusable_attributes: frozenset[tuple[str, str]] = frozenset()  # (operator, attribute): set, they stop a session
     fewest_hidden_blocks: int = 1
     pairs_zero_point_blocks: bool = False  # whether a row needs an even number of blocks
+    normalizes_heads: bool = False  # whether its GroupQueryAttention takes the norms of queries and keys
     breaks_ties_as_top_k: bool = False
     widens_log: bool = False  # whether a float16 Log is computed in float32
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
@@ -223,7 +226,7 @@ class Target:
     accuracy_levels: Mapping[str, int] = dataclasses.field(default_factory=dict)
     auto_rank: int = 0  # `auto` tries 1 first, and never a target of rank 0
     wider: Target | None = None  # what `auto` moves to for values that this target's types cannot hold
-    exports: tuple[Export, ...] = (PLAIN_EXPORT,)  # the fastest first; `convert` takes the first that is right
+    exports: tuple[Export, ...] = (FLOAT32_EXPORT,)  # `convert` takes the first that holds the model's values
 
     @property
     def needs_device(self) -> bool:

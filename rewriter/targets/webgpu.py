@@ -5,7 +5,17 @@ from collections.abc import Iterator
 
 from onnx_qmoe.targets import cpu
 from onnx_qmoe.targets.formats import FORMATS, Precision
-from onnx_qmoe.targets.target import PLAIN_EXPORT, Export, Kernel, Limits, NodeFacts, Provider, Serving, Support, Target
+from onnx_qmoe.targets.target import (
+    FLOAT16_EXPORT,
+    FLOAT32_EXPORT,
+    Kernel,
+    Limits,
+    NodeFacts,
+    Provider,
+    Serving,
+    Support,
+    Target,
+)
 
 _PLUGIN = "onnxruntime_ep_webgpu"
 _WORKGROUP = 64  # threads, each of which mixes an equal share of a row
@@ -88,4 +98,4 @@ PROVIDER = Provider(
     installation="it needs a GPU, and on Linux a Vulkan driver",
     serving=Serving(graph_capture="enableGraphCapture"),  # no whole model has been captured, so it stays off
 )
-TARGET = Target("webgpu", (PROVIDER,), exports=(Export("webgpu", "float16"), Export("webgpu", "float32"), PLAIN_EXPORT))
+TARGET = Target("webgpu", (PROVIDER,), exports=(FLOAT16_EXPORT, FLOAT32_EXPORT))

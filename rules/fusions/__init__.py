@@ -1,1 +1,1 @@
-"""Linear layers and tables outside the experts that can become one."""
+"""Nodes and tables outside the experts that can become one."""

@@ -17,6 +17,7 @@ from onnx_qmoe.editing.builder import Builder, unused_prefix
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.io.arrays import read_mlp
 from onnx_qmoe.io.tensors import all_nodes, replace_tensors, tensors_of
+from onnx_qmoe.ops.fusing import has_head_norms, unfuse_head_norms
 from onnx_qmoe.ops.qmoe.emit import INPUTS, layout_attributes
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import QmoeNode, read_qmoe
@@ -61,6 +62,8 @@ def may_need_fallback(model: ir.Model, provider: Provider) -> bool:
     """Whether `adapt` might change the model, which must then be copied first."""
     if not provider.needs_device and any(node.op_type in _FUSED for node in nodes_of(model.graph)):
         return True
+    if not provider.normalizes_heads and any(map(has_head_norms, nodes_of(model.graph))):
+        return True
     return "bfloat16" not in provider.types and has_bfloat16(model)
 
 
@@ -76,6 +79,10 @@ def adapt(model: ir.Model, provider: Provider, decode: bool = False) -> list[str
         for node in [node for node in nodes_of(model.graph) if node.op_type in _FUSED][::-1]:
             with contextlib.suppress(Mismatch):  # the runtime will say what it makes of the node
                 changes += _adapt_node(build, node, provider, decode)
+        for node in filter(has_head_norms, nodes_of(model.graph)):
+            if not provider.normalizes_heads:
+                unfuse_head_norms(build, node)
+                changes.append("a copy with the norms of its attention spelt out")
         if changes:
             remove_made_dead(model, were_live)
     if was_guarded and not changes:
