@@ -50,12 +50,13 @@ class Command:
         clear_abandoned_scratch()
         return self
 
-    def load(self, source: ModelLike) -> Loaded:
+    def load(self, source: ModelLike | Loaded) -> Loaded:
         """Reads a model, whose files nothing may then overwrite."""
-        Phase(self.progress, "reading the graph")
-        loaded = load(source)
-        self.outputs.protect_model(loaded)
-        return loaded
+        if not isinstance(source, Loaded):
+            Phase(self.progress, "reading the graph")
+            source = load(source)
+        self.outputs.protect_model(source)
+        return source
 
     def resources(self, device: Device, memory: Memory, scratch: Path) -> Resources:
         return Resources(self.runtime, device, memory, scratch, self.progress)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_qmoe.calibration.calibration import Calibration, expected_phases
+from onnx_qmoe.checks.fusions import fuse_and_check
 from onnx_qmoe.checks.smoke import try_folder
 from onnx_qmoe.checks.validation.validator import PHASES, Original, estimate_validation
 from onnx_qmoe.checks.verdict import Verdict
@@ -48,16 +49,22 @@ from onnx_qmoe.proof.analysis import analyse
 from onnx_qmoe.proof.prover import Prover
 from onnx_qmoe.publishing import Outputs
 from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.quantization.writer import write_float_model
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.writing import Draft, ModelFile, TooNarrow, judge, write_and_validate
 
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
-def load_models(command: Command, settings: Settings, sources: Iterable[ModelLike]) -> tuple[list[Loaded], Settings]:
-    """Reads the models, and meanwhile finds this machine's target."""
+def load_models(
+    command: Command, settings: Settings, sources: Iterable[ModelLike | Loaded]
+) -> tuple[list[Loaded], Settings]:
+    """Reads the models, with `--dense` fuses their norms, and meanwhile finds this machine's target."""
     target = AutoTarget(settings, command.runtime, command.background)
     models = [command.load(source) for source in sources]
+    for loaded in models:
+        if settings.dense and loaded.is_written:
+            fuse_and_check(loaded.model, command.runtime)
     settings, notes = target.on_this_machine()
     command.report.notes += notes
     return models, settings
@@ -113,6 +120,8 @@ def rewrite_source(
         finally:
             sum_up(report, side_files.nbytes, selection.carried)
         side_files.copy_to(stage.result)
+        for loaded in [plan.loaded for plan in selection.carried if not plan.loaded.is_written]:
+            write_float_model(loaded.model, source.place(loaded, stage.result), command.progress)
         report.notes += side_files.notes
         verdict = _finish(command, results, source, destination, stage, resources, origin)
         outputs.publish(stage, destination, verdict, report)
@@ -130,14 +139,17 @@ def _original(plan: Plan) -> Original | None:
 def _look_ahead(command: Command, plan: Plan, calibration: Calibration, memory: Memory) -> list[MemoryEstimate]:
     """Announces a model's steps, and estimates their memory, so that too small a limit is refused before the first."""
     phases = [*expected_phases(plan), ("quantizing", 1)]
-    estimates = [MemoryEstimate(uncut_bytes(plan.replacements)), *calibration.estimate_memory(plan)]
-    original = _original(plan)
-    if original is not None:
+    if plan.settings.validate:
         phases += PHASES
-    if original is not None and memory.limit is not None:
+    command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
+    return [*calibration.estimate_memory(plan), *estimate_writing(command, plan, memory.limit is not None)]
+
+
+def estimate_writing(command: Command, plan: Plan, with_validation: bool = True) -> list[MemoryEstimate]:
+    estimates, original = [MemoryEstimate(uncut_bytes(plan.replacements))], _original(plan)
+    if original is not None and with_validation:
         providers, _ = usable_providers(command.runtime, plan.settings.target.providers)
         estimates += estimate_validation(original.samples, plan.replacements, providers)
-    command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
     return estimates
 
 

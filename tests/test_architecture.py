@@ -28,7 +28,7 @@ def offences(is_offence, folders=("rewriter",), outside=None):
     return [
         f"{path.relative_to(ROOT)}:{node.lineno}: {ast.unparse(node)}"
         for path in paths
-        if not {"exporting", outside} & set(path.relative_to(ROOT).parts)
+        if outside not in path.relative_to(ROOT).parts
         for node in syntax_nodes(path)
         if is_offence(node)
     ]

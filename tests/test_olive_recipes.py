@@ -27,7 +27,7 @@ def made(tmp_path_factory):
     from mobius.integrations.ort_genai import write_ort_genai_config
 
     root = tmp_path_factory.mktemp("olive")
-    checkpoint = str(write_checkpoint("qwen3_moe", root / "checkpoint"))
+    checkpoint = str(write_checkpoint("qwen3_moe", root / "checkpoint", num_hidden_layers=2))
     package = mobius.build(checkpoint, dtype="f32")
     package.save(root / "export", progress_bar=False)
     write_ort_genai_config(package, root / "export", local_config_dir=checkpoint)
@@ -93,10 +93,10 @@ def test_the_second_recipe_starts_from_a_hugging_face_model(recipe):
 @pytest.mark.parametrize("start", ["checkpoint", "export"])
 def test_a_folder_of_several_models_keeps_its_layout(start, recipe):
     import olive
-    from checkpoints import write_vision_model
+    from checkpoints import write_checkpoint
 
     recipe["passes"] = {"experts": dict(OURS)}
-    recipe["input_model"] = {"type": "HfModel", "model_path": str(write_vision_model(Path("vision")))}
+    recipe["input_model"] = {"type": "HfModel", "model_path": str(write_checkpoint("qwen3_5_moe", Path("vision")))}
     if start == "export":  # as Olive's MobiusBuilder gives it
         onnx_qmoe.convert("vision", "unused", keep_export=(root := Path("parts").resolve()), no_validate=True)
         parts = [path.parent for path in root.glob("*/model.onnx")]

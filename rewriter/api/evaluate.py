@@ -11,6 +11,7 @@ from onnx_qmoe.checks.evaluation.samples import Data
 from onnx_qmoe.checks.evaluation.subject import Subject
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.exporting.export import original_of
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.io.scratch import scratch_folder
@@ -66,11 +67,16 @@ def evaluate(
         text, inputs = None, text
     limit = size_option("max_memory", max_memory)
 
-    with _EvalCommand("eval", before, report_path(report), progress, force=force) as command:
-        sources = [Source(model) for model in (before, *afters)]
+    with (
+        _EvalCommand("eval", before, report_path(report), progress, force=force) as command,
+        scratch_folder() as scratch,
+    ):
+        sources = [Source(model) for model in afters]
         command.outputs.protect(text, inputs, *(source.folder for source in sources))
-        labels = ["the original", *(f"model {number}" for number in range(1, len(sources)))]
-        subjects = [Subject(command.load(each.only_model()), name) for each, name in zip(sources, labels, strict=True)]
+        models = [command.load(source.only_model()) for source in sources]
+        models.insert(0, command.load(original_of(command, before, models[0], scratch, limit).only_model()))
+        labels = ["the original", *(f"model {number}" for number in range(1, len(models)))]
+        subjects = [Subject(model, label) for model, label in zip(models, labels, strict=True)]
         original, *others = subjects
         for subject in others:
             subject.require_comparable(original)
@@ -80,9 +86,7 @@ def evaluate(
         data = Data(subjects, found, text, text_column, inputs)
         placer = Placer(original, found, PROVIDERS.get(provider or ""), command.runtime)
         placer.place(others)
-        with scratch_folder() as scratch:
-            evaluator = Evaluator(original, others, data, placer, result, command.progress)
-            evaluator.run(limit, command.runtime, scratch)
+        Evaluator(original, others, data, placer, result, command.progress).run(limit, command.runtime, scratch)
         failed = [subject for subject in others if subject.figures.error]
         if failed:
             result.exit_status, result.error = 1, f"{failed[0].label} has no figures: {failed[0].figures.error}"

@@ -1,36 +1,78 @@
-"""What a rewrite would do, without reading the weights through."""
+"""What a rewrite or a conversion would do, without reading the weights through."""
 
 from __future__ import annotations
 
-from typing import Unpack
+from pathlib import Path
+from typing import Any, Unpack
 
+from onnx_qmoe.api.convert import for_one_provider
 from onnx_qmoe.command import Command
+from onnx_qmoe.execution.memory import Memory
+from onnx_qmoe.exporting.checkpoint import is_checkpoint, read_local
+from onnx_qmoe.exporting.export import notes_on, opened
+from onnx_qmoe.exporting.needs import EXPORTER_MEMORY
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
-from onnx_qmoe.options import Options
-from onnx_qmoe.pipeline import load_models, plan_models
+from onnx_qmoe.io.scratch import scratch_folder
+from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
+from onnx_qmoe.pipeline import estimate_writing, load_models, plan_models
 from onnx_qmoe.planning.describing import describe_output, describe_selection, sum_up
+from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.planner import select_models
-from onnx_qmoe.planning.settings import resolve_options
+from onnx_qmoe.planning.settings import Settings, resolve_options
 from onnx_qmoe.progress import ProgressCallback
+from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
+from onnx_qmoe.text import size
 
 
 def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **options: Unpack[Options]) -> Report:
-    """Find and prove the MoE layers of a model or a folder, and say what `rewrite` would make of them.
+    """Say what `rewrite` would make of a model or a folder, or `convert` of a checkpoint or a Hugging Face name.
 
-    A refusal is an answer, not an exception: read `Report.ok` and `Report.layers`.
+    No weights are downloaded. A refusal is an answer, not an exception: read `Report.ok` and `Report.layers`.
     """
-    settings = resolve_options(options, ("plan",))
     with Command("inspect", model, None, progress, raises=False) as command:
-        source = Source(model)
-        models, settings = load_models(command, settings, source.models)
-        selection, report = select_models(source, plan_models(command, settings, models)), command.report
-        if source.folder is None and selection.refusal:
-            report.bytes_after = selection.rewritten[0].output_bytes()
-        parts = describe_selection(selection, source.folder is not None, report)
-        for plan, part in zip(selection.rewritten, parts, strict=True):
-            output, part.bytes_after = plan.draft()
-            describe_output(plan, output, part)
-        sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
+        if is_checkpoint(model):
+            given: dict[str, Any] = CONVERT_DEFAULTS | options
+            _inspect_checkpoint(command, resolve_options(given, ("plan",)), model)
+        else:
+            _describe(command, resolve_options(options, ("plan",)), Source(model))
     return command.report
+
+
+def _describe(command: Command, settings: Settings, source: Source) -> list[Plan]:
+    models, settings = load_models(command, settings, source.models)
+    selection, report = select_models(source, plan_models(command, settings, models)), command.report
+    if source.folder is None and selection.refusal:
+        report.bytes_after = selection.rewritten[0].output_bytes()
+    parts = describe_selection(selection, source.folder is not None, report)
+    for plan, part in zip(selection.rewritten, parts, strict=True):
+        output, part.bytes_after = plan.draft()
+        describe_output(plan, output, part)
+    sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
+    return [*selection.rewritten]
+
+
+def _inspect_checkpoint(command: Command, settings: Settings, model: PathLike) -> None:
+    settings, report = for_one_provider(command, settings), command.report
+    with (
+        scratch_folder() as scratch,
+        opened(command, read_local(model) or model, settings.target, scratch, settings.exclude) as exporting,
+    ):
+        export = exporting.export(settings.target.exports[0])
+        exporting.check_tiny_model()
+        report.notes += notes_on(export.traced, exporting.checkpoint)
+        try:
+            plans = _describe(command, settings, export.source())
+        finally:
+            for part in report.models:
+                part.input = Path(part.input or "").relative_to(export.folder).as_posix()
+        estimates = [each for plan in plans for each in estimate_writing(command, plan)]
+        memory = max(
+            EXPORTER_MEMORY, Memory(None, export.models, choose_device("auto").gpu is not None).least(*estimates)
+        )
+    download = exporting.checkpoint.absent_bytes
+    report.notes.append(
+        f"convert takes it: it downloads {size(download)}, needs {size(download + (report.bytes_after or 0))} of disk "
+        f"in all, and at least {size(memory)} of memory"
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx_qmoe.checks.fusions import fuse_and_check
 from onnx_qmoe.checks.smoke import try_folder
 from onnx_qmoe.checks.validation.providers import recorded_target
 from onnx_qmoe.checks.validation.validator import PHASES, Original, Validator
@@ -9,10 +10,13 @@ from onnx_qmoe.checks.verdict import Verdict
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.execution.memory import Memory
+from onnx_qmoe.exporting.checkpoint import is_checkpoint
+from onnx_qmoe.exporting.export import original_of
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.io.scratch import scratch_folder
+from onnx_qmoe.ops.fusing import is_fused
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
@@ -36,17 +40,22 @@ def validate(
     force: bool = False,
     max_memory: int | str | None = None,
 ) -> Report:
-    """Check a QMoE model, from any tool, against the float model that it was made from.
+    """Check a QMoE model, from any tool, against the float model or the checkpoint that it was made from.
 
     A fault is an answer, not an exception: read `Report.ok` and `Report.validation`.
     """
     if provider not in (None, *PROVIDERS):
         raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
     limit = size_option("max_memory", max_memory)
-    with Command("validate", before, report_path(report), progress, raises=False, force=force) as command:
-        sources = Source(before), Source(after)
-        command.outputs.protect(inputs, *(source.folder for source in sources))
-        float_model, quantized = (command.load(source.only_model()) for source in sources)
+    with (
+        Command("validate", before, report_path(report), progress, raises=False, force=force) as command,
+        scratch_folder() as scratch,
+    ):
+        source = Source(after)
+        command.outputs.protect(inputs, source.folder)
+        quantized = command.load(source.only_model())
+        original_source = original_of(command, before, quantized, scratch, limit)
+        float_model = command.load(original_source.only_model())
         result = command.report
         if quantized.path is not None:
             result.output = str(quantized.path)
@@ -54,17 +63,20 @@ def validate(
         if not qmoe_nodes(quantized.model):
             raise RefusedError("AFTER has no QMoE node; give the float model first and the quantized one second")
         remove_guards(float_model.model)
+        if any(map(is_fused, quantized.model.graph)) and not any(map(is_fused, float_model.model.graph)):
+            fuse_and_check(float_model.model, command.runtime)
         original = Original.of(float_model, analyse(float_model.model, Prover(command.runtime)), inputs)
         device = choose_device("auto")
         memory = Memory(limit, [float_model, quantized], device.gpu is not None)
         command.progress.expect(PHASES)
-        with scratch_folder() as scratch:
-            resources = command.resources(device, memory, scratch)
-            with Validator(original, resources) as validator:
-                validation = result.validation = validator.run(quantized, provider).validation
-            if sources[1].folder is not None and not validation.failures:
-                target = recorded_target(quantized.model) or TARGETS[validation.provider]
-                folder = GenaiFolder(sources[1].folder, target, result, scratch)
-                try_folder(folder, validation, sources[0].folder or scratch, resources)
+        resources = command.resources(device, memory, scratch)
+        with Validator(original, resources) as validator:
+            validation = result.validation = validator.run(quantized, provider).validation
+        if source.folder is not None and not validation.failures:
+            target = recorded_target(quantized.model) or TARGETS[validation.provider]
+            folder = GenaiFolder(source.folder, target, result, scratch)
+            try_folder(
+                folder, validation, None if is_checkpoint(before) else original_source.folder or scratch, resources
+            )
         Verdict(validation)
     return command.report

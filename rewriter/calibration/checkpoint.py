@@ -26,9 +26,9 @@ from onnx_qmoe.calibration.ledger import (
 )
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.errors import OutputError, UsageError
-from onnx_qmoe.io.load import serialize
+from onnx_qmoe.io.load import serialize_without_computed
 from onnx_qmoe.io.syncing import sync_parents
-from onnx_qmoe.io.tensors import FileTensor, bytes_of, read_bytes, tensors_of
+from onnx_qmoe.io.tensors import bytes_of, is_on_disk, read_bytes, tensors_of
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.text import first_line
@@ -45,11 +45,12 @@ def model_digest(model: ir.Model) -> str:
         tensor, start = chunk
         return hashlib.sha256(read_bytes(tensor, start, min(_CHUNK_BYTES, tensor.nbytes - start)).data).digest()
 
-    in_files = [tensor for tensor in tensors_of(model) if isinstance(tensor, FileTensor)]
+    in_files = list(filter(is_on_disk, tensors_of(model)))
     chunks = [(tensor, start) for tensor in in_files for start in range(0, tensor.nbytes, _CHUNK_BYTES)]
     with ThreadPoolExecutor(thread_count()) as pool:
         weights = b"".join(pool.map(chunk_digest, chunks))
-    return hashlib.sha256(serialize(model).SerializeToString(deterministic=True) + weights).hexdigest()
+    graph, _ = serialize_without_computed(model)
+    return hashlib.sha256(graph + weights).hexdigest()
 
 
 def data_digest(attempts: Iterable[Batches]) -> str:

@@ -128,7 +128,9 @@ class SmokeTest:
         if not all(np.isfinite(each.max()) for each in logits):
             return dataclasses.replace(result, reason="its logits are not finite")
         try:
-            expected = plain_logits(self.runtime, config, provider, prompt.tokens, result.tokens[:-1])
+            expected = plain_logits(
+                self.runtime, config, provider, [prompt.tokens, *([each] for each in result.tokens[:-1])]
+            )
         except RuntimeFailure as failure:
             return dataclasses.replace(result, verdict="not compared", reason=str(failure))
         result.same_tokens = int(np.count_nonzero(np.argmax(expected, axis=1) == result.tokens))
@@ -165,10 +167,10 @@ def step_errors(logits: Sequence[np.ndarray], expected: Sequence[np.ndarray]) ->
 
 
 def plain_logits(
-    runtime: Runtime, config: GenaiConfig, provider: Provider, prompt: Sequence[int], following: Sequence[int]
+    runtime: Runtime, config: GenaiConfig, provider: Provider, chunks: Sequence[Sequence[int]]
 ) -> list[np.ndarray]:
-    """Returns the logits after the prompt and after each token that follows it, as onnxruntime-genai would run them."""
-    steps = [np.array([prompt]), *(np.array([[token]]) for token in following)]
+    """Returns the logits after each chunk of one sequence, as onnxruntime-genai would run them."""
+    steps = [np.array([chunk]) for chunk in chunks]
     loaded = config.models["decoder"]
     maker = FeedMaker(loaded.model, config.folder)
     if not maker.has_cache:

@@ -80,8 +80,9 @@ class _Command:
         return click.Command(self.name, callback=self._run, params=self.parameters, help=self.help, epilog=epilog)
 
     def _run(self, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
-        if click.get_current_context().get_parameter_source("format") is click.core.ParameterSource.DEFAULT:
-            del options["format"]  # quantized experts keep theirs unless one is asked for
+        for name in ("format", "dense"):  # their defaults depend on the model
+            if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
+                del options[name]
         report = self._call(options, quiet)
         if as_json:
             click.echo(report.to_json(), nl=False)
@@ -128,7 +129,7 @@ _COMMANDS = (
         [
             Argument(["model"], metavar="NAME|CHECKPOINT"),
             Option(["--output", "-o"], metavar="FOLDER", required=True, help="The folder to write."),
-            Option(["--keep-export"], metavar="DIR", help="Keep the float export there. Default: it is removed."),
+            Option(["--keep-export"], metavar="DIR", help="Write the float model there too. Default: none is written."),
             *_flags(OPTIONS, **CONVERT_DEFAULTS),
             _QUIET,
         ],
@@ -140,18 +141,18 @@ _COMMANDS = (
     ),
     _Command(
         "inspect",
-        "Show what `rewrite` would do, without reading the weights through.",
+        "Show what `rewrite` would do, or `convert` with a name or a checkpoint. No weights are downloaded.",
         [
             Argument(["model"]),
             Option(["--json", "as_json"], is_flag=True, help="Print the report as JSON."),
             *_flags(name for name, option in OPTIONS.items() if option.scope == "plan"),
         ],
-        ["inspect model.onnx", "inspect export --format int8 --json"],
+        ["inspect model.onnx", "inspect export --format int8 --json", "inspect Qwen/Qwen3-30B-A3B"],
         shows_progress=False,
     ),
     _Command(
         "validate",
-        "Check the QMoE model AFTER, from any tool, against the float model BEFORE.",
+        "Check the QMoE model AFTER, from any tool, against the float model or checkpoint BEFORE.",
         [
             Argument(["before"]),
             Argument(["after"]),
@@ -163,7 +164,7 @@ _COMMANDS = (
     ),
     _Command(
         "eval",
-        "Compare models from any tool with their original BEFORE: size, quality, speed and memory.",
+        "Compare models from any tool with their original BEFORE, or its checkpoint: size, quality, speed and memory.",
         [
             Argument(["before"]),
             Argument(["after"], nargs=-1, required=True),

@@ -25,6 +25,7 @@ from onnx_qmoe.text import some_names
 _PAST = re.compile(r"^(past_key_values|past|cache_params|cache)[._]")
 _PRESENT = re.compile(r"^(output[._])?(present_key_values|past_key_values|present|new|cache_params|cache)[._]")
 _HELPER = "mask|position|cache|type|logits_to_keep"
+_IMAGE_GRID = "image_grid_thw"
 _OPEN_AXIS = 4  # for an axis that is neither the batch nor the sequence
 _UNKNOWN_VOCABULARY = 2
 
@@ -237,6 +238,10 @@ class FeedMaker:
             if not self._is_key_or_value(name):
                 return np.zeros(shaped(batch, *[None] * len(known)))
             return np.zeros(shaped(batch, None, self._windows.get(name, past), self._head_sizes.get(name)))
+        if name == _IMAGE_GRID:  # one image, with 16 patches for each row of the batch
+            return np.array([[1, 4, 4 * batch]])
+        if name == "pixel_values" and _IMAGE_GRID in self._shapes:
+            return random.standard_normal(shaped(16 * batch, None))
         if "mask" in name:
             middle = (1, length)[max(0, 4 - len(known)) :]
             return _mask(shaped(*(batch, *middle, past + length)[-len(known) :]), dtype)

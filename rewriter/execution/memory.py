@@ -15,7 +15,7 @@ from onnx_qmoe.errors import UsageError
 from onnx_qmoe.execution.cutting import Cutter
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.io.load import Loaded
-from onnx_qmoe.io.tensors import FileTensor, tensors_of
+from onnx_qmoe.io.tensors import is_on_disk, tensors_of
 from onnx_qmoe.machine import free_memory
 from onnx_qmoe.ops.site import QuantizedNode, Replacement
 from onnx_qmoe.progress import ProgressCallback
@@ -98,6 +98,10 @@ class MemoryEstimate(NamedTuple):
     heaviest: float = 0  # the footprint of that model's largest node
     activations: int = 0  # of one run
 
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return self.provider is not None and self.provider.free_memory is not None
+
 
 def estimate_run(model: ir.Model, provider: Provider, activations: int = 0, host: float = 0) -> MemoryEstimate:
     """Estimates a run in the smallest segments that the model can be cut into."""
@@ -143,7 +147,7 @@ class MemoryBudget:
 def _resident(model: ir.Model) -> int:
     graphs = graphs_of(model.graph)
     tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
-    inline = [t for t in tensors if t is not None and not isinstance(t, FileTensor) and t.dtype != ir.DataType.STRING]
+    inline = [t for t in tensors if t is not None and not is_on_disk(t) and t.dtype != ir.DataType.STRING]
     return _BYTES_A_NODE * sum(map(len, graphs)) + 2 * sum(tensor.nbytes for tensor in inline)
 
 
@@ -157,18 +161,29 @@ class Memory:
             self._held += _CUPY
         self._free = free_memory() + _IDLE_COMMAND
 
-    def budget(self, *steps: MemoryEstimate) -> MemoryBudget:
-        """Returns a budget that serves each of the steps. Raises if the user's limit is too small for one."""
-        held, work, gpu = self._held, float(_LEAST_WORK), 0
+    def _held_for(self, steps: Iterable[MemoryEstimate]) -> int:
+        if any(step.is_on_a_gpu for step in steps):
+            return self._held + _IDLE_GPU_RUNTIME
+        return self._held
+
+    def least(self, *steps: MemoryEstimate) -> int:
+        """Returns the smallest limit that serves each of the steps."""
+        work = float(_LEAST_WORK)
         for step in steps:
             running = step.heaviest + step.activations
-            if step.provider is not None and step.provider.free_memory is not None:
-                usual = max(self.limit or 0, _USUAL_MOST) - _GPU_CONTEXT - _CUPY
-                gpu = min(step.provider.free_memory() - _CUPY, max(gpu, usual, int(2 * running) + _IDLE_GPU_RUNTIME))
-                held = self._held + _IDLE_GPU_RUNTIME
+            if step.is_on_a_gpu:
                 running /= 2  # what passes through the host
             work = max(work, step.host, running)
-        least = held + math.ceil(work)
+        return self._held_for(steps) + math.ceil(work)
+
+    def budget(self, *steps: MemoryEstimate) -> MemoryBudget:
+        """Returns a budget that serves each of the steps. Raises if the user's limit is too small for one."""
+        held, least, gpu = self._held_for(steps), self.least(*steps), 0
+        for step in steps:
+            if step.provider is not None and step.provider.free_memory is not None:
+                usual = max(self.limit or 0, _USUAL_MOST) - _GPU_CONTEXT - _CUPY
+                needed = int(2 * (step.heaviest + step.activations)) + _IDLE_GPU_RUNTIME
+                gpu = min(step.provider.free_memory() - _CUPY, max(gpu, usual, needed))
         if self.limit is not None and self.limit < least:
             raise UsageError(f"--max-memory is too small: this needs at least {math.ceil(least / MIB)}MiB")
         share = self.limit or max(least, min(self._free // 2, _USUAL_MOST))

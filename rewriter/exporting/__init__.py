@@ -1,1 +1,1 @@
-"""From a Hugging Face name or a checkpoint to a float export, with mobius in a child process."""
+"""From a Hugging Face name or a checkpoint to a float model, by tracing transformers' own code."""

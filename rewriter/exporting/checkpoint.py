@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeGuard
 
 from onnx_qmoe.errors import InputError, RefusedError
+from onnx_qmoe.exporting.tensors import tensors_in
+from onnx_qmoe.genai.card import REPOSITORY
 from onnx_qmoe.io.licences import FOLDERS, is_licence
 from onnx_qmoe.io.load import is_inside, other_format
 from onnx_qmoe.io.needed import is_private
+from onnx_qmoe.options import PathLike
 from onnx_qmoe.text import first_line
 
 CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
@@ -21,7 +26,8 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
 SMALL_FILES = (INDEX, CARD, "generation_config.json", PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES)
-_DEQUANTIZED_BY_MOBIUS = "mxfp4"
+_HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
+_DECODED = "mxfp4"
 
 
 @dataclasses.dataclass
@@ -30,6 +36,7 @@ class Checkpoint:
     folder: Path
     repository: str | None = None  # if it is fetched from the Hub
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the weights' files
+    offered: Sequence[str] = ()  # the files that the Hub lists
     absent: list[str] = dataclasses.field(default_factory=list)  # those still to be downloaded
     private: list[Path] = dataclasses.field(default_factory=list)  # the run's own files, which may lie in its folder
 
@@ -40,6 +47,14 @@ class Checkpoint:
             return dict(json.loads(file.read_bytes())) if file.exists() else {}
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise InputError(f"cannot read {name} of {self.label}: {first_line(error, 100)}") from None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def absent_bytes(self) -> int:
+        return sum(self.sizes[name] for name in self.absent)
 
     def has(self, name: str) -> bool:
         """A file of the run's own does not count, nor a link out of the folder, since what we copy gets uploaded."""
@@ -53,10 +68,6 @@ class Checkpoint:
         names = sorted(file.relative_to(self.folder).as_posix() for file in files)
         return [name for name in names if is_own_licence(name) and self.has(name)]
 
-    @property
-    def is_quantized(self) -> bool:
-        return self._quantization() is not None
-
     def _quantization(self) -> str | None:
         for key, value in _entries(self.read(CONFIG)):
             if key in ("quantization_config", "quantization") and value:
@@ -68,24 +79,33 @@ class Checkpoint:
         config = self.read(CONFIG)
         if not isinstance(config.get("model_type"), str):
             raise InputError(f"{self.label} has no {CONFIG} with a model_type, so it is no transformers checkpoint")
-        if self._quantization() not in (None, _DEQUANTIZED_BY_MOBIUS):
+        if self._quantization() not in (None, _DECODED):
             raise RefusedError(
                 f"{self.label} is already quantized, with {self._quantization()}; convert the model it was made from"
             )
         counts = [value for key, value in _entries(config) if "expert" in key]
         if "moe" not in config["model_type"] and not any(count not in (None, 0, 1) for count in counts):
-            raise RefusedError(f"{self.label} is a {config['model_type']} model with no experts, so QMoE has no use")
+            raise no_experts(self.label, config["model_type"])
 
     def weight_files(self) -> list[str]:
-        listed = self.read(INDEX).get("weight_map")
-        if not isinstance(listed, dict):
-            return [WEIGHTS]
-        names = sorted(set(map(str, listed.values())))
-        for name in names:
-            path = PurePosixPath(name.replace("\\", "/"))
-            if path.is_absolute() or ".." in path.parts or ":" in name:
-                raise InputError(f"{INDEX} of {self.label} names '{name}', which is outside its folder")
+        """Names the files that transformers would load."""
+        chosen = self.read(CONFIG).get("transformers_weights")
+        if not isinstance(chosen, str):
+            has_single_file = WEIGHTS in self.offered or (self.folder / WEIGHTS).is_file()
+            chosen = INDEX if (self.folder / INDEX).is_file() and not has_single_file else WEIGHTS
+        names = [self._inside(chosen, CONFIG)]
+        if chosen.endswith(".index.json"):
+            listed = self.read(chosen).get("weight_map")
+            if not isinstance(listed, dict) or not listed:
+                raise InputError(f"{chosen} of {self.label} is missing or lists no weights; download it again")
+            names = [self._inside(name, chosen) for name in sorted(set(map(str, listed.values())))]
         return names
+
+    def _inside(self, name: str, source: str) -> str:
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or ":" in name:
+            raise InputError(f"{source} of {self.label} names '{name}', which is outside its folder")
+        return name
 
     def no_weights(self, name: str) -> InputError:
         remedy = "download it again"
@@ -100,7 +120,14 @@ class Checkpoint:
             if not file.is_file():
                 raise self.no_weights(name)
             self.sizes[name] = file.stat().st_size
-            _require_whole(file)
+            tensors_in(file)
+
+
+def no_experts(label: str, family: str) -> RefusedError:
+    return RefusedError(
+        f"{label} is a {family} model with no experts, so QMoE has no use; onnxruntime-genai's builder takes such "
+        "models: python -m onnxruntime_genai.models.builder"
+    )
 
 
 def is_own_licence(name: str) -> bool:
@@ -114,24 +141,6 @@ def _entries(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield key, value
         if isinstance(value, dict):
             yield from _entries(value)
-
-
-def _require_whole(file: Path) -> None:
-    try:
-        with file.open("rb") as data:
-            head = data.read(64)
-            if head.startswith(b"version https://git-lfs"):
-                raise InputError(f"{file} {other_format(head)}")
-            length = int.from_bytes(head[:8], "little")
-            data.seek(8)
-            header = json.loads(data.read(min(length, 100 << 20)))
-        end = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, TypeError, LookupError, AttributeError):
-        raise InputError(f"{file} is cut off or no safetensors file; download it again") from None
-    if file.stat().st_size < 8 + length + end:
-        raise InputError(f"{file} is cut off; download it again")
 
 
 def local_checkpoint(path: Path) -> Checkpoint:
@@ -152,3 +161,33 @@ def local_checkpoint(path: Path) -> Checkpoint:
         for gguf in path.glob("*.gguf"):
             raise InputError(f"{gguf} {other_format(b'GGUF')}")
     return Checkpoint(str(path), path.absolute())
+
+
+def is_checkpoint(given: object) -> TypeGuard[PathLike]:
+    """Whether a command's model is a checkpoint's folder or a name on the Hub, and no ONNX model."""
+    if not isinstance(given, (str, os.PathLike)):
+        return False
+    path = Path(given)
+    if not path.exists():
+        name = hub_name(given)
+        return (
+            bool(REPOSITORY.fullmatch(name)) and not name.lower().endswith(".onnx") and not Path(name).parent.is_dir()
+        )
+    return any(path.glob("*.safetensors")) and not any(path.glob("*.onnx")) and not any(path.glob("*/*.onnx"))
+
+
+def hub_name(given: PathLike) -> str:
+    return _HUB_ADDRESS.sub("", os.fspath(given))
+
+
+def read_local(given: PathLike) -> Checkpoint | None:
+    """Reads a local checkpoint. Returns None for a name on the Hub."""
+    if Path(given).exists():
+        checkpoint = local_checkpoint(Path(given))
+        checkpoint.require_float_experts()
+        checkpoint.measure()
+        return checkpoint
+    name = hub_name(given)
+    if not REPOSITORY.fullmatch(name if "/" in name else f"owner/{name}"):
+        raise InputError(f"{given} does not exist, and is no Hugging Face name such as OWNER/MODEL")
+    return None

@@ -72,10 +72,11 @@ def find(name: str) -> Checkpoint:
             holds = "holds GGUF files" if any(file.endswith(".gguf") for file in listing) else f"has no {CONFIG}"
             raise InputError(f"{name} {holds}; name the transformers checkpoint that it was made from")
         folder = Path(huggingface_hub.hf_hub_download(name, CONFIG, local_files_only=listing is None)).parent
-        checkpoint = Checkpoint(name, folder, name)
+        checkpoint = Checkpoint(name, folder, name, offered=listing or ())
         checkpoint.require_float_experts()
         fetch = functools.partial(huggingface_hub.hf_hub_download, name, revision=folder.name)
-        list(pool.map(fetch, [file for file in listing or () if file in SMALL_FILES or is_own_licence(file)]))
+        small = [file for file in listing or () if file in SMALL_FILES or file.endswith(".safetensors.index.json")]
+        list(pool.map(fetch, {*small, *filter(is_own_licence, listing or ())}))
         checkpoint.absent = [file for file in checkpoint.weight_files() if not (folder / file).is_file()]
         for file in checkpoint.absent:
             if listing is None:
@@ -90,7 +91,7 @@ def find(name: str) -> Checkpoint:
 
 
 def download(checkpoint: Checkpoint, progress: ProgressCallback) -> None:
-    phase = Phase(progress, "downloading", sum(checkpoint.sizes[file] for file in checkpoint.absent), "B")
+    phase = Phase(progress, "downloading", checkpoint.absent_bytes, "B")
 
     class Counter(tqdm):  # type: ignore[misc]
         def update(self, n: float | None = 1) -> None:

@@ -21,6 +21,7 @@ _FOR_TEXT = {
 }
 _WITHOUT_VISION = {"gemma4": "gemma4_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _WITH_VISION = {"qwen3_vl_moe": "qwen3_vl", "qwen3_5_moe_vl": "qwen3_5_moe"}
+_FED_IMAGES = {"qwen3_5_moe": "qwen3_5_moe"}
 
 
 def fix_model_type(config: GenaiConfig, is_known: Callable[[str], bool] | None) -> None:
@@ -45,3 +46,13 @@ def fix_model_type(config: GenaiConfig, is_known: Callable[[str], bool] | None) 
     if is_known is not None:
         chosen = next(filter(is_known, listed), own)
     config.put(config.model, "type", chosen, "model", f"since onnxruntime-genai cannot load it as {own}")
+
+
+def text_model_type(family: str) -> str:
+    """Returns the type for a decoder of ours. Those of other families would expect other inputs than it has."""
+    return _FOR_TEXT.get(family, _ANY_DECODER)
+
+
+def vision_model_type(family: str) -> str | None:
+    """Returns the type under which onnxruntime-genai feeds images to a tower that we trace, if there is one."""
+    return _FED_IMAGES.get(family)

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.io.tensors import all_nodes
-from onnx_qmoe.rules.graph.nodes import subgraphs_of
+from onnx_qmoe.rules.graph.nodes import attribute, subgraphs_of
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
 
 _SHARING = "past_present_share_buffer"
-_CACHE = re.compile(r"^(past|cache)")
+_CACHE = re.compile(r"(past|cache)(?!.*\.(conv|recurrent)$)")  # onnxruntime-genai keeps two buffers for those
 _IN_PLACE = "GroupQueryAttention"
 
 
@@ -49,6 +49,8 @@ def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
         return f"not every cache is updated in place, by {_IN_PLACE}"
     if not all(_has_type(cache, provider) for cache in _caches(model)):
         return f"its attention is not in {' or '.join(provider.types)}"
+    if any(value.name == "position_ids" and len(value.shape or ()) == 3 for value in model.graph.inputs):
+        return "onnxruntime-genai gives a model with vision new buffers for its positions in every step"
     others = sorted(_running_operators(model) - provider.serving.capturable)
     if others:
         return f"{', '.join(others[:3])} may not stay on the device"
@@ -56,7 +58,9 @@ def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
 
 
 def session_options(model: ir.Model, provider: Provider) -> dict[str, str]:
-    linears = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
+    linears = [node for node in all_nodes(model) if node.op_type == "MatMulNBits"]
+    if any(attribute(node, "K", 0) % provider.serving.matmul_multiple for node in linears):
+        return {}
     if any(_has_type(value, provider) for node in linears for value in (node.inputs[0], node.inputs[2])):
         return dict(provider.serving.matmul_options)
     return {}

@@ -7,7 +7,7 @@ import json
 import os
 import shlex
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -125,16 +125,17 @@ def file_destination(model: ModelLike, output: PathLike, force: bool, is_sharded
 class Source:
     """One model, or a folder of them. `private` are the run's own files, which are no part of it wherever they lie."""
 
-    def __init__(self, given: ModelLike, private: Collection[Path] = ()) -> None:
-        self._private = private
+    def __init__(self, given: ModelLike, private: Collection[Path] = (), models: Sequence[Loaded] = ()) -> None:
+        """A folder's `models` may be given, and are then not looked for."""
+        self._given, self._private = given, private
         self._path = path_of(given)
         self.folder: Path | None = None
-        self.models: list[ModelLike] = [given]
+        self.models: list[ModelLike | Loaded] = [given]
         if self._path is not None and self._path.is_dir():
             self.folder = self._path
-            self.models = [*models_in(self._path)]
+            self.models = [*(models or models_in(self._path))]
 
-    def only_model(self) -> ModelLike:
+    def only_model(self) -> ModelLike | Loaded:
         if len(self.models) > 1:
             raise UsageError(
                 f"{self.folder} holds {len(self.models)} models; name one of them, such as {self.models[0]}"
@@ -145,7 +146,7 @@ class Source:
         if output is None:
             output = self._default_output()
         if self.folder is None:
-            return file_destination(self.models[0], output, force, is_sharded)
+            return file_destination(self._given, output, force, is_sharded)
         path = without_detours(Path(output))
         if self.folder.resolve() in path.resolve().parents:
             raise OutputError(f"{path} is inside the input folder; choose an output beside it")

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from google.protobuf.message import DecodeError
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.io.inline import OWN_FILE, parse_without_weights
-from onnx_qmoe.io.tensors import FileTensor, own_copy, replace_tensors, tensors_of
+from onnx_qmoe.io.tensors import Computed, FileTensor, file_tensor, own_copy, replace_tensors, tensors_of
 from onnx_qmoe.io.tidy import tidy
 from onnx_qmoe.text import first_line, size
 
@@ -43,10 +44,17 @@ class Loaded:
     files: set[Path]  # every file that the model is made of, with links resolved
     nbytes: int
     notes: list[str] = dataclasses.field(default_factory=list)  # on what loading changed
+    is_written: bool = True  # to its path
+    label: str | None = None  # what the user knows it as, if that is not its path
 
     @property
     def folder(self) -> Path | None:
         return self.path and self.path.parent
+
+    @property
+    def file(self) -> Path | None:
+        """The graph's file, if there is one that the runtime can open."""
+        return self.path if self.is_written else None
 
     @property
     def names(self) -> set[str]:
@@ -84,11 +92,37 @@ def load(source: ModelLike) -> Loaded:
     return Loaded(source, model, path, files, sum(file.stat().st_size for file in files), notes)
 
 
+def traced_model(model: ir.Model, path: Path, files: set[Path]) -> Loaded:
+    """Wraps a model of our own, which belongs at `path` and whose weights are in other `files`."""
+    nbytes = sum(tensor.nbytes for tensor in tensors_of(model))
+    return Loaded(path, model, path, files, nbytes, is_written=False)
+
+
 def serialize(model: ir.Model) -> onnx.ModelProto:
     try:
         return ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise InputError(f"the model is not valid ONNX: {_root_cause(error)}; {_AGAIN}") from None
+
+
+def serialize_without_computed(model: ir.Model) -> tuple[bytes, dict[str, Computed]]:
+    """Serializes a model, and returns apart the initializers that would have to be computed for that."""
+    initializers = model.graph.initializers
+    apart = {name: value.const_value for name, value in initializers.items() if isinstance(value.const_value, Computed)}
+    try:
+        for name, tensor in apart.items():
+            initializers[name].const_value = file_tensor(Path("computed"), 0, tensor.dtype, tensor.shape.numpy(), name)
+        return serialize(model).SerializeToString(deterministic=True), apart
+    finally:
+        for name, tensor in apart.items():
+            initializers[name].const_value = tensor
+
+
+def deserialize_with_computed(graph: bytes, apart: Mapping[str, Computed]) -> ir.Model:
+    model = ir.serde.deserialize_model(onnx.load_from_string(graph))
+    for name, tensor in apart.items():
+        model.graph.initializers[name].const_value = tensor
+    return model
 
 
 def _root_cause(error: BaseException) -> str:

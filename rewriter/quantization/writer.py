@@ -7,11 +7,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.io.datafile import DataFile, Shards
 from onnx_qmoe.io.load import serialize
 from onnx_qmoe.io.staging import data_path, data_paths, require_disk_space
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.quantization.device import Device
+from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.quantization.jobs import Job
 from onnx_qmoe.quantization.stream import stream
 
@@ -38,3 +39,8 @@ def write_model(
     stream(jobs, data.copies, device, progress)
     path.write_bytes(graph)
     return data.nbytes + len(graph)
+
+
+def write_float_model(model: ir.Model, path: Path, progress: ProgressCallback | None) -> None:
+    """Write a model that needs no quantizing, and leave it as it is."""
+    write_model(ModelCopy(model, {}).model, [], path, choose_device("cpu"), progress)

@@ -251,7 +251,7 @@ class Evaluator:
         free = free_memory()
         loaded, runtime = subject.loaded, executor.runtime
         try:
-            _require_placed(executor.open_whole(loaded.model, loaded.path, subject.provider, _session_entries(subject)))
+            _require_placed(executor.open_whole(loaded.model, loaded.file, subject.provider, _session_entries(subject)))
         except RuntimeFailure as failure:
             return f"it ran in segments, since ONNX Runtime does not load it whole: {failure}"
         if self._original.predicts_tokens:

@@ -30,11 +30,11 @@ def _declared(value: ir.Value, axis: int) -> int | None:
 
 class Subject:
     def __init__(self, loaded: Loaded, label: str) -> None:
-        self.loaded, self.label = loaded, str(loaded.path or label)
+        self.loaded, self.label = loaded, str(loaded.label or loaded.path or label)
         self.maker = FeedMaker(loaded.model, loaded.folder)
         self.figures = ModelFigures(None, loaded.nbytes)
         if loaded.path is not None:
-            self.figures.path = str(loaded.path)
+            self.figures.path = self.label
         self.provider = plain_target().providers[0]  # until it is placed
         self.why_untimed: str | None = None
         self.inputs = {value.name or "" for value in loaded.model.graph.inputs}

@@ -178,6 +178,8 @@ class _SiteChecker:
         same, tied = _same_choice(forced, mixing, self.found.k)
         if free.shape == mixing.shape:  # a free run may take another branch
             self.result.check.routing_flips = int((~_same_choice(free, mixing, self.found.k)[0] & usable).sum())
+        if self.site.dtype != ir.DataType.FLOAT:  # a sparse mixer's weights have thresholds too
+            same &= _same_weights(forced, mixing)
         rerouted, count = int((usable & ~same & ~tied).sum()), len(mixing)
         # Rounding moves a few tokens across a router's threshold; a fault moves most of them.
         movable_share = 0.05 if self.site.dtype == ir.DataType.FLOAT else 0.3
@@ -279,3 +281,10 @@ def _same_choice(logits: np.ndarray, mixing: np.ndarray, k: int) -> tuple[np.nda
     same = ((mixing <= 1e-6 * mixing.max(axis=1, keepdims=True)) | (logits >= threshold)).all(axis=1)
     tied = (ordered[:, k : k + 1] == threshold).any(axis=1) & (threshold[:, 0] > _FLOOR)
     return same, tied
+
+
+def _same_weights(logits: np.ndarray, mixing: np.ndarray) -> np.ndarray:
+    """Says for each token whether the logits share out the weight among the original's experts about as it does."""
+    weights = np.where(mixing > 0, np.exp(logits - logits.max(axis=1, keepdims=True)), 0)
+    shares = [each / each.sum(axis=1, keepdims=True) for each in (weights, mixing)]
+    return ~(np.abs(shares[0] - shares[1]).max(axis=1) > 0.05)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 
 import pytest
 from helpers import cli, snapshot
@@ -9,7 +10,7 @@ from helpers import cli, snapshot
 import onnx_qmoe
 from onnx_qmoe.exporting import needs
 from onnx_qmoe.exporting.checkpoint import Checkpoint
-from onnx_qmoe.targets.target import PLAIN_EXPORT
+from onnx_qmoe.exporting.tensors import patterns_for
 
 CONFIG = {"model_type": "mixtral", "num_local_experts": 8}
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
@@ -24,16 +25,26 @@ def write(folder, files):
     return folder
 
 
+def index_of(shard):
+    return {"model.safetensors": None, "model.safetensors.index.json": {"weight_map": {"w": shard}}}
+
+
 BAD = {
     "no config": ({"config.json": None}, 2, "no config.json"),
     "broken config": ({"config.json": b"{"}, 2, "cannot read config.json"),
-    "dense": ({"config.json": {"model_type": "llama", "num_experts": None}}, 3, "no experts"),
+    "dense": (
+        {"config.json": {"model_type": "llama", "num_experts": None}},
+        3,
+        "no experts.*onnxruntime_genai.models.builder",
+    ),
     "quantized": ({"config.json": CONFIG | {"quantization_config": {"quant_method": "awq"}}}, 3, "quantized, with awq"),
     "pickled": ({"model.safetensors": None, "pytorch_model.bin": b"PK"}, 2, "only safetensors"),
     "cut off": ({"model.safetensors": WEIGHTS[:-1]}, 2, "cut off"),
     "pointer": ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1"}, 2, "git lfs pull"),
-    "lost shard": ({"model.safetensors.index.json": {"weight_map": {"w": "b.safetensors"}}}, 2, "no b.safetensors"),
-    "shard outside": ({"model.safetensors.index.json": {"weight_map": {"w": "../b"}}}, 2, "outside its folder"),
+    "lost shard": (index_of("b.safetensors"), 2, "no b.safetensors"),
+    "shard outside": (index_of("../b"), 2, "outside its folder"),
+    "weights outside": ({"config.json": CONFIG | {"transformers_weights": "../b"}}, 2, "outside its folder"),
+    "wrong sizes": ({"model.safetensors": WEIGHTS.replace(b"[1]", b"[2]")}, 2, "no safetensors file"),
     "an export": ({"model.safetensors": None, "model.onnx": b"x"}, 2, "onnx-qmoe rewrite"),
     "GGUF": ({"model.safetensors": None, "model.gguf": b"GGUF"}, 2, "GGUF file"),
 }
@@ -96,13 +107,30 @@ def test_rewrite_sends_a_checkpoint_to_convert(name, words, tmp_path, monkeypatc
         onnx_qmoe.rewrite(name)
 
 
-def test_the_disk_and_the_memory_are_counted(tmp_path, monkeypatch):
-    checkpoint = Checkpoint("owner/huge", tmp_path, sizes={"a": 2 * 10**15}, absent=["a"])
-    with pytest.raises(onnx_qmoe.OutputError, match=r"for the download, .* for the float export, .* for the output"):
-        needs.require_disks(checkpoint, needs.Outline(10**15), PLAIN_EXPORT, 4, tmp_path / "a", tmp_path / "b" / "c")
+@pytest.mark.parametrize(
+    ("files", "taken"),
+    [
+        (index_of("a.safetensors"), "a.safetensors"),
+        (index_of("a.safetensors") | {"model.safetensors": WEIGHTS}, "model.safetensors"),
+        ({"config.json": CONFIG | {"transformers_weights": "b.safetensors"}}, "b.safetensors"),
+    ],
+    ids=["an index", "a stale index", "a file that the config names"],
+)
+def test_the_weights_are_those_that_transformers_takes(files, taken, tmp_path):
+    assert Checkpoint("in", write(tmp_path / "in", files)).weight_files() == [taken]
+
+
+def test_tensors_are_summed_up_in_globs_that_match_no_others():
+    unused = ["tower.0.w", "tower.1.w", "layers.0.indexer.w", "layers.1.indexer.w", "layers.2.mlp.w", "bias"]
+    patterns = patterns_for(unused, ["layers.0.mlp.w", "layers.1.mlp.w"])
+    assert patterns == ["tower.*", "layers.*.indexer.*", "layers.2.*", "bias"]
+
+
+def test_the_disk_and_the_memory_are_counted(tmp_path):
+    share = shutil.disk_usage(tmp_path).free * 2 // 5
+    wanted = [(what, tmp_path / what / "new", share) for what in ("the download", "the output", "the float export")]
+    needs.require_disks("owner/huge", wanted[:2])
+    with pytest.raises(onnx_qmoe.OutputError, match=r"for the download, .* for the output, .* for the float export"):
+        needs.require_disks("owner/huge", wanted)
     with pytest.raises(onnx_qmoe.UsageError, match="--max-memory is too small"):
-        needs.require_memory(checkpoint, needs.Outline(1), 10**6)
-    monkeypatch.setattr(needs, "free_memory", lambda: 4 * 10**9)
-    needs.require_memory(checkpoint, needs.Outline(10**15, largest_matrix=10**6), None)
-    with pytest.raises(onnx_qmoe.UsageError, match="of memory"):
-        needs.require_memory(checkpoint, needs.Outline(10**15, largest_matrix=10**9), None)
+        onnx_qmoe.convert(write(tmp_path / "in", {}), tmp_path / "out", max_memory="300MiB")

@@ -1,4 +1,4 @@
-"""With mobius and onnxruntime-genai, on tiny checkpoints and a Hub of our own. Run by `make test-heavy`."""
+"""With transformers and onnxruntime-genai, on tiny checkpoints and a Hub of our own. Run by `make test-heavy`."""
 
 import hashlib
 import http.server
@@ -12,6 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
+import onnx
 import psutil
 import pytest
 from genai_folder import read_config
@@ -20,6 +21,7 @@ from helpers import COMMAND, cli, snapshot
 import onnx_qmoe
 from onnx_qmoe.exporting import needs
 from onnx_qmoe.io.earlier import EXPORT_RECORD
+from onnx_qmoe.text import size
 
 pytestmark = pytest.mark.heavy
 NAME, COMMIT = "owner/tiny-moe", "1" * 40
@@ -36,33 +38,61 @@ def change_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param("qwen3_moe", marks=pytest.mark.integration), "mixtral", "olmoe", "gpt_oss", "deepseek_v3"]
-)
-def test_a_family_converts_and_generates(family, tmp_path):
-    checkpoint = write(family, tmp_path / "secret")
+def change_weights(folder, change):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def float_error(checkpoint, tmp_path):
+    """Converts, and compares the float export with transformers."""
+    from conversations import conversation_errors
+
+    onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu", dense=None, keep_export=tmp_path / "export")
+    return max(conversation_errors(tmp_path / "export", checkpoint).values())
+
+
+in_this_process = pytest.mark.usefixtures("one_exporter")
+
+
+@pytest.mark.integration
+def test_a_checkpoint_converts_and_generates(tmp_path):
+    checkpoint = write("qwen3_moe", tmp_path / "secret")
     before = snapshot(checkpoint)
     report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
     assert report.validation.verdict == "passed" and report.dense_matrices
     assert report.generation.verdict == "agrees" and report.generation.answer
-    assert not any("mobius's export is not exact" in note or "not compared" in note for note in report.notes)
+    assert not any("left out" in note or "cannot make a tiny model" in note for note in report.notes)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "secret"] and snapshot(checkpoint) == before
     assert not any(
         b"secret" in content or bytes(tmp_path) in content for content in snapshot(tmp_path / "out").values()
     )
 
 
+@in_this_process
 def test_cuda_gets_a_float16_export_and_its_options(tmp_path):
-    checkpoint = write("qwen3_moe", tmp_path / "in", original_format=False)
+    checkpoint = write("qwen3_moe", tmp_path / "in", original_format=False, norm_topk_prob=True)
     (checkpoint / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 9]}))
-    report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cuda", keep_export=tmp_path / "export")
+    report = onnx_qmoe.convert(
+        checkpoint, tmp_path / "out", target="cuda", dense="int4", keep_export=tmp_path / "export"
+    )
     config = read_config(tmp_path / "out")
     options = config["model"]["decoder"]["session_options"]
     assert options["provider_options"][0]["cuda"]["enable_cuda_graph"] == options["ep.cuda.fpa_intb_gemm"] == "1"
     assert config["search"]["past_present_share_buffer"] and config["model"]["eos_token_id"] == [2, 9]
+    operators = [
+        node.op_type for node in onnx.load(tmp_path / "out" / "model.onnx", load_external_data=False).graph.node
+    ]
+    layer = ["MatMulNBits", "GroupQueryAttention", "MatMulNBits", "Skip", "Reshape", "MatMul", "Reshape", "QMoE"]
+    assert " ".join([*layer, "Reshape", "Skip"]) in " ".join(operators).replace(
+        "SimplifiedLayerNormalization", ""
+    ).replace("Constant ", "")
     assert report.layers[0].source_dtype == "float16" and onnx_qmoe.validate(tmp_path / "export", tmp_path / "out").ok
 
 
+@in_this_process
 @pytest.mark.parametrize("is_recorded", [True, False], ids=["our export", "an export of 0.1.0"])
 def test_an_export_kept_over_another_gives_only_its_own_files(is_recorded, tmp_path):
     first, second = (write(family, tmp_path / family) for family in ("mixtral", "olmoe"))
@@ -92,61 +122,156 @@ def test_an_export_kept_over_another_gives_only_its_own_files(is_recorded, tmp_p
     assert any("not from this export" in note and note.endswith(", ".join(sorted(others))) for note in report.notes)
 
 
-def test_gpt_oss_as_it_is_published_falls_back_to_float32(tmp_path):
+@in_this_process
+def test_gpt_oss_as_it_is_published_keeps_its_values_and_gets_fused_attention(tmp_path):
     from checkpoints import write_mxfp4_gpt_oss
 
     report = onnx_qmoe.convert(write_mxfp4_gpt_oss(tmp_path / "in"), tmp_path / "out", target="cuda", format="mxfp4")
-    assert report.layers[0].source_dtype == "float32" and any("does not run" in note for note in report.notes)
+    assert report.layers[0].source_dtype == "float16" and 'enable_cuda_graph: "1"' in " ".join(report.config_changes)
     assert max(error for layer in report.validation.layers for error in layer.quantization) < 1e-3
 
 
-def test_deepseek_as_it_is_published_with_yarn_and_narrow_values(tmp_path, monkeypatch):
-    from export_case import SIZES
+@in_this_process
+def test_mxfp4_is_decoded_as_transformers_does(tmp_path):
+    import torch
+    from checkpoints import write_mxfp4_gpt_oss
+    from safetensors.torch import load_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    monkeypatch.setitem(SIZES, "v_head_dim", 16)
-    checkpoint = write("deepseek_v3", tmp_path / "in")
-    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-    change_config(checkpoint, rope_parameters=rope | {"original_max_position_embeddings": 32})
-    report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
-    assert report.generation.verdict == "agrees" and not any("not exact" in note for note in report.notes)
+    from onnx_qmoe.exporting.tensors import checkpoint_views
+    from onnx_qmoe.exporting.tracing.stored import Stored
+
+    file, name = write_mxfp4_gpt_oss(tmp_path) / "model.safetensors", "model.layers.1.mlp.experts.down_proj"
+    expected = convert_moe_packed_tensors(*(load_file(file)[f"{name}_{part}"] for part in ("blocks", "scales")))
+    assert torch.equal(Stored(checkpoint_views([file])[name], frozenset()).read(), expected)
 
 
-@pytest.mark.parametrize("limit", ["sliding_window", "max_position_embeddings"])
-def test_the_context_ends_at_a_limit_that_mobius_leaves_out(limit, tmp_path):
-    checkpoint = write("mixtral", tmp_path / "in")
-    change_config(checkpoint, **{limit: 100})
-    onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+SETTINGS = {
+    "clipped projections": ("olmoe", {"clip_qkv": 0.5}),
+    "dense layers among the others": ("qwen3_moe", {"mlp_only_layers": [1, 2]}),
+    "YaRN and narrow values": (
+        "deepseek_v3",
+        {"v_head_dim": 16, "rope_parameters": YARN | {"original_max_position_embeddings": 32}},
+    ),
+    "a window": ("mixtral", {"sliding_window": 8}),
+    "a tied head": ("granitemoe", {"tie_word_embeddings": True}),
+}
+
+
+@in_this_process
+@pytest.mark.parametrize("case", SETTINGS)
+def test_a_setting_reaches_the_graph(case, tmp_path):
+    family, settings = SETTINGS[case]
+    assert float_error(write(family, tmp_path / "in", **settings), tmp_path) < 1e-4
+
+
+@in_this_process
+def test_tied_weights_are_stored_once_and_latents_are_cached(tmp_path):
+    checkpoint = write("deepseek_v3", tmp_path / "in", tie_word_embeddings=True)
+    onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu", dense=None)
+    graph = onnx.load(tmp_path / "out" / "model.onnx", load_external_data=False).graph
+    decoder = read_config(tmp_path / "out")["model"]["decoder"]
+    assert sum(272 in tensor.dims for tensor in graph.initializer) == 1
+    assert (decoder["num_key_value_heads"], decoder["head_size"]) == (1, 32 + 16)
+
+
+def long_rope(long_factor):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [long_factor] * 16, "short_mscale": 1.2, "long_mscale": 1.2}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 100}
+    return {"rope_parameters": rope | factors}
+
+
+@in_this_process
+@pytest.mark.parametrize(
+    ("family", "settings", "context"),
+    [
+        ("mixtral", {"max_position_embeddings": 100}, 100),
+        ("phimoe", long_rope(1.0), 4096),
+        ("olmoe", long_rope(2.0), 100),
+        ("llama4_text", {"attention_chunk_size": 100}, 100),
+        ("llama4_text", {"floor_scale": 100}, 99),
+        ("deepseek_v32", {"index_topk": 100}, 100),
+        ("qwen4_moe_text", {"indexer_budget": 100}, 100),
+    ],
+)
+def test_the_context_ends_where_the_graph_stops_being_exact(family, settings, context, tmp_path):
+    report = onnx_qmoe.convert(write(family, tmp_path / "in", **settings), tmp_path / "out", target="cpu", dense=None)
     config = read_config(tmp_path / "out")
-    assert config["model"]["context_length"] == config["search"]["max_length"] == 100
+    assert config["model"]["context_length"] == config["search"]["max_length"] == context
+    assert any(f"context ends at {context}" in note for note in report.notes) == (family not in ("mixtral", "phimoe"))
 
 
-def test_a_model_with_vision_becomes_a_folder_of_three(tmp_path):
-    from checkpoints import write_vision_model
+@in_this_process
+@pytest.mark.parametrize(("target", "dtype"), [("cuda", "bfloat16"), ("webgpu", "float32")])
+def test_values_beyond_float16_inside_a_shared_expert_get_a_wider_type(target, dtype, tmp_path):
+    def stretch(tensors):
+        tensors["model.layers.1.mlp.shared_expert.up_proj.weight"] *= 1e5
+        tensors["model.layers.1.mlp.shared_expert.down_proj.weight"] /= 1e5
 
-    write_vision_model(tmp_path / "in")
-    (tmp_path / "in" / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.125] * 3}))
-    report = onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target="cpu")
-    assert report.generation.verdict == "agrees" and len(list(tmp_path.glob("out/*/model.onnx"))) == 3
-    assert "0.125" in (tmp_path / "out" / "processor_config.json").read_text()
-
-
-def test_values_beyond_float16_get_a_float32_export(tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    file = write("qwen3_moe", tmp_path / "in") / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    tensors["model.layers.0.self_attn.o_proj.weight"] *= 1e5
-    save_file(tensors, file)
-    report = onnx_qmoe.convert(file, tmp_path / "out", target="cuda")
-    assert report.layers[0].source_dtype == "float32" and report.validation.outputs[0].relative_error > 0
+    change_weights(write("qwen2_moe", tmp_path / "in"), stretch)
+    report = onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target=target, dense=None)
+    assert report.layers[0].source_dtype == dtype and report.validation.verdict == "passed"
 
 
-def test_an_export_that_is_wrong_is_refused(tmp_path):
-    checkpoint = write("deepseek_v3", tmp_path / "in")
-    change_config(checkpoint, scoring_func="softmax")  # which mobius obeys, and transformers does not
-    with pytest.raises(onnx_qmoe.RefusedError, match="mobius exports it wrongly"):
-        onnx_qmoe.convert(checkpoint, tmp_path / "out")
+@in_this_process
+def test_each_tensor_is_used_or_named(tmp_path):
+    change_weights(
+        write("gemma4", tmp_path / "in"), lambda tensors: tensors.update({"mtp.w": tensors[min(tensors)] + 0})
+    )
+    report = onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target="cpu", dense=None)
+    assert any(note.endswith(": model.embed_vision.*, model.vision_tower.*, mtp.*") for note in report.notes)
+
+
+@in_this_process
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "lacks weights .*model.norm.weight"),
+        (lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"][:9].clone()}), "of shape"),
+        (lambda tensors: tensors["model.norm.weight"].fill_(float("nan")), "not finite"),
+    ],
+)
+def test_weights_that_do_not_make_the_model_are_bad_input(change, words, tmp_path):
+    change_weights(write("mixtral", tmp_path / "in"), change)
+    with pytest.raises(onnx_qmoe.InputError, match=words):
+        onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target="cpu")
+
+
+@in_this_process
+def test_a_lost_window_is_caught_by_the_tiny_model(tmp_path, monkeypatch):
+    from onnx_qmoe.exporting.tracing import attention, hooks
+
+    monkeypatch.setattr(hooks, "describe_mask", lambda *_, **__: attention.Mask())
+    checkpoint = write("mixtral", tmp_path / "in", sliding_window=1000)
+    with pytest.raises(onnx_qmoe.RefusedError, match=r"on a tiny model.* from token 13 on"):
+        onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
     assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+@in_this_process
+def test_a_fault_that_only_the_real_weights_show_is_caught(tmp_path, monkeypatch):
+    from onnx_qmoe.exporting.tracing.operators import TRANSLATIONS
+
+    monkeypatch.setitem(TRANSLATIONS, "clamp", TRANSLATIONS["alias"])
+    change_weights(
+        write("olmoe", tmp_path / "in", clip_qkv=50.0), lambda t: t["model.layers.0.self_attn.v_proj.weight"].mul_(99)
+    )
+    with pytest.raises(onnx_qmoe.RefusedError, match=r"on its own weights, the graph of model\.layers\.0 is"):
+        onnx_qmoe.convert(tmp_path / "in", tmp_path / "out", target="cpu")
+
+
+@in_this_process
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_validate_and_eval_take_the_checkpoint(target, tmp_path):
+    checkpoint, other = write("qwen3_moe", tmp_path / "in"), write("qwen3_moe", tmp_path / "other")
+    change_weights(other, lambda tensors: tensors["model.layers.2.mlp.experts.5.up_proj.weight"].neg_())
+    onnx_qmoe.convert(checkpoint, tmp_path / "out", target=target, format="int8", no_validate=True)
+    assert onnx_qmoe.validate(checkpoint, tmp_path / "out").validation.verdict == "passed"
+    assert onnx_qmoe.validate(other, tmp_path / "out").validation.failures[0].expert == 5
+    if target == "cpu":
+        evaluation = onnx_qmoe.evaluate(checkpoint, tmp_path / "out")
+        assert evaluation.original.path == str(checkpoint) and 0 < evaluation.models[0].kl < 0.05
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "their_own_moe"])
@@ -250,14 +375,15 @@ def test_a_name_becomes_a_folder_for_upload_and_later_needs_no_network(hub, tmp_
         ("gated", 2, "is gated; accept its terms"),
         ("unknown", 2, "check the name"),
         ("no network", 2, "cannot reach the Hugging Face Hub"),
-        ("family", 3, "glm4_moe, which is not supported"),
+        ("minimax", 3, "minimax, which is not supported: in model.layers.1.self_attn, it computes across tokens"),
+        ("ergo", 3, "changes the experts' outputs"),
     ],
 )
 def test_an_obstacle_gets_one_line_and_no_download(case, status, words, hub, tmp_path, monkeypatch):
     hub.is_gated = case == "gated"
-    if case == "family":
+    if status == 3:
         shutil.rmtree(hub.folder)
-        write("glm4_moe", hub.folder)
+        write(case, hub.folder)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         if case == "no network":
@@ -265,6 +391,14 @@ def test_an_obstacle_gets_one_line_and_no_download(case, status, words, hub, tmp
         result = cli("convert", "owner/other" if case == "unknown" else NAME, "-o", tmp_path / "out", "-q")
     assert result.returncode == status and words in result.stderr and result.stderr.count("\n") == 1
     assert "model.safetensors" not in hub.fetched and not list(tmp_path.glob("*out*"))
+
+
+def test_inspect_predicts_a_conversion_without_its_download(hub, tmp_path):
+    report = json.loads(cli("inspect", NAME, "--json", "--target", "cpu", "--dense", "int8").stdout)
+    download = size((hub.folder / "model.safetensors").stat().st_size)
+    assert "model.safetensors" not in hub.fetched and f"it downloads {download}" in report["notes"][-1]
+    converted = onnx_qmoe.convert(NAME, tmp_path / "out", target="cpu", dense="int8")
+    assert len(report["layers"]) == 4 and report["bytes_after"] == pytest.approx(converted.bytes_after, rel=0.03)
 
 
 def test_a_full_disk_is_seen_before_the_download(hub, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import onnx_ir as ir
 import pytest
 from genai_folder import read_config, write_config, write_folder
 from helpers import snapshot
@@ -11,6 +12,9 @@ import onnx_qmoe
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
+from onnx_qmoe.genai.tuning import capture_obstacle, session_options
+from onnx_qmoe.io.load import load
+from onnx_qmoe.targets import PROVIDERS
 
 FUSED, PLAIN = "qwen3moe-mobius_cuda-fp16", "mixtral-mobius-fp32"  # with and without GroupQueryAttention
 FAST_MATMULS = "ep.cuda.fpa_intb_gemm"
@@ -42,6 +46,27 @@ def test_cuda_gets_its_provider_a_graph_and_fast_matmuls(make):
     assert [key in line for key, line in zip(changed, report.config_changes, strict=True)] == [True] * 5
     assert snapshot(folder) == before
     assert report.bytes_after == sum(map(len, snapshot(folder.with_name("out")).values()))
+
+
+def test_fast_matmuls_stay_off_if_one_has_a_k_that_they_fail_on():
+    def options(*sizes):
+        x = ir.val("x", ir.DataType.FLOAT16)
+        nodes = [ir.node("MatMulNBits", [x, x, x], {"K": size}, domain="com.microsoft") for size in sizes]
+        return session_options(ir.Model(ir.Graph([x], [], nodes=nodes), ir_version=10), PROVIDERS["cuda"])
+
+    assert options(64, 192) == {FAST_MATMULS: "1"} and options(64, 32) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "is_captured"),
+    [("past.9.recurrent", ["b", 1, 1, 1], True), ("position_ids", [3, "b", "s"], False)],
+    ids=["a recurrent state", "the positions of a model with vision"],
+)
+def test_which_other_inputs_a_cuda_graph_takes(name, shape, is_captured, export):
+    model = load(export(FUSED)).model
+    model.graph.inputs.append(ir.val(name, ir.DataType.FLOAT16, shape))
+    model.graph.append(ir.node("Neg", [model.graph.inputs[-1]]))
+    assert (capture_obstacle(model, PROVIDERS["cuda"]) is None) == is_captured
 
 
 def test_options_that_the_graph_cannot_use_stay_out(make):

@@ -1,0 +1,231 @@
+"""A checkpoint in, a checked float model out. Its weights stay in the checkpoint's files."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.checks.validation.providers import recorded_target
+from onnx_qmoe.command import Command
+from onnx_qmoe.errors import InputError, RefusedError
+from onnx_qmoe.execution.child import ChildCrash, ChildFailure
+from onnx_qmoe.execution.memory import Memory, estimate_run
+from onnx_qmoe.execution.placement import usable_providers
+from onnx_qmoe.execution.runtime import RuntimeFailure
+from onnx_qmoe.execution.segments import Executor
+from onnx_qmoe.execution.text import encode, find_tokenizer
+from onnx_qmoe.exporting import folder as files
+from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, hub_name, is_checkpoint, read_local
+from onnx_qmoe.exporting.exporter import Exporter
+from onnx_qmoe.exporting.float_model import models_of
+from onnx_qmoe.exporting.graph import Reference, TracedDecoder
+from onnx_qmoe.exporting.parity import LayerCheck, tiny_model_fault, vision_fault
+from onnx_qmoe.io.folders import Source
+from onnx_qmoe.io.load import Loaded, ModelLike, traced_model
+from onnx_qmoe.io.metadata import recorded_options
+from onnx_qmoe.options import PathLike
+from onnx_qmoe.progress import Phase, ProgressCallback
+from onnx_qmoe.quantization.writer import write_float_model
+from onnx_qmoe.rules.graph.shapes import size_along
+from onnx_qmoe.targets import plain_target
+from onnx_qmoe.targets.target import Export, Target
+from onnx_qmoe.text import first_line, size
+
+# The largest values come with the first token and the first marks of punctuation.
+_TEXT = "The river rose.\n\nBy morning, 3 of the 12 bridges were closed."
+_TOKENS = 16
+_HEADROOM = 2  # for what other texts give
+
+
+class FloatExport(NamedTuple):
+    """A folder with every file but the models, which are in memory."""
+
+    folder: Path
+    models: Sequence[Loaded]
+    traced: TracedDecoder
+
+    def source(self) -> Source:
+        return Source(self.folder, models=self.models)
+
+    def write_models(self, folder: Path, progress: ProgressCallback | None = None) -> None:
+        for loaded in self.models:
+            assert loaded.path is not None
+            write_float_model(loaded.model, folder / loaded.path.relative_to(self.folder), progress)
+
+
+@dataclasses.dataclass
+class Exporting:
+    """The steps for one checkpoint."""
+
+    command: Command
+    exporter: Exporter
+    checkpoint: Checkpoint
+    target: Target
+    scratch: Path
+    joins_projections: bool  # not where the user names weights
+
+    def _refusal(self, why: object) -> RefusedError:
+        family = self.checkpoint.read(CONFIG)["model_type"]
+        return RefusedError(f"{self.checkpoint.label} is of the family {family}, which is not supported: {why}")
+
+    def _new_folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch), "model").absolute()  # with the usual permissions
+        folder.mkdir()
+        return folder
+
+    def _export(self, checkpoint: Checkpoint, how: Export, target: Target) -> FloatExport:
+        try:
+            traced = self.exporter.trace(checkpoint, how)
+        except ChildCrash as crash:
+            raise InputError(f"cannot trace {checkpoint.label}: {crash}") from None
+        except ChildFailure as failure:
+            raise self._refusal(failure) from None
+        folder = self._new_folder()
+        models = models_of(traced, target, self.joins_projections)
+        files.write_settings(checkpoint, traced, next(iter(models.values())), folder)
+        weights = {(checkpoint.folder / name).resolve() for name in checkpoint.weight_files()}
+        loaded = [traced_model(model, folder / name, weights) for name, model in models.items()]
+        return FloatExport(folder, loaded, traced)
+
+    def export(self, how: Export) -> FloatExport:
+        """Before the download, the models have blanks for weights."""
+        Phase(self.command.progress, "exporting: tracing the model")
+        export = self._export(self.checkpoint, how, self.target)
+        files.copy_companions(self.checkpoint, export.folder)
+        self.exporter.complete_tokenizer(self.checkpoint, export.folder)
+        return export
+
+    def front_matter(self) -> dict[str, Any]:
+        return self.exporter.front_matter(self.checkpoint)
+
+    def download(self) -> None:
+        self.exporter.download(self.checkpoint, self.command.progress)
+        self.checkpoint.absent = []
+        self.checkpoint.measure()
+
+    def check_tiny_model(self) -> None:
+        """Raises unless a tiny model with the checkpoint's config computes what transformers does."""
+        Phase(self.command.progress, "exporting: checking a tiny model")
+        tiny = Checkpoint(self.checkpoint.label, self._new_folder())
+        try:
+            expected = self.exporter.write_tiny(self.checkpoint, tiny.folder)
+        except ChildFailure as failure:
+            note = f"transformers cannot make a tiny model of it ({failure}), so only a short prompt is compared"
+            self.command.report.notes.append(note)
+            return
+        how = self.target.exports[0]._replace(dtype="float32", attention_dtype="float32")
+        export = self._export(tiny, how, plain_target())
+        export.write_models(export.folder)
+        try:
+            fault = tiny_model_fault(export.folder, expected, self.command.runtime, self.scratch)
+        except RuntimeFailure as failure:
+            fault = f"its graph does not run ({first_line(failure, 200)})"
+        if fault is not None:
+            raise self._refusal(fault)
+
+    def checked(self, export: FloatExport, max_memory: int | None) -> FloatExport:
+        """Compares the real weights with transformers. Returns the export, or a wider one if its values need that."""
+        Phase(self.command.progress, "exporting: running transformers")
+        try:
+            expected = self.exporter.reference(self.checkpoint, _tokens(export))
+        except ChildFailure as failure:
+            raise InputError(f"transformers cannot run {self.checkpoint.label}: {failure}") from None
+        if not np.isfinite(expected.logits.max()):
+            raise InputError(f"the logits of {self.checkpoint.label} are not finite in transformers; it is damaged")
+        first, widest = self.target.exports[0], self.target.exports[-1]
+        how = next((each for each in self.target.exports if _holds(each, expected)), widest)
+        if how != first:
+            why = f"the model's values reach {expected.largest:.3g}, too near the end of {first.attention_dtype}"
+            self.command.report.notes.append(f"{why}, so it computes in {how.attention_dtype}")
+            export = self.export(how)
+        self.exporter.stop()  # the next steps need its memory
+        self._check_layers(export, how, expected, max_memory)
+        return export
+
+    def _check_layers(self, export: FloatExport, how: Export, expected: Reference, max_memory: int | None) -> None:
+        Phase(self.command.progress, "exporting: comparing each kind of layer")
+        runtime = self.command.runtime
+        provider = usable_providers(runtime, self.target.providers)[0][0]
+        check = LayerCheck(export.traced, how, self.target, provider)
+        budget = Memory(max_memory, export.models, uses_cupy=False).budget(estimate_run(check.model, provider))
+        try:
+            with Executor(runtime, budget, self.scratch) as executor:
+                fault = check.fault(expected, executor)
+                if fault is None and expected.image is not None:
+                    fault = vision_fault(export.models[-1].model, expected.image, how, provider, executor)
+        except RuntimeFailure as failure:
+            fault = f"its graph does not run on {provider.label} ({first_line(failure, 200)})"
+        if fault is not None:
+            raise self._refusal(fault)
+
+
+@contextlib.contextmanager
+def opened(
+    command: Command, given: Checkpoint | PathLike, target: Target, scratch: Path, exclude: Sequence[str]
+) -> Iterator[Exporting]:
+    """Takes a local checkpoint, or a name of which it fetches all but the weights."""
+    with Exporter(scratch) as exporter:
+        if not isinstance(given, Checkpoint):
+            Phase(command.progress, "asking the Hugging Face Hub")
+            given = exporter.find(hub_name(given))
+        yield Exporting(command, exporter, given, target, scratch, joins_projections=not exclude)
+
+
+def notes_on(traced: TracedDecoder, checkpoint: Checkpoint) -> list[str]:
+    notes = [f"the sizes before are those of the float graph; the checkpoint has {size(checkpoint.nbytes)}"]
+    if traced.why_limited:
+        notes.append(
+            f"the context ends at {traced.context:,} tokens, up to which the graph is exact: {traced.why_limited}"
+        )
+    if traced.left_out:
+        notes.append(f"left out of the checkpoint, as the graph has no use for them: {', '.join(traced.left_out)}")
+    return notes
+
+
+def original_of(command: Command, given: ModelLike, like: Loaded, scratch: Path, max_memory: int | None) -> Source:
+    """Returns what `like` is compared with. A checkpoint is traced, in the types that `like` has."""
+    if not is_checkpoint(given):
+        source = Source(given)
+        command.outputs.protect(source.folder)
+        return source
+    target = recorded_target(like.model) or plain_target()
+    how = _export_like(like.model, target)
+    local = read_local(given)
+    command.outputs.protect(local and local.folder)
+    exclude = recorded_options(like.model).get("exclude") or ()
+    with opened(command, local or given, dataclasses.replace(target, exports=(how,)), scratch, exclude) as exporting:
+        exporting.check_tiny_model()
+        if exporting.checkpoint.absent:
+            exporting.download()
+        export = exporting.checked(exporting.export(how), max_memory)
+    decoder = dataclasses.replace(export.models[0], label=os.fspath(given))
+    return Source(export.folder, models=[decoder])
+
+
+def _export_like(model: ir.Model, target: Target) -> Export:
+    """Returns the export whose logits and caches are those of a model for that target."""
+    logits = model.graph.outputs[0]
+    keys = next((value for value in model.graph.inputs if (value.name or "").endswith(".key")), logits)
+    types = [value.dtype and value.dtype.numpy().name for value in (logits, keys)]
+    how = next((each for each in target.exports if [each.dtype, each.attention_dtype] == types), target.exports[0])
+    return how._replace(caches_latents=how.caches_latents and size_along(keys, 1) == 1)
+
+
+def _holds(how: Export, expected: Reference) -> bool:
+    return _HEADROOM * expected.largest < float(ml_dtypes.finfo(np.dtype(how.attention_dtype)).max)
+
+
+def _tokens(export: FloatExport) -> list[int]:
+    vocabulary, tokenizer = export.traced.vocabulary, find_tokenizer(export.folder)
+    tokens = tokenizer and encode(tokenizer, _TEXT, vocabulary)
+    drawn = np.random.default_rng(0).integers(vocabulary, size=_TOKENS).tolist()
+    return [*(tokens or ()), *drawn][: min(_TOKENS, export.traced.context)]

@@ -1,0 +1,78 @@
+"""The files that go with a traced model: the config of onnxruntime-genai, the tokenizer and the licences."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_qmoe.exporting.checkpoint import CONFIG, TOKENIZER_FILES, Checkpoint
+from onnx_qmoe.exporting.graph import LOGITS, TracedDecoder
+from onnx_qmoe.exporting.multimodal import add_settings, write_processor
+from onnx_qmoe.genai.config import NAME
+from onnx_qmoe.genai.model_types import text_model_type
+from onnx_qmoe.rules.fusions.attention import ATTENTION
+from onnx_qmoe.rules.graph.nodes import attribute, op_of
+from onnx_qmoe.rules.graph.shapes import size_along, width
+
+DECODER = "model.onnx"
+_CACHE_BYTES, _LEAST_LENGTH = 1 << 30, 4096
+_STATES = {"key": "past_key_values", "value": "past_key_values", "conv": "past", "recurrent": "past"}
+
+
+def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
+    for name in [*filter(checkpoint.has, TOKENIZER_FILES), *checkpoint.licences()]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint.folder / name, folder / name)
+
+
+def _genai_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.Model) -> dict[str, Any]:
+    """Describes a decoder to onnxruntime-genai. It selects no provider."""
+    graph = decoder.graph
+    names = [value.name or "" for value in graph.inputs]
+    states = [kind for kind in _STATES if any(name.endswith(f".{kind}") for name in names)]
+    keys = [value for value in graph.inputs if (value.name or "").endswith(".key")]
+    first_attention = next(node for node in graph if op_of(node) == ATTENTION)
+    part = {
+        "session_options": {"log_id": "onnxruntime-genai", "provider_options": []},
+        "filename": DECODER,
+        "head_size": width(keys[0]),
+        "hidden_size": traced.hidden_size,
+        "inputs": {name: name for name in names if not name.startswith("past")}
+        | {f"past_{kind}_names": f"{_STATES[kind]}.%d.{kind}" for kind in states},
+        "outputs": {LOGITS: LOGITS} | {f"present_{kind}_names": f"present.%d.{kind}" for kind in states},
+        "num_attention_heads": attribute(first_attention, "num_heads"),
+        "num_hidden_layers": (len(graph.outputs) - 1) // 2,
+        "num_key_value_heads": size_along(keys[0], 1),
+    }
+    model = {
+        "type": text_model_type(checkpoint.read(CONFIG)["model_type"]),
+        "vocab_size": traced.vocabulary,
+        "context_length": traced.context,
+        "decoder": part,
+        **traced.special_tokens,
+    }
+    if traced.vision is not None:
+        add_settings(model, traced.vision)
+    search = {"max_length": min(traced.context, _usual_length(keys)), "past_present_share_buffer": True}
+    return {"model": model, "search": search | {"do_sample": False}}
+
+
+def write_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.Model, folder: Path) -> None:
+    settings = _genai_settings(checkpoint, traced, decoder)
+    (folder / NAME).write_text(json.dumps(settings, indent=4) + "\n", encoding="utf-8")
+    if traced.vision is not None:
+        write_processor(checkpoint, traced.vision, folder)
+
+
+def _usual_length(keys: list[ir.Value]) -> int:
+    """A shared cache is allocated at once, for max_length tokens, so that is kept to what a gigabyte holds."""
+    bytes_a_token = 0.0
+    for key in keys:
+        assert key.dtype is not None
+        bytes_a_token += 2 * key.dtype.itemsize * math.prod(size_along(key, axis) or 0 for axis in (1, 3))
+    return max(1, int(_CACHE_BYTES / bytes_a_token) // _LEAST_LENGTH) * _LEAST_LENGTH
