@@ -47,6 +47,7 @@ test-integration: .venv-heavy/ready $(MESA)
 	$(if $(MESA),$(ON_MESA)) $(HEAVY) -m pytest --quiet -m integration $(shell grep -rl mark.integration tests --include=*.py)
 
 test-heavy: .venv-heavy/ready
+	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/writers-requirements.txt
 	$(HEAVY) -m pytest --quiet -m heavy
 
 test-webgpu: .venv-heavy/ready $(MESA)

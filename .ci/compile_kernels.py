@@ -49,7 +49,8 @@ def main() -> None:
     nvrtc = ctypes.CDLL(str(library))
     for variant, architecture in zip(VARIANTS, itertools.cycle(("sm_75", "sm_90"))):
         compile_source(nvrtc, variant, variant.source(), architecture)
-    compile_source(nvrtc, "decode.cu", cuda_file("cuda/decode.cu"), "sm_75")
+    for file in ("cuda/decode.cu", "cuda/expand.cu"):
+        compile_source(nvrtc, file, cuda_file(file), "sm_75")
     print(f"{library.name}: {len(VARIANTS)} kernel variants compile")
 
 

@@ -87,6 +87,8 @@ class Scheme:
 
 
 class Staging(Protocol):
+    takes_codes: bool  # whether a part may be a `Coded` of views of its bytes, which it then decodes
+
     def staging(self, size: int) -> np.ndarray:
         """Return bytes to read the weights into; they stay valid until the next call."""
 

@@ -36,6 +36,8 @@ def assemble(parts: Parts, shape: Shape, scheme: Scheme) -> np.ndarray:
 
 
 class HostWorkspace:
+    takes_codes = False
+
     def __init__(self) -> None:
         self._staging = np.empty(0, np.uint8)
 

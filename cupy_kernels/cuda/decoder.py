@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import cupy
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import SOURCE_TYPES, Array, Packed, Shape, values_of
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS
-from onnx_qmoe.cupy_kernels.cuda.workspace import Workspace, compiling, piece_table
-from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
+from onnx_qmoe.cupy_kernels.cuda.workspace import Workspace, kernel_in, piece_table
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 _THREADS = 128
 _LAYOUTS = ("raw", "sm80", "n-packed")  # in the order of decode.cu's enum
 _ADDRESSES = ("codes", "scales", "zero_points", "global_scales", "code_values", "scale_values")  # as in its `Stored`
-
-
-@functools.cache
-def _kernel(device: int) -> Any:
-    with compiling, cupy.cuda.Device(device):
-        return cupy.RawModule(code=cuda_file("cuda/decode.cu"), options=OPTIONS).get_function("compare")
 
 
 class CudaDecoder(Workspace):
@@ -58,5 +48,5 @@ class CudaDecoder(Workspace):
         decoded = cupy.empty((len(originals), *shape), np.float32)
         sums = cupy.empty((len(originals), shape[0], 3), np.float64)
         arguments = cupy.asarray(np.array(description, np.int64)), cupy.asarray(pieces), decoded, sums
-        _kernel(uploaded.device.id)((piece_rows, len(pieces)), (_THREADS,), arguments)
+        kernel_in("cuda/decode.cu", "compare", uploaded.device.id)((piece_rows, len(pieces)), (_THREADS,), arguments)
         return decoded, sums.get()

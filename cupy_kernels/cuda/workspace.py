@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import threading
 import weakref
@@ -12,11 +13,21 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from onnx_qmoe.cupy_kernels.coded import Coded
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, THREADS
+from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
 _MOST_SPARE_BYTES = 6 << 20
 _HUGE_PAGE = 2 << 20
 compiling = threading.Lock()
+
+
+@functools.cache
+def kernel_in(file: str, name: str, device: int) -> Any:
+    """Compile a kernel that has no variants."""
+    with compiling, cupy.cuda.Device(device):
+        return cupy.RawModule(code=cuda_file(file), options=OPTIONS).get_function(name)
 
 
 class DeviceMatrix(NamedTuple):
@@ -63,6 +74,8 @@ class _PinnedBytes:
 class Workspace:
     """A stream, a memory pool and pinned buffers. Its methods raise MemoryError when the GPU is full."""
 
+    takes_codes = True
+
     def __init__(self, device: int) -> None:
         self._device = device
         with cupy.cuda.Device(device):
@@ -86,12 +99,28 @@ class Workspace:
             yield
 
     def upload(self, matrices: Sequence[Parts]) -> tuple[Any, list[list[DeviceMatrix]]]:
-        """Start copying the staging bytes. The array must be kept while the matrices in it are in use."""
+        """Start copying the staging bytes. What comes first must be kept while the matrices are in use."""
         uploaded = cupy.empty(len(self._staged), cupy.uint8)
         shift = uploaded.data.ptr - self._staged.ctypes.data
-        on_device = [[self._mirror(part, shift) for part in parts] for parts in matrices]
         uploaded.data.copy_from_host_async(self._staged.ctypes.data, uploaded.size, self._stream)
-        return uploaded, on_device
+        if isinstance(matrices[0][0], Coded):
+            return self._expand(matrices, shift)
+        return uploaded, [[self._mirror(part, shift) for part in parts] for parts in matrices]
+
+    def _expand(self, matrices: Sequence[Sequence[Coded]], shift: int) -> tuple[Any, list[list[DeviceMatrix]]]:
+        """Decode the uploaded codes. The pool reuses their memory only later in this stream."""
+        shape = matrices[0][0].codes.shape
+        weights = cupy.empty((len(matrices), len(matrices[0]), *shape), np.float32)
+        on_device, table = [list[DeviceMatrix]() for _ in matrices], []
+        for index, parts in enumerate(matrices):
+            for number, part in enumerate(parts):
+                out = weights.data.ptr + index * weights.strides[0] + number * weights.strides[1]
+                addresses = [array.size and self._mirror(array, shift).address for array in part]
+                table.append([*addresses, out, *part.codes.strides, *shape, part.scales.shape[1]])
+                on_device[index].append(DeviceMatrix(out, weights.strides[2:], shape))
+        expand = kernel_in("cuda/expand.cu", "expand", self._device)
+        expand((shape[0], len(table)), (THREADS,), (cupy.asarray(np.array(table, np.int64)),))
+        return weights, on_device
 
     def _mirror(self, part: np.ndarray, shift: int) -> DeviceMatrix:
         (low, high), start = np.lib.array_utils.byte_bounds(part), self._staged.ctypes.data

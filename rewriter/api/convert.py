@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any, Unpack
 
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import InputError, OutputError, RefusedError
-from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, no_experts, read_local
+from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, no_experts
 from onnx_qmoe.exporting.export import Exporting, FloatExport, notes_on, opened
+from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.exporting.needs import require_disks, require_memory
 from onnx_qmoe.genai import package
-from onnx_qmoe.genai.card import REPOSITORY, Origin, hub_name
 from onnx_qmoe.io.earlier import record_export
 from onnx_qmoe.io.folders import files_in
 from onnx_qmoe.io.output_guards import Destination, listing, without_detours
@@ -32,7 +31,6 @@ from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets.target import Provider
 
-_CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
 _LISTED_FILES = 20
 
 
@@ -40,11 +38,13 @@ def convert(
     model: PathLike,
     output: PathLike,
     *,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
     keep_export: PathLike | None = None,
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Make a folder that onnxruntime-genai loads from a Hugging Face name or a local checkpoint.
+    """Make a folder that onnxruntime-genai loads from a Hugging Face name, a local checkpoint or an adapter.
 
     Raises a QMoEError, and leaves no output, unless all went well. It runs no code from the model's repository.
     """
@@ -55,7 +55,9 @@ def convert(
         kept = None
         if keep_export is not None:
             kept = Destination(without_detours(Path(keep_export)), True, settings.force)
-        _Conversion(command, for_one_provider(command, settings), destination, kept).run(model)
+        _Conversion(command, for_one_provider(command, settings), destination, kept).run(
+            Request(model, revision, adapter)
+        )
     return command.report
 
 
@@ -78,19 +80,19 @@ class _Conversion:
     destination: Destination
     kept: Destination | None
 
-    def run(self, model: PathLike) -> None:
+    def run(self, request: Request) -> None:
         command, settings = self.command, self.settings
-        local = read_local(model)
-        self._check_files(local)
+        self._check_files(request.local_folders())
         require_memory(settings.max_memory)
         device = command.background.submit(choose_device, settings.device)
         with self._stage() as stage:
             if settings.device not in ("auto", "cpu"):
                 device.result()  # a missing GPU is reported before anything is fetched
-            with opened(command, local or model, settings.target, stage.scratch, settings.exclude) as exporting:
-                checkpoint = exporting.checkpoint
-                checkpoint.private = settings.private_files
-                origin = Origin(_base_model(checkpoint), exporting.front_matter(), checkpoint.nbytes)
+            with opened(command, request, settings.target, stage.scratch, settings.exclude) as exporting:
+                self._check_files([part.folder for part in exporting.checkpoint.parts])
+                for part in exporting.checkpoint.parts:
+                    part.private = settings.private_files
+                origin = exporting.origin()
                 export = self._export(exporting, stage)
             if self.kept is not None:
                 self._keep(export, stage, self.kept)
@@ -99,10 +101,10 @@ class _Conversion:
     def _export(self, exporting: Exporting, stage: Stage) -> FloatExport:
         settings, checkpoint, notes = self.settings, exporting.checkpoint, self.command.report.notes
         export = exporting.export(settings.target.exports[0])
-        if checkpoint.absent:
+        if not checkpoint.is_downloaded:
             self._look_ahead(checkpoint, export, stage)
         exporting.check_tiny_model()
-        if checkpoint.absent:
+        if not checkpoint.is_downloaded:
             exporting.download()
             export = exporting.export(settings.target.exports[0])
         if settings.validate:
@@ -141,13 +143,13 @@ class _Conversion:
                 f"another model away before you use that folder: {listing(others, kept.path, _LISTED_FILES)}"
             )
 
-    def _check_files(self, local: Checkpoint | None) -> None:
+    def _check_files(self, folders: list[Path]) -> None:
         """Raises for whatever is wrong with the outputs and the other inputs, before the download."""
         command, settings, output = self.command, self.settings, self.destination.path.resolve()
         for file in (settings.inputs, settings.calibration):
             if isinstance(file, (str, os.PathLike)) and file != "auto" and not Path(file).exists():
                 raise InputError(f"{file} does not exist; check the path")
-        command.outputs.protect(settings.inputs, settings.calibration, local and local.folder)
+        command.outputs.protect(settings.inputs, settings.calibration, *folders)
         command.outputs.check_report()
         command.outputs.check(self.destination)
         if self.kept is not None:
@@ -180,17 +182,3 @@ def _require_experts(checkpoint: Checkpoint, plans: list[Plan]) -> None:
         raise no_experts(checkpoint.label, checkpoint.read(CONFIG)["model_type"])
     for refusal in filter(None, (plan.refusal() for plan in with_experts)):
         raise RefusedError(refusal)
-
-
-def _base_model(checkpoint: Checkpoint) -> str | None:
-    snapshots = checkpoint.folder.resolve().parent
-    cached = _CACHE_FOLDER.fullmatch(snapshots.parent.name)
-    if checkpoint.repository is not None:
-        name = checkpoint.repository
-    elif snapshots.name == "snapshots" and cached:
-        name = "/".join(cached.groups())
-    else:
-        return hub_name(checkpoint.read(CONFIG).get("_name_or_path"), checkpoint.folder)
-    if not REPOSITORY.fullmatch(name):
-        return None
-    return name

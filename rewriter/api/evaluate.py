@@ -12,6 +12,7 @@ from onnx_qmoe.checks.evaluation.subject import Subject
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.exporting.export import original_of
+from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.io.scratch import scratch_folder
@@ -44,6 +45,8 @@ def evaluate(
     inputs: PathLike | FeedMap | None = None,
     provider: ProviderName | None = None,
     report: PathLike | None = None,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
     progress: ProgressCallback | None = None,
     force: bool = False,
     max_memory: int | str | None = None,
@@ -65,7 +68,7 @@ def evaluate(
         raise UsageError("--text-column names a column of --text, which is not given")
     if text is not None and os.fspath(text).lower().endswith(".npz"):  # as --calibration takes it
         text, inputs = None, text
-    limit = size_option("max_memory", max_memory)
+    limit, request = size_option("max_memory", max_memory), Request.of(before, revision, adapter)
 
     with (
         _EvalCommand("eval", before, report_path(report), progress, force=force) as command,
@@ -74,7 +77,7 @@ def evaluate(
         sources = [Source(model) for model in afters]
         command.outputs.protect(text, inputs, *(source.folder for source in sources))
         models = [command.load(source.only_model()) for source in sources]
-        models.insert(0, command.load(original_of(command, before, models[0], scratch, limit).only_model()))
+        models.insert(0, command.load(original_of(command, before, request, models[0], scratch, limit).only_model()))
         labels = ["the original", *(f"model {number}" for number in range(1, len(models)))]
         subjects = [Subject(model, label) for model, label in zip(models, labels, strict=True)]
         original, *others = subjects

@@ -8,8 +8,8 @@ from typing import Any, Unpack
 from onnx_qmoe.api.convert import for_one_provider
 from onnx_qmoe.command import Command
 from onnx_qmoe.execution.memory import Memory
-from onnx_qmoe.exporting.checkpoint import is_checkpoint, read_local
 from onnx_qmoe.exporting.export import notes_on, opened
+from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.exporting.needs import EXPORTER_MEMORY
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
@@ -26,15 +26,23 @@ from onnx_qmoe.report.records import Report
 from onnx_qmoe.text import size
 
 
-def inspect(model: ModelLike, *, progress: ProgressCallback | None = None, **options: Unpack[Options]) -> Report:
+def inspect(
+    model: ModelLike,
+    *,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
+) -> Report:
     """Say what `rewrite` would make of a model or a folder, or `convert` of a checkpoint or a Hugging Face name.
 
     No weights are downloaded. A refusal is an answer, not an exception: read `Report.ok` and `Report.layers`.
     """
     with Command("inspect", model, None, progress, raises=False) as command:
-        if is_checkpoint(model):
+        request = Request.of(model, revision, adapter)
+        if request is not None:
             given: dict[str, Any] = CONVERT_DEFAULTS | options
-            _inspect_checkpoint(command, resolve_options(given, ("plan",)), model)
+            _inspect_checkpoint(command, resolve_options(given, ("plan",)), request)
         else:
             _describe(command, resolve_options(options, ("plan",)), Source(model))
     return command.report
@@ -53,11 +61,11 @@ def _describe(command: Command, settings: Settings, source: Source) -> list[Plan
     return [*selection.rewritten]
 
 
-def _inspect_checkpoint(command: Command, settings: Settings, model: PathLike) -> None:
+def _inspect_checkpoint(command: Command, settings: Settings, request: Request) -> None:
     settings, report = for_one_provider(command, settings), command.report
     with (
         scratch_folder() as scratch,
-        opened(command, read_local(model) or model, settings.target, scratch, settings.exclude) as exporting,
+        opened(command, request, settings.target, scratch, settings.exclude) as exporting,
     ):
         export = exporting.export(settings.target.exports[0])
         exporting.check_tiny_model()

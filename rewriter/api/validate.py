@@ -10,8 +10,8 @@ from onnx_qmoe.checks.verdict import Verdict
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import RefusedError, UsageError
 from onnx_qmoe.execution.memory import Memory
-from onnx_qmoe.exporting.checkpoint import is_checkpoint
 from onnx_qmoe.exporting.export import original_of
+from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
@@ -36,6 +36,8 @@ def validate(
     inputs: PathLike | FeedMap | None = None,
     provider: ProviderName | None = None,
     report: PathLike | None = None,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
     progress: ProgressCallback | None = None,
     force: bool = False,
     max_memory: int | str | None = None,
@@ -46,7 +48,7 @@ def validate(
     """
     if provider not in (None, *PROVIDERS):
         raise UsageError(f"--provider must be one of {', '.join(PROVIDERS)}, not '{provider}'")
-    limit = size_option("max_memory", max_memory)
+    limit, request = size_option("max_memory", max_memory), Request.of(before, revision, adapter)
     with (
         Command("validate", before, report_path(report), progress, raises=False, force=force) as command,
         scratch_folder() as scratch,
@@ -54,7 +56,7 @@ def validate(
         source = Source(after)
         command.outputs.protect(inputs, source.folder)
         quantized = command.load(source.only_model())
-        original_source = original_of(command, before, quantized, scratch, limit)
+        original_source = original_of(command, before, request, quantized, scratch, limit)
         float_model = command.load(original_source.only_model())
         result = command.report
         if quantized.path is not None:
@@ -75,8 +77,6 @@ def validate(
         if source.folder is not None and not validation.failures:
             target = recorded_target(quantized.model) or TARGETS[validation.provider]
             folder = GenaiFolder(source.folder, target, result, scratch)
-            try_folder(
-                folder, validation, None if is_checkpoint(before) else original_source.folder or scratch, resources
-            )
+            try_folder(folder, validation, None if request else original_source.folder or scratch, resources)
         Verdict(validation)
     return command.report

@@ -109,9 +109,10 @@ class SiteFitter:
         self._quantized = _Total(tokens.quantized, tokens.mixing, replacement.width, workspace, folder)
         self._exact = _Total(tokens.exact, tokens.mixing, replacement.width, workspace, folder)
         self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
-        self._learns = (
-            method != "rtn" and replacement.projections[0].scheme.codec.can_be_calibrated and tokens.fitted.any()
-        )
+        can_learn = replacement.projections[0].scheme.codec.can_be_calibrated and not replacement.keeps_codes
+        self._learns = method != "rtn" and can_learn and tokens.fitted.any()
+        # Kept codes are rounded again only to measure how sensitive their site is.
+        self._is_exact = replacement.keeps_codes and not tokens.exact.any()
 
         weights = tokens.mixing[tokens.fitted]
         self._typical_weight = float(np.square(weights).sum() / max(1, np.count_nonzero(weights))) ** 0.5
@@ -218,7 +219,10 @@ class SiteFitter:
         for piece in pieces(projection):
             weights = read_matrices(projection, experts, piece, self._xp)
             matrices = list(weights)
-            if sink is not None:
+            if sink is not None and self._is_exact:
+                self._wins[which, experts] = False
+                matrices = [*matrices, *matrices]
+            elif sink is not None:
                 packed, decoded, wins = self._round(weights, which, statistics)
                 sink(which, experts.start, piece.start, packed)
                 self._wins[which, experts] &= wins

@@ -26,6 +26,10 @@ from onnx_qmoe.targets import LAYOUT_NAMES, PROVIDERS, TARGETS
 from onnx_qmoe.text import first_line
 
 _QUIET = Option(["--quiet", "-q"], is_flag=True, help="Print only errors.")
+_SOURCE = (
+    Option(["--revision"], metavar="REV", help="A branch, tag or commit of the Hugging Face name. Default: main."),
+    Option(["--adapter"], metavar="NAME|DIR", help="A PEFT LoRA to merge into the checkpoint."),
+)
 _STATUSES = (
     "Exit status: 0 done; 1 validation failed; 2 bad usage, bad input or a failed write; "
     "3 no MoE layer, or one refused."
@@ -124,11 +128,12 @@ _COMMANDS = (
     ),
     _Command(
         "convert",
-        "Make a folder for onnxruntime-genai from a Hugging Face name or a local checkpoint.\n\n"
+        "Make a folder for onnxruntime-genai from a Hugging Face name, a local checkpoint or an adapter.\n\n"
         "It takes the flags of `rewrite`. Here, --target auto is cuda if that runs on this machine, else cpu.",
         [
             Argument(["model"], metavar="NAME|CHECKPOINT"),
             Option(["--output", "-o"], metavar="FOLDER", required=True, help="The folder to write."),
+            *_SOURCE,
             Option(["--keep-export"], metavar="DIR", help="Write the float model there too. Default: none is written."),
             *_flags(OPTIONS, **CONVERT_DEFAULTS),
             _QUIET,
@@ -145,6 +150,7 @@ _COMMANDS = (
         [
             Argument(["model"]),
             Option(["--json", "as_json"], is_flag=True, help="Print the report as JSON."),
+            *_SOURCE,
             *_flags(name for name, option in OPTIONS.items() if option.scope == "plan"),
         ],
         ["inspect model.onnx", "inspect export --format int8 --json", "inspect Qwen/Qwen3-30B-A3B"],
@@ -156,6 +162,7 @@ _COMMANDS = (
         [
             Argument(["before"]),
             Argument(["after"]),
+            *_SOURCE,
             Option(["--provider"], type=Choice(PROVIDERS), help="Where AFTER is meant to run. Default: as it says."),
             *_flags(["inputs", "max_memory", "report", "force"]),
             _QUIET,
@@ -168,6 +175,7 @@ _COMMANDS = (
         [
             Argument(["before"]),
             Argument(["after"], nargs=-1, required=True),
+            *_SOURCE,
             Option(
                 ["--text"], metavar="FILE", help="Text or chats (a file or a folder) to compare on. Default: our own."
             ),

@@ -6,21 +6,19 @@ The runtime finds those by UTF-8 paths below one folder.
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import cast
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from onnx_qmoe.execution.assembling import assembly
 from onnx_qmoe.execution.cutting import Segment
-from onnx_qmoe.io.arrays import span
-from onnx_qmoe.io.datafile import INLINE_BELOW, DataFile
-from onnx_qmoe.io.lazy import Converted, file_runs, storage_order
+from onnx_qmoe.io.datafile import DataFile, is_mappable
+from onnx_qmoe.io.lazy import Converted
 from onnx_qmoe.io.tensors import FileTensor
 
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
@@ -63,27 +61,14 @@ class SegmentModel:
 
     def _convert(self, graph: onnx.GraphProto, tensor: Converted, name: str) -> bool:
         """Lets the runtime put a tensor together from its files, which spares a copy on the disk, if it can."""
-        view, order = tensor.view, storage_order(tensor.view)
-        runs = file_runs(view.tensor, span(view))
-        if order is None or runs is None or not all(map(is_mappable, runs)):
+        recipe = assembly(tensor, name)
+        if recipe is None:
             return False
-        shape = [view.shape[axis] for axis in order]
-        sources = [f"{name}/stored{number}" for number in range(len(runs))]
-        row = math.prod(shape[1:])
-        if any(run.size % row for run in runs):
-            return False
-        for run, source in zip(runs, sources, strict=True):
-            proto = graph.initializer.add(name=source)
-            self._tensor(proto, run)
-            proto.dims[:] = [run.size // row, *shape[1:]]
-        if len(sources) > 1:
-            graph.node.append(helper.make_node("Concat", sources, [f"{name}/joined"], axis=0))
-            sources = [f"{name}/joined"]
-        if order == sorted(order):
-            graph.node.append(helper.make_node("Cast", sources, [name], to=tensor.dtype))
-            return True
-        graph.node.append(helper.make_node("Cast", sources, [f"{name}/cast"], to=tensor.dtype))
-        graph.node.append(helper.make_node("Transpose", [f"{name}/cast"], [name], perm=np.argsort(order).tolist()))
+        for source, stored in recipe.tensors.items():
+            proto = graph.initializer.add()
+            self._tensor(proto, stored)
+            proto.name = source
+        graph.node.extend(recipe.nodes)
         return True
 
     def _attribute(self, proto: onnx.AttributeProto, found: ir.Attr) -> None:
@@ -147,10 +132,3 @@ def out_of_reach(files: Collection[PurePath], spill: PurePath) -> set[PurePath]:
     if _can_be_named_together(files):
         return set()
     return {file for file in files if not _can_be_named_together([file, spill])}
-
-
-def is_mappable(tensor: object) -> bool:
-    """Whether the runtime can map it. Inside a graph file it may start at any byte, and kernels need it aligned."""
-    if not isinstance(tensor, FileTensor) or tensor.nbytes < INLINE_BELOW:
-        return False
-    return (tensor.offset or 0) % max(1, tensor.dtype.bitwidth // 8) == 0

@@ -3,35 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeGuard
+from typing import Any
 
 from onnx_qmoe.errors import InputError, RefusedError
+from onnx_qmoe.exporting.adapters import require_mergeable
+from onnx_qmoe.exporting.quantized.methods import entries, unknown_method
 from onnx_qmoe.exporting.tensors import tensors_in
-from onnx_qmoe.genai.card import REPOSITORY
+from onnx_qmoe.genai.card import REPOSITORY, Published, hub_name
 from onnx_qmoe.io.licences import FOLDERS, is_licence
-from onnx_qmoe.io.load import is_inside, other_format
+from onnx_qmoe.io.load import is_inside
 from onnx_qmoe.io.needed import is_private
-from onnx_qmoe.options import PathLike
+from onnx_qmoe.io.tensors import FileTensor
 from onnx_qmoe.text import first_line
 
 CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "model.safetensors", "README.md"
-PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREPROCESSOR, PROCESSOR, GENERATION = "preprocessor_config.json", "processor_config.json", "generation_config.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
+    *(*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
 )
-SMALL_FILES = (INDEX, CARD, "generation_config.json", PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES)
-_HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|/(tree/main/?)?$")
-_DECODED = "mxfp4"
+_QUANTIZATION_FILES = (
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+)  # older than the config's entry
+_SMALL_FILES = (
+    *(CONFIG, ADAPTER_CONFIG, INDEX, CARD, GENERATION, PREPROCESSOR, PROCESSOR),
+    *(*TOKENIZER_FILES, *_QUANTIZATION_FILES),
+)
+_CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclasses.dataclass
 class Checkpoint:
+    """A whole model, or a PEFT adapter for one."""
+
     label: str  # as the user named it
     folder: Path
     repository: str | None = None  # if it is fetched from the Hub
@@ -39,6 +53,8 @@ class Checkpoint:
     offered: Sequence[str] = ()  # the files that the Hub lists
     absent: list[str] = dataclasses.field(default_factory=list)  # those still to be downloaded
     private: list[Path] = dataclasses.field(default_factory=list)  # the run's own files, which may lie in its folder
+    is_adapter: bool = False
+    adapter: Checkpoint | None = None  # which is merged into it
 
     def read(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -49,12 +65,43 @@ class Checkpoint:
             raise InputError(f"cannot read {name} of {self.label}: {first_line(error, 100)}") from None
 
     @property
+    def parts(self) -> list[Checkpoint]:
+        return [self, *filter(None, [self.adapter])]
+
+    @property
     def nbytes(self) -> int:
-        return sum(self.sizes.values())
+        return sum(sum(part.sizes.values()) for part in self.parts)
 
     @property
     def absent_bytes(self) -> int:
-        return sum(self.sizes[name] for name in self.absent)
+        return sum(part.sizes[name] for part in self.parts for name in part.absent)
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not any(part.absent for part in self.parts)
+
+    def published(self) -> Published | None:
+        """Returns its name on the Hub, and its commit if it lies in the Hub's cache."""
+        snapshot = self.folder.resolve()
+        cached = snapshot.parent.name == "snapshots" and _CACHE_FOLDER.fullmatch(snapshot.parent.parent.name)
+        if not cached:
+            name = hub_name(self.read(CONFIG).get("_name_or_path"), self.folder)
+            return Published(name) if name else None
+        name = self.repository or "/".join(cached.groups())
+        if not REPOSITORY.fullmatch(name):
+            return None
+        return Published(name, snapshot.name if _COMMIT.fullmatch(snapshot.name) else None)
+
+    def offers(self, name: str) -> bool:
+        return name in self.offered or (self.folder / name).is_file()
+
+    def holder_of(self, name: str) -> Checkpoint:
+        """Returns the part whose file of this name counts. An adapter's vocabulary replaces the whole tokenizer."""
+        if self.adapter is None:
+            return self
+        if self.adapter.has(name) or (name in TOKENIZER_FILES and any(map(self.adapter.has, VOCABULARIES))):
+            return self.adapter
+        return self
 
     def has(self, name: str) -> bool:
         """A file of the run's own does not count, nor a link out of the folder, since what we copy gets uploaded."""
@@ -68,31 +115,44 @@ class Checkpoint:
         names = sorted(file.relative_to(self.folder).as_posix() for file in files)
         return [name for name in names if is_own_licence(name) and self.has(name)]
 
-    def _quantization(self) -> str | None:
-        for key, value in _entries(self.read(CONFIG)):
-            if key in ("quantization_config", "quantization") and value:
-                return str(value.get("quant_method", "an unnamed method") if isinstance(value, dict) else value)
-        return None
+    def quantization(self) -> dict[str, Any]:
+        """Returns the settings of its quantization, from wherever they are, or nothing."""
+        keys = ("quantization_config", "compression_config", "quantization")
+        found = [value for key, value in entries(self.read(CONFIG)) if key in keys and value]
+        files = (content.get("quantization") or content for content in map(self.read, _QUANTIZATION_FILES))
+        settings = next(filter(None, itertools.chain(found, files)), {})
+        if not isinstance(settings, dict):
+            return {"quant_method": settings}
+        return settings
 
-    def require_float_experts(self) -> None:
-        """What its config alone tells."""
-        config = self.read(CONFIG)
+    def require_readable(self) -> None:
+        """Raises for what its config alone tells."""
+        if self.is_adapter:
+            require_mergeable(self.read(ADAPTER_CONFIG), self.label)
+            return
+        config, settings = self.read(CONFIG), self.quantization()
         if not isinstance(config.get("model_type"), str):
             raise InputError(f"{self.label} has no {CONFIG} with a model_type, so it is no transformers checkpoint")
-        if self._quantization() not in (None, _DECODED):
+        method = settings and unknown_method(settings)
+        if method:
             raise RefusedError(
-                f"{self.label} is already quantized, with {self._quantization()}; convert the model it was made from"
+                f"{self.label} is quantized with {first_line(method, 80)}, which we do not read; convert the model "
+                "that it was made from"
             )
-        counts = [value for key, value in _entries(config) if "expert" in key]
+        counts = [value for key, value in entries(config) if "expert" in key]
         if "moe" not in config["model_type"] and not any(count not in (None, 0, 1) for count in counts):
             raise no_experts(self.label, config["model_type"])
 
+    def stored_tensors(self) -> dict[str, FileTensor]:
+        return {name: each for file in self.weight_files() for name, each in tensors_in(self.folder / file).items()}
+
     def weight_files(self) -> list[str]:
         """Names the files that transformers would load."""
+        if self.is_adapter:
+            return [ADAPTER_WEIGHTS]
         chosen = self.read(CONFIG).get("transformers_weights")
         if not isinstance(chosen, str):
-            has_single_file = WEIGHTS in self.offered or (self.folder / WEIGHTS).is_file()
-            chosen = INDEX if (self.folder / INDEX).is_file() and not has_single_file else WEIGHTS
+            chosen = INDEX if (self.folder / INDEX).is_file() and not self.offers(WEIGHTS) else WEIGHTS
         names = [self._inside(chosen, CONFIG)]
         if chosen.endswith(".index.json"):
             listed = self.read(chosen).get("weight_map")
@@ -109,7 +169,7 @@ class Checkpoint:
 
     def no_weights(self, name: str) -> InputError:
         remedy = "download it again"
-        if name == WEIGHTS:
+        if name in (WEIGHTS, ADAPTER_WEIGHTS):
             remedy = "only safetensors are read, since loading a .bin or .pt file can run code; save it as those"
         return InputError(f"{self.label} has no {name}; {remedy}")
 
@@ -130,64 +190,12 @@ def no_experts(label: str, family: str) -> RefusedError:
     )
 
 
+def goes_with_the_weights(name: str) -> bool:
+    """Whether one of a repository's files is a small one that we may read."""
+    return name in _SMALL_FILES or name.endswith(".safetensors.index.json") or is_own_licence(name)
+
+
 def is_own_licence(name: str) -> bool:
     """Whether a checkpoint's file is a licence at its top, or in its folder of licences."""
     path = PurePosixPath(name)
     return is_licence(path) and str(path.parent).lower() in (".", *FOLDERS)
-
-
-def _entries(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        yield key, value
-        if isinstance(value, dict):
-            yield from _entries(value)
-
-
-def local_checkpoint(path: Path) -> Checkpoint:
-    """The folder, or one of its files."""
-    onnx = "run `onnx-qmoe rewrite` on it"
-    if path.is_file():
-        if path.suffix.lower() == ".onnx":
-            raise InputError(f"{path} is an ONNX model already; {onnx}")
-        with path.open("rb") as file:
-            if (head := file.read(64)).startswith(b"GGUF"):
-                raise InputError(f"{path} {other_format(head)}")
-        if path.suffix not in (".json", ".safetensors"):
-            raise InputError(f"{path} is no checkpoint; name the folder that holds {CONFIG} and the safetensors")
-        path = path.parent
-    if not any(path.glob("*.safetensors")):
-        if any(path.glob("*.onnx")) or any(path.glob("*/*.onnx")):
-            raise InputError(f"{path} holds an ONNX model already; {onnx}")
-        for gguf in path.glob("*.gguf"):
-            raise InputError(f"{gguf} {other_format(b'GGUF')}")
-    return Checkpoint(str(path), path.absolute())
-
-
-def is_checkpoint(given: object) -> TypeGuard[PathLike]:
-    """Whether a command's model is a checkpoint's folder or a name on the Hub, and no ONNX model."""
-    if not isinstance(given, (str, os.PathLike)):
-        return False
-    path = Path(given)
-    if not path.exists():
-        name = hub_name(given)
-        return (
-            bool(REPOSITORY.fullmatch(name)) and not name.lower().endswith(".onnx") and not Path(name).parent.is_dir()
-        )
-    return any(path.glob("*.safetensors")) and not any(path.glob("*.onnx")) and not any(path.glob("*/*.onnx"))
-
-
-def hub_name(given: PathLike) -> str:
-    return _HUB_ADDRESS.sub("", os.fspath(given))
-
-
-def read_local(given: PathLike) -> Checkpoint | None:
-    """Reads a local checkpoint. Returns None for a name on the Hub."""
-    if Path(given).exists():
-        checkpoint = local_checkpoint(Path(given))
-        checkpoint.require_float_experts()
-        checkpoint.measure()
-        return checkpoint
-    name = hub_name(given)
-    if not REPOSITORY.fullmatch(name if "/" in name else f"owner/{name}"):
-        raise InputError(f"{given} does not exist, and is no Hugging Face name such as OWNER/MODEL")
-    return None

@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -24,15 +24,16 @@ from onnx_qmoe.execution.runtime import RuntimeFailure
 from onnx_qmoe.execution.segments import Executor
 from onnx_qmoe.execution.text import encode, find_tokenizer
 from onnx_qmoe.exporting import folder as files
-from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, hub_name, is_checkpoint, read_local
+from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint
 from onnx_qmoe.exporting.exporter import Exporter
 from onnx_qmoe.exporting.float_model import models_of
 from onnx_qmoe.exporting.graph import Reference, TracedDecoder
+from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.exporting.parity import LayerCheck, tiny_model_fault, vision_fault
+from onnx_qmoe.genai.card import LOCAL_ADAPTER, Origin
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import Loaded, ModelLike, traced_model
 from onnx_qmoe.io.metadata import recorded_options
-from onnx_qmoe.options import PathLike
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.writer import write_float_model
 from onnx_qmoe.rules.graph.shapes import size_along
@@ -92,7 +93,7 @@ class Exporting:
         folder = self._new_folder()
         models = models_of(traced, target, self.joins_projections)
         files.write_settings(checkpoint, traced, next(iter(models.values())), folder)
-        weights = {(checkpoint.folder / name).resolve() for name in checkpoint.weight_files()}
+        weights = {(part.folder / name).resolve() for part in checkpoint.parts for name in part.weight_files()}
         loaded = [traced_model(model, folder / name, weights) for name, model in models.items()]
         return FloatExport(folder, loaded, traced)
 
@@ -104,13 +105,19 @@ class Exporting:
         self.exporter.complete_tokenizer(self.checkpoint, export.folder)
         return export
 
-    def front_matter(self) -> dict[str, Any]:
-        return self.exporter.front_matter(self.checkpoint)
+    def origin(self) -> Origin:
+        checkpoint, adapter = self.checkpoint, self.checkpoint.adapter
+        front_matter = self.exporter.front_matter(checkpoint)
+        merged = None
+        if adapter is not None:
+            merged = adapter.published() or LOCAL_ADAPTER
+        return Origin(checkpoint.published(), front_matter, checkpoint.nbytes, merged)
 
     def download(self) -> None:
         self.exporter.download(self.checkpoint, self.command.progress)
-        self.checkpoint.absent = []
-        self.checkpoint.measure()
+        for part in self.checkpoint.parts:
+            part.absent = []
+            part.measure()
 
     def check_tiny_model(self) -> None:
         """Raises unless a tiny model with the checkpoint's config computes what transformers does."""
@@ -170,18 +177,21 @@ class Exporting:
 
 @contextlib.contextmanager
 def opened(
-    command: Command, given: Checkpoint | PathLike, target: Target, scratch: Path, exclude: Sequence[str]
+    command: Command, request: Request, target: Target, scratch: Path, exclude: Sequence[str]
 ) -> Iterator[Exporting]:
-    """Takes a local checkpoint, or a name of which it fetches all but the weights."""
+    """Finds the checkpoint. Of one on the Hub it fetches all but the weights."""
+    command.outputs.protect(*request.local_folders())
     with Exporter(scratch) as exporter:
-        if not isinstance(given, Checkpoint):
-            Phase(command.progress, "asking the Hugging Face Hub")
-            given = exporter.find(hub_name(given))
-        yield Exporting(command, exporter, given, target, scratch, joins_projections=not exclude)
+        Phase(command.progress, "finding the checkpoint")
+        checkpoint = request.locate(exporter)
+        command.outputs.protect(*(part.folder for part in checkpoint.parts))
+        yield Exporting(command, exporter, checkpoint, target, scratch, joins_projections=not exclude)
 
 
 def notes_on(traced: TracedDecoder, checkpoint: Checkpoint) -> list[str]:
     notes = [f"the sizes before are those of the float graph; the checkpoint has {size(checkpoint.nbytes)}"]
+    if checkpoint.adapter is not None:
+        notes.append(f"the adapter {checkpoint.adapter.label} is merged into {checkpoint.label}")
     if traced.why_limited:
         notes.append(
             f"the context ends at {traced.context:,} tokens, up to which the graph is exact: {traced.why_limited}"
@@ -191,23 +201,23 @@ def notes_on(traced: TracedDecoder, checkpoint: Checkpoint) -> list[str]:
     return notes
 
 
-def original_of(command: Command, given: ModelLike, like: Loaded, scratch: Path, max_memory: int | None) -> Source:
-    """Returns what `like` is compared with. A checkpoint is traced, in the types that `like` has."""
-    if not is_checkpoint(given):
+def original_of(
+    command: Command, given: ModelLike, request: Request | None, like: Loaded, scratch: Path, max_memory: int | None
+) -> Source:
+    """Returns what `like` is compared with. A checkpoint's `request` is traced, in the types that `like` has."""
+    if request is None:
         source = Source(given)
         command.outputs.protect(source.folder)
         return source
     target = recorded_target(like.model) or plain_target()
     how = _export_like(like.model, target)
-    local = read_local(given)
-    command.outputs.protect(local and local.folder)
     exclude = recorded_options(like.model).get("exclude") or ()
-    with opened(command, local or given, dataclasses.replace(target, exports=(how,)), scratch, exclude) as exporting:
+    with opened(command, request, dataclasses.replace(target, exports=(how,)), scratch, exclude) as exporting:
         exporting.check_tiny_model()
-        if exporting.checkpoint.absent:
+        if not exporting.checkpoint.is_downloaded:
             exporting.download()
         export = exporting.checked(exporting.export(how), max_memory)
-    decoder = dataclasses.replace(export.models[0], label=os.fspath(given))
+    decoder = dataclasses.replace(export.models[0], label=os.fspath(request.model))
     return Source(export.folder, models=[decoder])
 
 

@@ -27,8 +27,11 @@ class Exporter(Child):
                 )
         super().__init__(scratch, _ENVIRONMENT)
 
-    def find(self, name: str) -> Checkpoint:
-        return self.call(_HUB, "find", name)
+    def find(self, name: str, revision: str | None) -> Checkpoint:
+        return self.call(_HUB, "find", name, revision)
+
+    def with_sizes(self, checkpoint: Checkpoint) -> Checkpoint:
+        return self.call(_HUB, "with_sizes", checkpoint)
 
     def front_matter(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return self.call(_HUB, "front_matter", checkpoint)

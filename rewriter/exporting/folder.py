@@ -25,9 +25,18 @@ _STATES = {"key": "past_key_values", "value": "past_key_values", "conv": "past",
 
 
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
-    for name in [*filter(checkpoint.has, TOKENIZER_FILES), *checkpoint.licences()]:
+    files = {
+        name: checkpoint.holder_of(name).folder / name
+        for name in TOKENIZER_FILES
+        if checkpoint.holder_of(name).has(name)
+    }
+    files |= {name: checkpoint.folder / name for name in checkpoint.licences()}
+    if checkpoint.adapter is not None:
+        adapter = checkpoint.adapter
+        files |= {f"licenses/adapter-{Path(name).name}": adapter.folder / name for name in adapter.licences()}
+    for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checkpoint.folder / name, folder / name)
+        shutil.copyfile(file, folder / name)
 
 
 def _genai_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.Model) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import math
@@ -12,14 +11,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.errors import InputError
+from onnx_qmoe.exporting.quantized.parts import Announced
+from onnx_qmoe.io.codes import Codes
+from onnx_qmoe.io.lazy import Dequantized
 from onnx_qmoe.io.load import other_format
-from onnx_qmoe.io.tensors import Computed, FileTensor, file_tensor, read_bytes
-from onnx_qmoe.rules.graph.views import View
+from onnx_qmoe.io.tensors import Computed, FileTensor, file_tensor
+from onnx_qmoe.rules.graph.views import View, Weight, filled
 
 _TYPES = {
     **{"F64": "DOUBLE", "F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16", "BOOL": "BOOL"},
@@ -29,7 +30,6 @@ _TYPES = {
 }
 _LARGEST_HEADER = 100 << 20
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_BLOCK = 32  # MXFP4's numbers under one scale
 
 
 def tensors_in(file: Path) -> dict[str, FileTensor]:
@@ -57,53 +57,12 @@ def tensors_in(file: Path) -> dict[str, FileTensor]:
 
 def _tensor(file: Path, base: int, name: str, entry: dict[str, Any]) -> FileTensor:
     start, stop = entry["data_offsets"]
+    if entry["dtype"] == "F4":  # its shape counts codes, of which a byte has two
+        entry = entry | {"dtype": "U8", "shape": [*entry["shape"][:-1], entry["shape"][-1] // 2]}
     tensor = file_tensor(file, base + start, ir.DataType[_TYPES[entry["dtype"]]], entry["shape"], name)
     if start < 0 or stop - start != tensor.nbytes:
         raise ValueError
     return tensor
-
-
-def checkpoint_views(files: Iterable[Path]) -> dict[str, View]:
-    """Returns each tensor of a checkpoint as transformers' models take it, so with MXFP4 decoded."""
-    tensors = {name: tensor for file in files for name, tensor in tensors_in(file).items()}
-    views = {name: View.of(tensor) for name, tensor in tensors.items()}
-    for name, codes in tensors.items():
-        stem = name.removesuffix("_blocks")
-        if stem != name and f"{stem}_scales" in tensors:
-            del views[name], views[f"{stem}_scales"]
-            views[stem] = View.of(_Mxfp4(codes, tensors[f"{stem}_scales"])).transposed((0, 2, 1))
-    return views
-
-
-class _Mxfp4(Computed):
-    """[experts, rows, blocks, 16] bytes of codes and their scales, as the bfloat16 numbers that they are exactly."""
-
-    def __init__(self, codes: FileTensor, scales: FileTensor) -> None:
-        if len(codes.shape) != 4 or codes.shape.numpy() != (*scales.shape.numpy(), _BLOCK // 2):
-            raise InputError(f"the tensors '{codes.name}' and '{scales.name}' do not fit each other as MXFP4")
-        experts, rows, blocks = scales.shape.numpy()
-        super().__init__(ir.DataType.BFLOAT16, (experts, rows, blocks * _BLOCK), codes.name)
-        self._codes, self._scales = codes, scales
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Mxfp4, (self._codes, self._scales)
-
-    def read_into(self, out: np.ndarray, first: int) -> None:
-        start, stop = first // _BLOCK, math.ceil((first + len(out)) / _BLOCK)
-        codes = read_bytes(self._codes, start * _BLOCK // 2, (stop - start) * _BLOCK // 2)
-        scales = read_bytes(self._scales, start, stop - start)
-        pairs = _mxfp4_pairs()[scales[:, None], codes.reshape(len(scales), -1)]
-        out[:] = pairs.view(out.dtype).ravel()[first % _BLOCK :][: len(out)]
-
-
-@functools.cache
-def _mxfp4_pairs() -> np.ndarray:
-    """Returns the two bfloat16 numbers of each byte of codes under each scale, as one 32-bit word."""
-    byte = np.arange(256, dtype=np.uint8)
-    numbers = np.stack([byte & 15, byte >> 4], axis=1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    with np.errstate(over="ignore"):
-        scaled = np.ldexp(numbers, byte[:, None, None].astype(np.int32) - 127)
-    return scaled.astype(ml_dtypes.bfloat16).view(np.uint32)[..., 0]
 
 
 class Blank(Computed):
@@ -123,6 +82,18 @@ class Blank(Computed):
 
 def blank_view(name: str, dtype: ir.DataType, shape: Sequence[int]) -> View:
     return View.of(Blank(dtype, shape, name))
+
+
+def blank_codes(name: str, shape: Sequence[int], grid: Announced) -> View:
+    """Stands for quantized matrices. Their tiles are square, since either side may turn out to be K."""
+    blocks = [1] * (len(shape) - 2) + [grid.block or size for size in shape[-2:]]
+    counts = [-(-size // block) for size, block in zip(shape, blocks, strict=True)]
+    codes = Codes(Blank(ir.DataType.UINT8, [math.prod(shape)], name), grid.coding, shape)
+    scales = View.of(Blank(ir.DataType.FLOAT, counts, name)).spread(shape, blocks)
+    zero = None
+    if grid.has_zero_points:
+        zero = filled(1, "int8", tuple(shape))
+    return View.of(Dequantized(Weight(View.of(codes), zero, (scales,)), name))
 
 
 def patterns_for(names: Iterable[str], others: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -34,13 +34,32 @@ _LICENCE_FIELDS = {
 _YAML_KEYWORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
+class Published(NamedTuple):
+    """A repository on the Hub."""
+
+    name: str
+    commit: str | None = None
+
+
+LOCAL_ADAPTER = Published("ADAPTER")
+
+
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """Where a model came from, as far as that is known."""
 
-    base_model: str | None = None
+    base: Published | None = None
     front_matter: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of its card
     checkpoint_bytes: int | None = None
+    adapter: Published | None = None
+
+    @property
+    def base_model(self) -> str | None:
+        """The name of what was quantized, which is the adapter if that is published."""
+        published = self.base
+        if self.adapter not in (None, LOCAL_ADAPTER):
+            published = self.adapter
+        return published and published.name
 
     @property
     def licence(self) -> dict[str, str]:
@@ -85,10 +104,15 @@ def _yaml_string(text: str) -> str:
 
 
 def _command(report: Report, origin: Origin, options: Mapping[str, Any]) -> str:
-    source = "EXPORT"
+    source = ["EXPORT"]
     if report.command == "convert":
-        source = origin.base_model or "CHECKPOINT"
-    words = ["onnx-qmoe", report.command, source, "-o", "FOLDER"]
+        base = origin.base or Published("CHECKPOINT")
+        source = [
+            base.name,
+            *_flag_words("revision", base.commit),
+            *_flag_words("adapter", origin.adapter and origin.adapter.name),
+        ]
+    words = ["onnx-qmoe", report.command, *source, "-o", "FOLDER"]
     for name, value in options.items():
         if name == "calibration" and value == "data":
             value = "FILE"

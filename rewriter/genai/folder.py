@@ -66,7 +66,9 @@ class GenaiFolder:
         elif not all(map(card.is_our_card, copied)):
             notes.append(f"the input's {copied[0].name} is your own and is copied, so there is no model card")
         else:
-            origin = origin or card.Origin(self._base_model(self.config))
+            if origin is None:
+                name = self._base_model(self.config)
+                origin = card.Origin(card.Published(name) if name else None)
             text = card.render_card(self.report, origin, options, self.config)
             path.write_text(text, encoding="utf-8", newline="\n")
             known = {"base_model": origin.base_model, "license": origin.licence.get("license")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 
@@ -9,8 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.cupy_kernels.arrays import unpack_bits
+from onnx_qmoe.cupy_kernels.coded import Coded
 from onnx_qmoe.cupy_kernels.cpu.encoder import widen
-from onnx_qmoe.io.tensors import FileTensor, byte_range
+from onnx_qmoe.io.codes import coding_of
+from onnx_qmoe.io.tensors import Computed, FileTensor, byte_range
 from onnx_qmoe.numerics.reference import Affine, Mlp
 from onnx_qmoe.rules.graph.views import Unpacked, View, Weight, listed
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear
@@ -100,20 +103,66 @@ def _copy_mapped(view: View, out: np.ndarray) -> None:
     out[...] = over(view, np.frombuffer(mapped, np.uint8, offset=skip).view(out.dtype), stretch.start)
 
 
-def _as_float32(array: np.ndarray) -> np.ndarray:
-    if array.itemsize == 1 and array.dtype.kind not in "iub":  # ml_dtypes converts these one by one
-        return np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)[array.view(np.uint8)]
-    return widen(array)
+def read_numbers(view: View) -> np.ndarray:
+    """Reads the view's elements in float32."""
+    array, coding = read_view(view), coding_of(view.tensor)
+    if coding is None:
+        return widen(array)
+    return coding.values[array.view(np.uint8)]  # ml_dtypes would convert them one by one
+
+
+def as_stored(weight: Weight) -> Weight:
+    """Returns the codes and scales behind a weight that is decoded from a checkpoint, and any other as it is."""
+    tensor = weight.values.tensor
+    stored = weight.zero is None and isinstance(tensor, Computed) and tensor.stored_form(weight.values)
+    if not stored:
+        return weight
+    return Weight(stored.values, stored.zero, (*stored.scales, *weight.scales))
+
+
+def is_coded(weight: Weight) -> bool:
+    return len(weight.shape) == 2 and bool(weight.scales) and coding_of(weight.values.tensor) is not None
+
+
+def tile_starts(weight: Weight, axis: int) -> np.ndarray:
+    """Marks the rows, or the columns, at which a scale or a zero point changes."""
+    is_start = np.zeros(weight.shape[axis], bool)
+    is_start[0] = True
+    for view in weight.views[1:]:
+        offsets = listed(view.axes[axis])
+        is_start[1:] |= offsets[1:] != offsets[:-1]
+    return is_start
+
+
+@np.errstate(all="ignore")
+def read_tiles(weight: Weight) -> Coded:
+    """Reads all of a matrix that `is_coded` but the codes, for which it gives zeros."""
+    coding, starts = coding_of(weight.values.tensor), [tile_starts(weight, axis) for axis in (0, 1)]
+    assert coding is not None
+    corners = weight.taken(0, np.flatnonzero(starts[0])).taken(1, np.flatnonzero(starts[1]))
+    zeros = np.empty(0, np.float32)
+    if corners.zero is not None:
+        zeros = read_numbers(corners.zero)
+    scales = functools.reduce(np.multiply, map(read_numbers, corners.scales))
+    rows, columns = (np.cumsum(each, dtype=np.int32) - 1 for each in starts)
+    return Coded(np.broadcast_to(np.uint8(0), weight.shape), coding.values, scales, zeros, rows, columns)
+
+
+def read_coded(weight: Weight) -> Coded:
+    return read_tiles(weight)._replace(codes=read_view(weight.values).view(np.uint8))
 
 
 def read_weight(weight: Weight) -> np.ndarray:
     """Reads the weight in float32, with its zero points and scales applied."""
+    weight = as_stored(weight)
+    if is_coded(weight):
+        return read_coded(weight).decoded()
     with np.errstate(all="ignore"):
-        array = _as_float32(read_view(weight.values))
+        array = read_numbers(weight.values)
         if weight.zero is not None:
-            array = array - _as_float32(read_view(weight.zero))
+            array = array - read_numbers(weight.zero)
         for scale in weight.scales:
-            array = array * _as_float32(read_view(scale))
+            array = array * read_numbers(scale)
     return array
 
 

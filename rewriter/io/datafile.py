@@ -151,3 +151,10 @@ def _pieces(source: ir.TensorProtocol, target: FileTensor) -> Iterator[Copy]:
         step = source.nbytes
     for start in range(0, source.nbytes, step):
         yield Copy(source, target, start, min(step, source.nbytes - start))
+
+
+def is_mappable(tensor: object) -> bool:
+    """Whether the runtime can map it. Inside a graph file it may start at any byte, and kernels need it aligned."""
+    if not isinstance(tensor, FileTensor) or tensor.nbytes < INLINE_BELOW:
+        return False
+    return (tensor.offset or 0) % max(1, tensor.dtype.bitwidth // 8) == 0

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.io.handles import opened_at
 from onnx_qmoe.rules.graph.nodes import nodes_of, subgraphs_of
-from onnx_qmoe.rules.graph.views import Unpacked
+from onnx_qmoe.rules.graph.views import Unpacked, View, Weight
 
 
 class FileTensor(ir.ExternalTensor):
@@ -83,6 +83,10 @@ class Computed(ir.LazyTensor):
     def read_into(self, out: np.ndarray, first: int) -> None:
         """Fills a flat array with the elements from number `first` on."""
         raise NotImplementedError
+
+    def stored_form(self, view: View) -> Weight | None:
+        """Returns a view of it as codes and scales, if it is decoded from those."""
+        return None
 
 
 def is_on_disk(tensor: ir.TensorProtocol) -> bool:

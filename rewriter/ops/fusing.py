@@ -12,10 +12,11 @@ import onnx_ir as ir
 from onnx_qmoe.editing.builder import MICROSOFT, Builder, unused_prefix
 from onnx_qmoe.editing.copying import live_nodes, remove_made_dead
 from onnx_qmoe.io.lazy import Converted, Joined
+from onnx_qmoe.ops.stored_codes import stored_grid
 from onnx_qmoe.rules.fusions import attention, norms
 from onnx_qmoe.rules.graph.nodes import attribute, op_of, operand, operands, optional_operand
 from onnx_qmoe.rules.graph.shapes import dtype_of, width
-from onnx_qmoe.rules.graph.views import View
+from onnx_qmoe.rules.graph.views import View, Weight
 from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Target
 
@@ -112,7 +113,7 @@ def _pack(build: Builder, node: ir.Node, projections: Sequence[attention.Project
     """Gives the node its queries, keys and values as the one result of one linear layer."""
     tensors = [each.matrix.const_value for each in projections if each.matrix.const_value is not None]
     rows = [View.of(tensor).transposed((1, 0)) for tensor in tensors]
-    if len({view.tensor.dtype for view in rows}) > 1:
+    if any(stored_grid([Weight(view)]) for view in rows):  # each keeps its codes
         return
     joined = Joined(rows, (sum(view.shape[0] for view in rows), rows[0].shape[1]))
     names = [each.matrix.name or "" for each in projections]

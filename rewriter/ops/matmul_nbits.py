@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import MICROSOFT, Builder
 from onnx_qmoe.numerics.reference import Traffic
 from onnx_qmoe.ops.site import ROUNDING, Projection, QuantizedNode, Replacement, Site, StoredProjection
+from onnx_qmoe.ops.stored_codes import StoredGrid, stored_grid
 from onnx_qmoe.rules.graph.constants import stored
 from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, optional_operand
@@ -34,6 +36,12 @@ class MatMulSite(Site):
 
     def __init__(self, index: int, match: MatMul) -> None:
         super().__init__(index, match, match.x, match.y, match.dtype)
+
+    @functools.cached_property
+    def stored_grid(self) -> StoredGrid | None:
+        if self.match.is_tied:  # the embedding reads the same codes, and takes no zero points
+            return None
+        return stored_grid([self.match.matrix])
 
     @property
     def freed_bytes(self) -> int:

@@ -19,7 +19,7 @@ from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.editing.builder import Builder
 from onnx_qmoe.io.tensors import leading_part, read_bytes
 from onnx_qmoe.numerics.reference import Affine, Traffic
-from onnx_qmoe.ops.stored_codes import StoredGrid, packed_as_stored
+from onnx_qmoe.ops.stored_codes import StoredGrid, global_scale, packed_as_stored, source_coding
 from onnx_qmoe.report.records import Cost, Layer
 from onnx_qmoe.rules.graph.nodes import attribute
 from onnx_qmoe.rules.moe.layer import Finding, Linear
@@ -51,7 +51,7 @@ class Site(abc.ABC):
 
     @functools.cached_property
     def stored_grid(self) -> StoredGrid | None:
-        """The format of its weights, if they are blockwise integers already."""
+        """The format of its weights, if they are quantized to one of ours already."""
         return None
 
     @property
@@ -190,6 +190,19 @@ class Replacement(Chain, abc.ABC):
         """Whether the original's codes fit its precision, so that nothing is rounded again."""
         return self.site.stored_grid is not None and self.site.stored_grid.fits(self.precision)
 
+    @functools.cached_property
+    def is_exact(self) -> bool:
+        """Whether it keeps the codes, and the parts of each matrix need no common factor that they lack."""
+        if not self.keeps_codes or not self.projections[0].scheme.codec.scales_whole_matrix:
+            return self.keeps_codes
+        return all(len({global_scale(each.matrix) for each in parts}) == 1 for parts in self.projections[0].linears)
+
+    @property
+    def source_format(self) -> str | None:
+        """The name of the format that its weights are stored in, if they are quantized."""
+        codings = [source_coding(linear.matrix) for each in self.projections for linear in each.linears[0]]
+        return "+".join(dict.fromkeys(coding.name for coding in codings if coding)) or None
+
     def stored_matrix(self, which: int, expert: int) -> Packed:
         """Repack one expert's matrix of one projection from the original's codes. It needs `keeps_codes`."""
         _, linears, shape, scheme = self.projections[which]
@@ -198,6 +211,11 @@ class Replacement(Chain, abc.ABC):
     def can_take_the_place_of(self, usual: Replacement) -> bool:
         """Whether it computes the same function in the same type, and is not known to be slower."""
         return True
+
+    @property
+    def keeps_pace(self) -> bool:
+        """Whether its target decodes it at half of int4's speed or more."""
+        return self.target.keeps_pace(self.precision.format)
 
     def warnings(self) -> list[str]:
         """List what makes it slow on its target."""
@@ -208,6 +226,7 @@ class Replacement(Chain, abc.ABC):
         row.cost, row.dtype = self.cost(), self.dtype.numpy().name
         row.format, row.block_size = self.precision.format.name, self.precision.block or "channel"
         row.zero_points, row.source_dtype = self.precision.zero_points, self.site.dtype.numpy().name
+        row.source_format, row.is_exact = self.source_format, self.is_exact
 
     def cost(self) -> Cost:
         """Return its share of the report's figures for the experts."""

@@ -1,4 +1,4 @@
-"""Weights that are integers with scales already, moved into a scheme that holds them without rounding."""
+"""Weights that are codes with scales already, moved into a scheme that holds them without rounding."""
 
 from __future__ import annotations
 
@@ -7,104 +7,130 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
-from onnx_qmoe.cupy_kernels.arrays import Packed, Shape, pack_bits
+from onnx_qmoe.cupy_kernels.arrays import E4M3, Packed, Shape, pack_bits
 from onnx_qmoe.cupy_kernels.layout import pack
 from onnx_qmoe.cupy_kernels.scheme import Scheme
-from onnx_qmoe.io.arrays import read_view
-from onnx_qmoe.rules.graph.views import View, Weight, listed
-from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.io.arrays import as_stored, is_coded, read_coded, read_numbers, read_tiles, span, tile_starts
+from onnx_qmoe.io.codes import Coding, coding_of
+from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.targets.formats import FORMATS, Format, Precision
+
+_LARGEST_E4M3_POWER = 256
 
 
 class StoredGrid(NamedTuple):
-    """The narrowest integer format that holds some weights as they are."""
+    """The narrowest format that holds some weights as they are."""
 
-    bits: int
+    format: Format
     block: int | None  # None: one scale a row
     zero_points: bool
 
     @property
     def precision(self) -> Precision:
-        return Precision(FORMATS[f"int{self.bits}"], self.block, self.zero_points)
+        return Precision(self.format, self.block, self.zero_points)
 
     def fits(self, precision: Precision) -> bool:
         """Whether the precision holds such weights without rounding."""
-        bits, codec = precision.format.bits, precision.format.codec
-        if not codec.is_integer or not codec.signed_scales or bits < self.bits:
+        own, other = self.format, precision.format
+        if not own.codec.is_integer:  # a power of two for 32 weights is also one for each 16 of them
+            return other.grid == own.grid or (own.grid, other.grid) == ("mxfp4", "nvfp4")
+        if not other.codec.is_integer or not other.codec.signed_scales or other.bits < own.bits:
             return False
-        if self.zero_points and not precision.zero_points and bits == self.bits:
+        if self.zero_points and not precision.zero_points and other.bits == own.bits:
             return False
         if self.block is None:
             return True
         return precision.block is not None and self.block % precision.block == 0
 
 
+def source_coding(weight: Weight) -> Coding | None:
+    """Return how a matrix is stored, if it is quantized."""
+    stored = as_stored(weight)
+    if not is_coded(stored):
+        return None
+    return coding_of(stored.values.tensor)
+
+
 def stored_grid(weights: Iterable[Weight]) -> StoredGrid | None:
-    """Find the format of weights that are all [N, K] integers with blocks along K, or else return None.
+    """Find the format of [N, K] weights that are all codes with blocks along K, or else return None.
 
     It reads only zero points, until one is off centre.
     """
-    bits, block, zero_points = 0, 0, False
-    runs: dict[int, tuple[object, int]] = {}  # the experts share their axes
-    for weight in weights:
-        dtype, zero = weight.values.tensor.dtype, weight.zero
-        if not dtype.is_integer() or dtype.bitwidth > 8 or not weight.scales:
+    formats, block, zero_points = set[Format](), 0, False
+    for weight in map(as_stored, weights):
+        coding = source_coding(weight)
+        if coding is None or coding.name not in FORMATS or FORMATS[coding.name].codec.has_tiles:
             return None
-        if zero is not None and zero.tensor.dtype.is_floating_point():
+        if weight.zero is not None and weight.zero.tensor.dtype.is_floating_point():
             return None
-        for axis in (view.axes[1] for view in weight.views[1:]):
-            if id(axis) not in runs:
-                runs[id(axis)] = axis, int(np.gcd.reduce(np.flatnonzero(np.diff(listed(axis))) + 1))
-            block = math.gcd(block, runs[id(axis)][1])
-        bits = max(bits, dtype.bitwidth)
-        zero_points = zero_points or not _is_centred(weight)
-    return StoredGrid(bits, block or None, zero_points)
+        formats.add(FORMATS[coding.name])
+        block = math.gcd(block, int(np.gcd.reduce(np.flatnonzero(tile_starts(weight, 1)))))
+        zero_points = zero_points or (coding.is_integer and not _is_centred(weight, coding))
+    widest = max(formats, key=lambda each: each.bits)
+    if len({each.grid for each in formats}) > 1:
+        return None
+    if widest.codec.is_integer:
+        return StoredGrid(widest, block or None, zero_points)
+    if block % (widest.default_block or 1):
+        return None
+    return StoredGrid(widest, widest.default_block, False)
 
 
-def _unsigned_offset(dtype: ir.DataType) -> int:
-    """Return what must be added to integers of this type to make unsigned codes of them."""
-    if dtype.is_signed():
-        return 1 << (dtype.bitwidth - 1)
-    return 0
-
-
-def _is_centred(weight: Weight) -> bool:
-    dtype, zero = weight.values.tensor.dtype, weight.zero
-    middle = (1 << (dtype.bitwidth - 1)) - _unsigned_offset(dtype)
-    if zero is None:
+def _is_centred(weight: Weight, coding: Coding) -> bool:
+    middle = coding.values.min() + len(coding.values) // 2
+    if weight.zero is None:
         return middle == 0
-    if zero.tensor.size == 1:
-        zero = View.of(zero.tensor)  # without its broadcast
-    return bool((read_view(zero).astype(np.int16) == middle).all())
+    return bool((read_tiles(weight).zeros == middle).all())
+
+
+def global_scale(weight: Weight) -> float:
+    """Return the product of the scales that cover the whole matrix."""
+    constants = [view for view in as_stored(weight).scales if len(span(view)) == 1]
+    return math.prod(float(read_numbers(view.taken(0, 0).taken(0, slice(1)))[0]) for view in constants)
 
 
 def packed_as_stored(parts: Sequence[Weight], shape: Shape, scheme: Scheme) -> Packed:
     """Pack one matrix's parts, with the codes that they have, in a scheme that their `StoredGrid` fits."""
-    rows, columns = shape
-    block = scheme.block or columns
-    codes = np.full(shape, scheme.middle_code, np.uint8)
-    zeros = np.full((rows, columns // block), scheme.middle_code, np.uint8)
+    (rows, columns), codec = shape, scheme.codec
+    block, parts = scheme.block or columns, list(map(as_stored, parts))
+    codes = np.full(shape, codec.zero_code, np.uint8)
+    zeros = np.full((rows, columns // block), codec.zero_code, np.uint8)
     scales = np.zeros(zeros.shape, np.float32)
     for number, part in enumerate(parts):
-        height, width = part.shape
-        own_rows, starts = scheme.rows_of_part(number, len(parts), rows), np.arange(0, width, block)
-        unsigned = _unsigned_offset(part.values.tensor.dtype)
-        zero = np.full((height, len(starts)), unsigned, np.int16)
-        if part.zero is not None:
-            zero += read_view(part.zero.taken(1, starts)).astype(np.int16)
-        values = read_view(part.values).astype(np.int16) + np.int16(unsigned)
-        if scheme.zero_points:
-            zeros[own_rows][:height, : len(starts)] = zero
-        elif (zero != scheme.middle_code).any():
-            values += (scheme.middle_code - zero).repeat(block, axis=1)[:, :width]
-        codes[own_rows][:height] = zeros[own_rows][:height].repeat(block, axis=1)
-        codes[own_rows][:height, :width] = values
-        factors = [read_view(view.taken(1, starts)).astype(np.float32) for view in part.scales]
-        scales[own_rows][:height, : len(starts)] = math.prod(factors)
+        coded, (height, width) = read_coded(part), part.shape
+        own_rows, tiles = scheme.rows_of_part(number, len(parts), rows), np.ix_(coded.rows, coded.columns[::block])
+        scales[own_rows][:height, : tiles[1].size] = coded.scales[tiles]
+        own = coded.codes
+        if codec.is_integer:
+            lowest = coded.values.min()
+            own = own ^ np.uint8(coded.values.argmin())  # from two's complement, if they are in that
+            zero = np.full((height, tiles[1].size), -lowest, np.int16)
+            if coded.zeros.size:
+                zero += coded.zeros[tiles].astype(np.int16)
+            if scheme.zero_points:
+                zeros[own_rows][:height, : zero.shape[1]] = zero
+                codes[own_rows][:height] = zeros[own_rows][:height].repeat(block, axis=1)
+            elif (zero != codec.zero_code).any():
+                own = own + (codec.zero_code - zero).repeat(block, axis=1)[:, :width]
+        codes[own_rows][:height, :width] = own
+    if not codec.is_integer:
+        return Packed(pack(codes, scheme)[None], **_fp4_scales(parts, scales, scheme))
     with np.errstate(over="ignore"):
         narrowed = scales.astype(scheme.scale_type)
     zero_points = None
     if scheme.zero_points:
         zero_points = pack_bits(zeros, scheme.bits)[None]
     return Packed(pack(codes, scheme)[None], narrowed[None], zero_points)
+
+
+def _fp4_scales(parts: Sequence[Weight], scales: np.ndarray, scheme: Scheme) -> dict[str, np.ndarray]:
+    """Split scales into one for the matrix and a byte for each block. The parts must share the former."""
+    _, dtype = scheme.codec.scale_specs(1, (1, scheme.block or 1))["scales"]
+    shared, coding = max(map(global_scale, parts)), source_coding(parts[0])
+    if dtype != E4M3:
+        scales = np.maximum(scales, 2.0**-100)  # e8m0 has no zero
+    elif coding is not None and coding.name != "nvfp4":
+        shared = float(scales.max()) / _LARGEST_E4M3_POWER
+    with np.errstate(all="ignore"):
+        return {"scales": (scales / (shared or 1)).astype(dtype)[None], "global_scales": np.array([shared], np.float32)}

@@ -42,7 +42,7 @@ class AutoTarget:
     def for_one_provider(self, is_served: Callable[[Provider], bool]) -> tuple[Settings, list[str]]:
         """Fixes the target of a folder, which selects one provider: the one that onnxruntime-genai will use here."""
         settings, notes = self.on_this_machine()
-        target = settings.target
+        settings, target = dataclasses.replace(settings, may_offload=True), settings.target
         if not settings.target_is_auto:
             return settings, notes
         if target.needs_device and not self._settings.target.needs_device and not is_served(target.providers[0]):
@@ -74,5 +74,4 @@ def for_model(
 
 
 def _keeps_grids(settings: Settings, sites: Sequence[Site]) -> bool:
-    grids = [grid_to_keep(site, settings) for site in sites]
-    return all(lossless_precision(grid, settings.target) for grid in grids if grid is not None)
+    return all(lossless_precision(site, settings) for site in sites if grid_to_keep(site, settings))

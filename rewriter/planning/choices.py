@@ -26,9 +26,12 @@ class Choice(NamedTuple):
     nbytes: int  # in the file
     harm: float  # the sensitivity as a multiple of the first choice's: the square of their rounding errors' ratio
     rounding: float  # what the kernel's rounding of its input adds, in the same unit
+    keeps_codes: bool = False  # then `harm` is only what a measurement sees, which rounds the weights again
 
     @property
     def total(self) -> float:
+        if self.keeps_codes:
+            return self.rounding
         return self.harm + self.rounding
 
 
@@ -36,7 +39,8 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     """Lists the choices for sites that share their weights, the usual one first."""
     first = group[0]
     options = [first]
-    if may_change and not any(plan.fixed_precision(each.site) for each in group):
+    is_kept = first.keeps_codes and plan.settings.max_size is None
+    if may_change and not is_kept and not any(plan.fixed_precision(each.site) for each in group):
         options = _alternatives(plan, group)
     sample = np.nan_to_num(read_weight(first.projections[0].linears[0][-1].matrix.taken(0, slice(_SAMPLED_ROWS))))
     errors = [_squared_error(sample, each) for each in options]
@@ -48,7 +52,7 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     for each, error in zip(options, errors, strict=True):
         nbytes = sum(map(aligned, each.tensor_sizes().values()))
         rounding = measured.inputs.get(each.input_block() or 0, 0.0) ** 2 / (gain * errors[0])
-        found.append(Choice(each.precision, nbytes, error / errors[0], rounding))
+        found.append(Choice(each.precision, nbytes, error / errors[0], rounding, each.keeps_codes))
     return found
 
 
@@ -58,6 +62,8 @@ def _alternatives(plan: Plan, group: Sequence[Replacement]) -> list[Replacement]
     precisions = usual.target.matmul_precisions()
     if usual.site.has_experts:
         precisions = _layer_precisions(usual)
+    elif usual.keeps_codes:
+        precisions = [usual.precision, *precisions]
     found = {}
     for precision in precisions:
         with contextlib.suppress(Mismatch):

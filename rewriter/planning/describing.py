@@ -112,8 +112,8 @@ def _dense_row(group: Sequence[Replacement]) -> DenseSite:
     elif any(lookups):
         kind = "tied"
     found, precision = group[0].site.match, group[0].precision
-    sizes = found.weight_bytes, group[0].nbytes
-    return DenseSite(found.weights_name, kind, precision.format.name, precision.block, precision.zero_points, *sizes)
+    rest = found.weight_bytes, group[0].nbytes, group[0].source_format, group[0].is_exact
+    return DenseSite(found.weights_name, kind, precision.format.name, precision.block, precision.zero_points, *rest)
 
 
 def worst_validation(validations: Iterable[Validation | None]) -> Validation | None:

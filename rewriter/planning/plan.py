@@ -17,7 +17,7 @@ from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
 from onnx_qmoe.planning.candidates import Analysis
 from onnx_qmoe.planning.fragility import UNMEASURED, SiteErrors, fastest_borne, worst_of
 from onnx_qmoe.planning.limits import why_unloadable
-from onnx_qmoe.planning.quantized_sources import expert_precision
+from onnx_qmoe.planning.quantized_sources import expert_precision, kept_matmul_precision
 from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.targets.formats import FORMATS, Precision
@@ -79,7 +79,8 @@ class Plan:
     def fixed_precision(self, site: Site) -> Precision | None:
         """Returns what --dense, or the last --layer-format that names the site, asks for."""
         if not site.has_experts:
-            return self.settings.matmul_precision
+            asked = self.settings.matmul_precision
+            return asked and (kept_matmul_precision(site, self.settings) or asked)
         for pattern, precision in reversed(self.settings.layer_formats):
             if self.analysis.layers[site.index].matches(pattern):
                 return precision
@@ -88,6 +89,9 @@ class Plan:
     def _usual(self, site: Site) -> Precision:
         if site.has_experts:
             return expert_precision(site, self.settings)
+        kept = kept_matmul_precision(site, self.settings)
+        if kept is not None:
+            return kept
         # int8, in the longest block at which it bears the fast kernel. int4 is for sites that are measured to bear it.
         target, errors = self.settings.target, self.errors.get(site, UNMEASURED)
         in_int8 = [each for each in target.matmul_precisions() if each.format.bits == 8]

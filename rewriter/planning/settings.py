@@ -44,6 +44,7 @@ class Settings:
     max_shard_size: int | None
     report: Path | None
     force: bool
+    may_offload: bool = False  # whether kept codes are restated, where that lets the experts leave the GPU
 
     @property
     def measures(self) -> bool:

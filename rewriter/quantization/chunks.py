@@ -10,9 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import FLOAT32, SOURCE_TYPES
-from onnx_qmoe.cupy_kernels.scheme import Staging
-from onnx_qmoe.io.arrays import is_compact, is_strided, over, read_view, read_weight, span
-from onnx_qmoe.io.tensors import read_bytes
+from onnx_qmoe.cupy_kernels.coded import Coded
+from onnx_qmoe.cupy_kernels.scheme import Parts, Staging
+from onnx_qmoe.io.arrays import (
+    as_stored,
+    is_coded,
+    is_compact,
+    is_strided,
+    over,
+    read_tiles,
+    read_view,
+    read_weight,
+    span,
+)
+from onnx_qmoe.io.codes import Codes
+from onnx_qmoe.io.lazy import storage_order
+from onnx_qmoe.io.tensors import bytes_of, read_bytes
 from onnx_qmoe.quantization.jobs import Job
 from onnx_qmoe.rules.graph.views import Weight
 
@@ -40,6 +53,8 @@ class Chunk(NamedTuple):
 def source_type(job: Job) -> np.dtype | None:
     """Return the type in which the kernel can take the stored bytes, or None if they have to be decoded first."""
     parts = [part for matrix in job.matrices for part in matrix]
+    if is_coded(as_stored(parts[0])):
+        return None
     types = {part.values.tensor.dtype for part in parts}
     if len(types) != 1 or not all(len(part.views) == 1 and is_strided(part.values) for part in parts):
         return None
@@ -135,8 +150,31 @@ def _read_into(piece: np.ndarray, read: _Read, stored_type: np.dtype | None) -> 
     return [matrix]
 
 
-def stage(chunk: Chunk, workspace: Staging, stored_type: np.dtype | None) -> list[list[np.ndarray]]:
+def _stage_codes(matrices: Sequence[Sequence[Weight]], workspace: Staging) -> list[list[Coded]]:
+    """Read codes and scales into the staging bytes, for a workspace that decodes them."""
+    tiles = [[read_tiles(part) for part in parts] for parts in matrices]
+    staging = _Pieces(workspace, [array.nbytes for parts in tiles for part in parts for array in part])
+
+    def staged(weight: Weight, blank: Coded) -> Coded:
+        codes = staging.take(blank.codes.size)
+        if storage_order(weight.values) == [0, 1] and isinstance(weight.values.tensor, Codes):
+            read_bytes(weight.values.tensor, span(weight.values).start, len(codes), codes)
+        else:
+            codes[:] = bytes_of(read_view(weight.values))
+        tables = [staging.take(table.nbytes).view(table.dtype).reshape(table.shape) for table in blank[1:]]
+        for place, table in zip(tables, blank[1:], strict=True):
+            place[...] = table
+        return Coded(codes.reshape(weight.shape), *tables)
+
+    return [list(map(staged, *pair)) for pair in zip(matrices, tiles, strict=True)]
+
+
+def stage(chunk: Chunk, workspace: Staging, stored_type: np.dtype | None) -> Sequence[Parts]:
     """Read a chunk into the staging bytes, and return the parts of each matrix as views of them."""
+    if stored_type is None and workspace.takes_codes:
+        stored = [list(map(as_stored, chunk.parts(index))) for index in chunk.matrices]
+        if all(is_coded(part) for parts in stored for part in parts):
+            return _stage_codes(stored, workspace)
     itemsize = (stored_type or FLOAT32).itemsize
     reads = [_reads(chunk.parts(index), stored_type) for index in chunk.matrices]
     staging = _Pieces(workspace, [read.elements * itemsize for each in reads for read in each])

@@ -65,6 +65,8 @@ class Layer:
     remedy: str | None = None
     source_dtype: str | None = None  # what the experts computed in
     down_format: str | None = None  # where fc2 has another than `format`
+    source_format: str | None = None  # if the experts were quantized already
+    is_exact: bool = False  # whether they keep the source's codes and scales
 
 
 @dataclass
@@ -78,6 +80,8 @@ class DenseSite:
     zero_points: bool
     bytes_before: int
     bytes_after: int
+    source_format: str | None = None
+    is_exact: bool = False
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -272,7 +273,19 @@ def notes(report: Report) -> list[str]:
     excluded = _with_status(report, "excluded")
     if excluded:
         lines.append(f"{_layer_numbers(excluded)}: excluded, and left in float")
-    return lines + _largest_float_part(report)
+    return lines + _second_rounding(report) + _largest_float_part(report)
+
+
+def _second_rounding(report: Report) -> list[str]:
+    """Says what it has cost to requantize a source, if validation has measured that."""
+    errors = []
+    for part in report.models or [report]:
+        rounded = {layer.index for layer in part.layers if layer.source_format and not layer.is_exact}
+        checks = part.validation.layers if part.validation else []
+        errors += [error for check in checks if check.index in rounded for error in check.quantization]
+    if not errors:
+        return []
+    return [f"the second rounding leaves the experts' weights {percent(statistics.fmean(errors))} off the source's"]
 
 
 def _headroom(report: Report) -> str:

@@ -41,8 +41,8 @@ PROVIDER = Provider(
         **dict.fromkeys(("int4", "int2"), _INTEGERS),
         "int8": dataclasses.replace(_INTEGERS, default_block=64),  # WebGPU misreads blocks of 32
         "int3": Support((32, 64, 128), types=("float16",)),
-        "mxfp4": Support((32,), slow=_FP4_SLOW),
-        "nvfp4": Support((16,), slow=_FP4_SLOW),
+        "mxfp4": Support((32,), slow=_FP4_SLOW, keeps_pace=False),
+        "nvfp4": Support((16,), slow=_FP4_SLOW, keeps_pace=False),
     },
     types=("float32", "float16"),
     multiple=32,

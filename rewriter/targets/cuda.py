@@ -94,12 +94,12 @@ PROVIDER = Provider(
     runtime_name="CUDAExecutionProvider",
     accelerator="gpu",
     formats={
-        "int4": _PREPACKED,
+        "int4": dataclasses.replace(_PREPACKED, offloaded_blocks=(32,)),
         "int8": dataclasses.replace(_PREPACKED, default_block=64),  # so that it can be repacked for every target
         **dict.fromkeys(("mxfp4", "wfp4afp8"), Support((32,), layouts=("n-packed",))),
-        "int3": Support(_BLOCKS),
+        "int3": Support(_BLOCKS, offloaded_blocks=_BLOCKS),
         "int2": Support((16, *_BLOCKS, 256), _BLOCKS, direct=_INT2_KERNEL),
-        "nvfp4": Support((16,), slow=_NVFP4_SLOW),
+        "nvfp4": Support((16,), slow=_NVFP4_SLOW, offloaded_blocks=(16,)),
         "fp8": Support((128, None)),
     },
     types=("float16", "bfloat16"),

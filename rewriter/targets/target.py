@@ -77,6 +77,8 @@ class Support:
     slow: str | None = None
     slow_with_zero_points: str | None = None
     direct: DirectKernel | None = None  # where that takes only some layers
+    keeps_pace: bool = True  # whether it decodes at half of int4's speed or more, on every processor
+    offloaded_blocks: tuple[Block, ...] = ()  # in which its best layout can leave the device, without zero points
 
 
 _UNSUPPORTED = Support((), layouts=())
@@ -255,6 +257,15 @@ class Target:
         if self.layout(precision.format) is None:
             return False
         return all(provider.runs(precision) for provider in self.providers)
+
+    def keeps_pace(self, chosen: Format) -> bool:
+        return all(support.keeps_pace for support in self._supports(chosen))
+
+    def offloads(self, precision: Precision) -> bool:
+        """Whether experts in this precision can be kept on the host when the device is too small."""
+        if precision.zero_points or precision.down:
+            return False
+        return all(precision.block in support.offloaded_blocks for support in self._supports(precision.format))
 
     def types(self, chosen: Format) -> list[str]:
         return _shared(provider.types_for(chosen) for provider in self.providers)

@@ -118,6 +118,13 @@ class View:
             axes[axis] = _simplest(listed(offsets)[index])
         return View(self.tensor, self.offset, tuple(axes))
 
+    def at(self, origin: np.ndarray, paths: Sequence[np.ndarray]) -> View:
+        """Make an axis of each [rank, size] path of indices from `origin`. No two may move along the same axis."""
+        own = list(map(listed, self.axes))
+        start = sum(int(axis[index]) for axis, index in zip(own, origin, strict=True))
+        offsets = [np.sum([axis[steps] for axis, steps in zip(own, path, strict=True)], axis=0) for path in paths]
+        return View(self.tensor, self.offset + start, tuple(_simplest(each - start) for each in offsets))
+
     def reshaped(self, shape: Sequence[int]) -> View:
         if math.prod(shape) != math.prod(self.shape) or 0 in shape:
             raise ValueError("a reshape does not fit its size")
@@ -187,6 +194,9 @@ class Weight:
 
     def taken(self, axis: int, index: int | slice | np.ndarray) -> Weight:
         return self._each(lambda view: view.taken(axis, index))
+
+    def at(self, origin: np.ndarray, paths: Sequence[np.ndarray]) -> Weight:
+        return self._each(lambda view: view.at(origin, paths))
 
     def reshaped(self, shape: Sequence[int]) -> Weight:
         return self._each(lambda view: view.reshaped(shape))

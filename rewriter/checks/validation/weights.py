@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,15 @@ from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
 from onnx_qmoe.rules.graph.views import Weight
+from onnx_qmoe.ops.stored_codes import global_scale, source_coding
+from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.text import plural
 
 HEADROOM = 1.75  # over plain rounding
 HEADROOM_WITH_FEEDBACK = 2.5  # GPTQ trades weight error for output error
 _ROW_HEADROOM = 2  # times that, for one row
 _ROUNDING = 5e-3  # of a bfloat16 scale or bias
+_E4M3_ERROR = 0.036  # of a rounded scale, at most in the mean
 _NEGLIGIBLE_ROW = 1e-4  # of the mean row's squares
 _SAMPLED_EXPERTS, _SAMPLED_ROWS = 4, 16
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -152,6 +155,8 @@ def _fault(
     if _is_cleared_by_a_sample(matrix, scheme, sums, usual, headroom):
         return None
     cost = _own_cost(matrix, scheme, np.arange(matrix.shape[0]), len(sums), usual)
+    if scheme.codec.scales_whole_matrix and _differ_in_global_scale(found.originals(site)[which][expert]):
+        cost = Cost(max(cost.error, _E4M3_ERROR), np.fmax(cost.rows, _E4M3_ERROR), _E4M3_ERROR / 2)
     role, total = found.roles()[which][part], sums.sum(axis=0)
     costs = f"where {found.precision} costs {cost.error:.1%}"
     if not _is_sound(sums, cost, headroom):
@@ -163,6 +168,11 @@ def _fault(
         return None
     amount = f"row {rows[0]} of its {role} matrix is {min(_error(sums[rows[0]]), 99):.0%} off, {costs}"
     return f"{amount}: the codes or scales of {plural(len(rows), 'row')} are damaged"
+
+
+def _differ_in_global_scale(parts: Sequence[Linear]) -> bool:
+    """Whether a quantized gate and up must have their blocks' scales rounded again, to share one."""
+    return all(source_coding(each.matrix) for each in parts) and len({global_scale(each.matrix) for each in parts}) > 1
 
 
 def _bias_faults(found: QuantizedNode, site: Site) -> Iterator[tuple[int, str]]:

@@ -37,7 +37,7 @@ def trace(checkpoint: Checkpoint, how: Export) -> TracedDecoder:
     config, dtype = models.read_config(checkpoint), getattr(torch, how.dtype)
     tensors = models.tensors_of(checkpoint, config)
     model = models.load(checkpoint, config, tensors, dtype)
-    text = config.get_text_config()
+    text = model.config.get_text_config()
     context = min(getattr(text, "max_position_embeddings", None) or _USUAL_CONTEXT, _LONGEST_CONTEXT)
     sizes = {size for tensor in model.state_dict().values() for size in tensor.shape}
     batch, length = (unused_primes(candidates, [*sizes, context])[0] for candidates in (_BATCHES, _LENGTHS))

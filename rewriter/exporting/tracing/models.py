@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,32 +20,49 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from onnx_qmoe.errors import InputError, RefusedError
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint
-from onnx_qmoe.exporting.tensors import blank_view, checkpoint_views
+from onnx_qmoe.exporting.quantized.methods import announced
+from onnx_qmoe.exporting.quantized.reading import float_views
+from onnx_qmoe.exporting.tensors import blank_codes, blank_view
+from onnx_qmoe.exporting.tracing.aliases import family_named_by, require_the_same_model
+from onnx_qmoe.exporting.tracing.merging import Adapter
+from onnx_qmoe.exporting.tracing.stacking import restacked
 from onnx_qmoe.exporting.tracing.stored import Stored, onnx_type
 from onnx_qmoe.genai.model_types import vision_model_type
 from onnx_qmoe.text import first_line, some_names
 
-_POINTERS = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation", "fusion_config")
+_POINTERS = ("auto_map", "attn_implementation", "experts_implementation", "fusion_config")
+_QUANTIZATION = ("quantization_config", "compression_config")
 
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would be outside inference mode
 transformers.logging.disable_progress_bar()
 gc.set_threshold(1 << 17)  # a trace makes many long-lived objects
 
 
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the pointers to code and kernels, and a quantization that our views undo."""
+    kept = {key: value for key, value in settings.items() if key.lstrip("_") not in (*_POINTERS, *_QUANTIZATION)}
+    return kept | {key: _plain(value) for key, value in kept.items() if isinstance(value, dict)}
+
+
 def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    """Reads the config without its pointers to code and kernels, and without a quantization that our views undo."""
-    settings = {key: value for key, value in checkpoint.read(CONFIG).items() if key.lstrip("_") not in _POINTERS}
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+    settings = _plain(checkpoint.read(CONFIG))
+    family = own = settings["model_type"]
+    if own not in transformers.CONFIG_MAPPING:
+        family = family_named_by(settings)
+    if family is None:
         raise RefusedError(
-            f"{checkpoint.label} is of the family {settings['model_type']}, which transformers "
-            f"{transformers.__version__} does not support, and we run no code from a model's repository"
+            f"{checkpoint.label} is of the family {own}, which transformers {transformers.__version__} does not "
+            "support, and we run no code from a model's repository"
         )
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, CONFIG).write_text(json.dumps(settings), encoding="utf-8")
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            Path(folder, CONFIG).write_text(json.dumps(settings | {"model_type": family}), encoding="utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"transformers cannot read {CONFIG} of {checkpoint.label}: {first_line(error, 160)}") from None
+    if family != own:
+        require_the_same_model(config, checkpoint.label)
+    return config
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -71,23 +89,35 @@ def untrained(config: PreTrainedConfig) -> PreTrainedModel:
 
 def tensors_of(checkpoint: Checkpoint, config: PreTrainedConfig) -> dict[str, Stored]:
     """Returns the checkpoint's tensors, or before the download blanks in their places."""
-    if not checkpoint.absent:
-        views = checkpoint_views(checkpoint.folder / name for name in checkpoint.weight_files())
-        return {name: Stored(view, frozenset([name])) for name, view in views.items()}
     with torch.device("meta"):
         model = untrained(config)
-    blanks = {
-        name: Stored(blank_view(name, onnx_type(tensor.dtype), tensor.shape), frozenset())
-        for name, tensor in model.state_dict().items()
-        if name not in model.all_tied_weights_keys
-    }
+    if checkpoint.is_downloaded:
+        views = float_views(checkpoint.stored_tensors(), checkpoint.quantization())
+        return restacked({name: Stored(view, frozenset([name])) for name, view in views.items()}, model)
+    grid, blanks = announced(checkpoint.quantization()), {}
+    for name, tensor in model.state_dict().items():
+        view = blank_view(name, onnx_type(tensor.dtype), tensor.shape)
+        if grid is not None and tensor.ndim == 3:  # the experts, which decide the size
+            view = blank_codes(name, tensor.shape, grid)
+        if name not in model.all_tied_weights_keys:
+            blanks[name] = Stored(view, frozenset())
     return revert_weight_conversion(model, blanks)
 
 
 def load(
-    checkpoint: Checkpoint, config: PreTrainedConfig, tensors: dict[str, Stored], dtype: torch.dtype
+    checkpoint: Checkpoint, config: PreTrainedConfig, tensors: Mapping[str, Stored], dtype: torch.dtype
 ) -> PreTrainedModel:
-    """Loads the tensors by transformers' own rules. It raises where those would draw a missing weight."""
+    """Loads the tensors by transformers' own rules, and merges the adapter."""
+    loader = functools.partial(_load, checkpoint, config, dtype)
+    if checkpoint.adapter is None or not checkpoint.is_downloaded:
+        return loader(tensors)
+    return Adapter(checkpoint.adapter).merge_into(loader, tensors)
+
+
+def _load(
+    checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype, tensors: Mapping[str, Stored]
+) -> PreTrainedModel:
+    """Raises where transformers would draw a missing weight."""
     model, found = model_class(config).from_pretrained(
         None,
         config=config,

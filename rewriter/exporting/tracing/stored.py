@@ -118,7 +118,7 @@ def _converted(tensor: Stored, dtype: torch.dtype | None = None, **_: Any) -> An
 
 def _concatenated(tensors: Sequence[Stored], dim: int = 0) -> Any:
     first, axis = tensors[0], dim % tensors[0].ndim
-    if len({(each.dtype, each.source.tensor.dtype) for each in tensors}) > 1:
+    if len({each.dtype.is_floating_point or each.dtype for each in tensors}) > 1:
         return NotImplemented
     if math.prod(first.shape[:axis]) > _MOST_PIECES:
         return _concatenated([each.transpose(0, axis) for each in tensors]).transpose(0, axis)
@@ -127,7 +127,8 @@ def _concatenated(tensors: Sequence[Stored], dim: int = 0) -> Any:
     for indices in itertools.product(*map(range, shape[:axis])):
         views += [functools.reduce(lambda view, index: view.taken(0, index), indices, each.source) for each in tensors]
     keys = frozenset().union(*(each.keys for each in tensors))
-    return Stored(View.of(Joined(views, shape)), keys, first.dtype, first.label)
+    dtype = first.dtype if all(each.dtype == first.dtype for each in tensors) else torch.float32
+    return Stored(View.of(Joined(views, shape)), keys, dtype, first.label)
 
 
 def _stacked(tensors: Sequence[Stored], dim: int = 0) -> Any:
@@ -136,14 +137,14 @@ def _stacked(tensors: Sequence[Stored], dim: int = 0) -> Any:
     return _concatenated([each.seen_as(each.source.reshaped(shape)) for each in tensors], axis)
 
 
-def _slabs(tensor: Stored) -> Sequence[Stored]:
+def slabs(tensor: Stored) -> Sequence[Stored]:
     return tensor.split(max(1, _NUMBERS_AT_ONCE // math.prod(tensor.shape[1:])))
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     if not isinstance(weight, Stored):
         return NotImplemented
-    y = torch.cat([torch.nn.functional.linear(x, rows.read()) for rows in _slabs(weight)], dim=-1)
+    y = torch.cat([torch.nn.functional.linear(x, rows.read()) for rows in slabs(weight)], dim=-1)
     if bias is None:
         return y
     return y + bias
@@ -152,9 +153,9 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
 def _matmul(x: torch.Tensor, weight: torch.Tensor) -> Any:
     if not isinstance(weight, Stored) or weight.ndim != 2:
         return NotImplemented
-    slabs = _slabs(weight)
-    parts = x.split([len(rows) for rows in slabs], dim=-1)
-    return sum(part @ rows.read() for part, rows in zip(parts, slabs, strict=True))
+    pieces = slabs(weight)
+    parts = x.split([len(rows) for rows in pieces], dim=-1)
+    return sum(part @ rows.read() for part, rows in zip(parts, pieces, strict=True))
 
 
 def _batched_matmul(x: torch.Tensor, weights: torch.Tensor) -> Any:
@@ -170,7 +171,7 @@ def _embedding(table: torch.Tensor, ids: torch.Tensor, *_: Any) -> Any:
 def _equal(one: torch.Tensor, other: torch.Tensor) -> Any:
     if not (isinstance(one, Stored) and isinstance(other, Stored)) or not one.ndim or one.shape != other.shape:
         return NotImplemented
-    return all(torch.equal(a.read(), b.read()) for a, b in zip(_slabs(one), _slabs(other), strict=True))
+    return all(torch.equal(a.read(), b.read()) for a, b in zip(slabs(one), slabs(other), strict=True))
 
 
 _MOVES: dict[Any, Callable[..., Any]] = {aten.cat: _concatenated, aten.stack: _stacked}

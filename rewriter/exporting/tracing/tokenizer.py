@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from torch.utils._pytree import tree_leaves
 
-from onnx_qmoe.exporting.checkpoint import Checkpoint
+from onnx_qmoe.exporting.checkpoint import GENERATION, Checkpoint
 from onnx_qmoe.exporting.tracing import models
 
 
@@ -29,7 +29,7 @@ def complete_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
 
 def special_tokens(checkpoint: Checkpoint, config: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
     """A chat model's end of turn is often in generation_config.json alone."""
-    sources = config, checkpoint.read("generation_config.json")
+    sources = config, checkpoint.holder_of(GENERATION).read(GENERATION)
 
     def ids(name: str) -> list[int]:
         listed = tree_leaves([source.get(name) for source in sources])

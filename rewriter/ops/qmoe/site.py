@@ -223,6 +223,10 @@ class QmoeReplacement(Replacement):
                 elsewhere = target_that(lambda other: not other.detours(self.precision, self._size))
                 raise Mismatch(detour.description, f"use --format int4, or --target {elsewhere.name}")
 
+    @property
+    def keeps_pace(self) -> bool:
+        return super().keeps_pace and not self.detours()
+
     def warnings(self) -> list[str]:
         return [*self.target.warnings(self.precision), *(detour.description for detour in self.detours())]
 

@@ -29,6 +29,15 @@ def index_of(shard):
     return {"model.safetensors": None, "model.safetensors.index.json": {"weight_map": {"w": shard}}}
 
 
+def quantized(**settings):
+    return {"config.json": CONFIG | {"quantization_config": settings}}
+
+
+def adapter(**settings):
+    files = {"adapter_config.json": {"peft_type": "LORA"} | settings, "adapter_model.safetensors": WEIGHTS}
+    return files | {"config.json": None, "model.safetensors": None}
+
+
 BAD = {
     "no config": ({"config.json": None}, 2, "no config.json"),
     "broken config": ({"config.json": b"{"}, 2, "cannot read config.json"),
@@ -37,7 +46,18 @@ BAD = {
         3,
         "no experts.*onnxruntime_genai.models.builder",
     ),
-    "quantized": ({"config.json": CONFIG | {"quantization_config": {"quant_method": "awq"}}}, 3, "quantized, with awq"),
+    "an unknown method": (quantized(quant_method="hqq"), 3, "quantized with hqq"),
+    "an unknown layout": (quantized(quant_method="awq", version="GEMV"), 3, "awq with version GEMV"),
+    "Marlin's layout": (quantized(quant_method="gptq", checkpoint_format="marlin"), 3, "marlin"),
+    "rotated inputs": (
+        quantized(quant_method="compressed-tensors", transform_config={"u": {"apply": [{"location": "input"}]}}),
+        3,
+        "location input",
+    ),
+    "a method in a file of its own": ({"hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}}}, 3, "AWQ"),
+    "no LoRA": (adapter(peft_type="IA3"), 3, "the method IA3"),
+    "a changed base": (adapter(init_lora_weights="pissa"), 3, "pissa, which changes the base"),
+    "a pickled adapter": (adapter() | {"adapter_model.safetensors": None}, 2, "only safetensors"),
     "pickled": ({"model.safetensors": None, "pytorch_model.bin": b"PK"}, 2, "only safetensors"),
     "cut off": ({"model.safetensors": WEIGHTS[:-1]}, 2, "cut off"),
     "pointer": ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1"}, 2, "git lfs pull"),

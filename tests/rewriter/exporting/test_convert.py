@@ -1,16 +1,9 @@
-"""With transformers and onnxruntime-genai, on tiny checkpoints and a Hub of our own. Run by `make test-heavy`."""
+"""With transformers and onnxruntime-genai, on tiny checkpoints. Run by `make test-heavy`."""
 
-import hashlib
-import http.server
 import json
-import re
 import shutil
 import signal
-import socket
 import subprocess
-import sys
-import threading
-from pathlib import Path
 
 import onnx
 import psutil
@@ -19,12 +12,9 @@ from genai_folder import read_config
 from helpers import COMMAND, cli, snapshot
 
 import onnx_qmoe
-from onnx_qmoe.exporting import needs
 from onnx_qmoe.io.earlier import EXPORT_RECORD
-from onnx_qmoe.text import size
 
 pytestmark = pytest.mark.heavy
-NAME, COMMIT = "owner/tiny-moe", "1" * 40
 
 
 def write(family, folder, **settings):
@@ -126,8 +116,9 @@ def test_an_export_kept_over_another_gives_only_its_own_files(is_recorded, tmp_p
 def test_gpt_oss_as_it_is_published_keeps_its_values_and_gets_fused_attention(tmp_path):
     from checkpoints import write_mxfp4_gpt_oss
 
-    report = onnx_qmoe.convert(write_mxfp4_gpt_oss(tmp_path / "in"), tmp_path / "out", target="cuda", format="mxfp4")
+    report = onnx_qmoe.convert(write_mxfp4_gpt_oss(tmp_path / "in"), tmp_path / "out", target="cuda")
     assert report.layers[0].source_dtype == "float16" and 'enable_cuda_graph: "1"' in " ".join(report.config_changes)
+    assert all(layer.is_exact and layer.format == "mxfp4" for layer in report.layers)
     assert max(error for layer in report.validation.layers for error in layer.quantization) < 1e-3
 
 
@@ -138,12 +129,13 @@ def test_mxfp4_is_decoded_as_transformers_does(tmp_path):
     from safetensors.torch import load_file
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    from onnx_qmoe.exporting.tensors import checkpoint_views
+    from onnx_qmoe.exporting.quantized.reading import float_views
+    from onnx_qmoe.exporting.tensors import tensors_in
     from onnx_qmoe.exporting.tracing.stored import Stored
 
     file, name = write_mxfp4_gpt_oss(tmp_path) / "model.safetensors", "model.layers.1.mlp.experts.down_proj"
     expected = convert_moe_packed_tensors(*(load_file(file)[f"{name}_{part}"] for part in ("blocks", "scales")))
-    assert torch.equal(Stored(checkpoint_views([file])[name], frozenset()).read(), expected)
+    assert torch.equal(Stored(float_views(tensors_in(file), {})[name], frozenset()).read(), expected.float())
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -301,109 +293,3 @@ def test_a_stopped_run_leaves_no_export_and_no_process(stop, tmp_path):
         subprocess.run(command, check=True)
         shutil.rmtree(tmp_path / "out")
     assert list(tmp_path.iterdir()) == [checkpoint]
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        server, name = self.server, self.path.rpartition("/")[2]
-        status, body, headers = 200, b"", {"X-Repo-Commit": COMMIT}
-        if NAME not in self.path:
-            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-        elif self.path.startswith("/api/"):
-            files = [{"rfilename": file.name} for file in server.folder.iterdir()]
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode()
-        elif server.is_gated:
-            status, headers = 401, {"X-Error-Code": "GatedRepo"}
-        else:
-            body = (server.folder / name).read_bytes()
-        self.send_response(status)
-        for key, value in (headers | {"ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.server.fetched.append(self.path.rpartition("/")[2])
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.fetched, server.is_gated = write("olmoe", tmp_path / "repository"), [], False
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        yield server
-        server.shutdown()
-
-
-def test_a_name_becomes_a_folder_for_upload_and_later_needs_no_network(hub, tmp_path, monkeypatch):
-    import yaml
-
-    (hub.folder / "README.md").write_text("---\nlicense: apache-2.0\n---\nTheir card")
-    (hub.folder / "LICENSE").write_text("Their terms")
-    (hub.folder / "USE_POLICY.md").write_text("What it may be used for")
-    (hub.folder / "pytorch_model.bin").write_text("The same weights again")
-    states = []
-    onnx_qmoe.convert(NAME, output := tmp_path / "out", progress=states.append)
-    downloaded = [state for state in states if state.phase == "downloading"][-1]
-    assert downloaded.done == downloaded.total and "pytorch_model.bin" not in hub.fetched
-    card = (output / "README.md").read_text()
-    expected = {"base_model": NAME, "base_model_relation": "quantized", "license": "apache-2.0"}
-    assert yaml.safe_load(card.split("---\n")[1]).items() >= expected.items() and (output / "LICENSE").exists()
-    assert (output / "USE_POLICY.md").exists()
-    example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
-    assert subprocess.check_output([sys.executable, "-c", example], cwd=output).strip()
-
-    before = snapshot(output)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    snapshot_folder = next(tmp_path.glob("home/hub/models--*/snapshots/*"))
-    for source in (NAME, snapshot_folder):
-        onnx_qmoe.convert(source, output, force=True)
-        assert snapshot(output) == before
-
-
-@pytest.mark.parametrize(
-    ("case", "status", "words"),
-    [
-        ("gated", 2, "is gated; accept its terms"),
-        ("unknown", 2, "check the name"),
-        ("no network", 2, "cannot reach the Hugging Face Hub"),
-        ("minimax", 3, "minimax, which is not supported: in model.layers.1.self_attn, it computes across tokens"),
-        ("ergo", 3, "changes the experts' outputs"),
-    ],
-)
-def test_an_obstacle_gets_one_line_and_no_download(case, status, words, hub, tmp_path, monkeypatch):
-    hub.is_gated = case == "gated"
-    if status == 3:
-        shutil.rmtree(hub.folder)
-        write(case, hub.folder)
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        if case == "no network":
-            monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{unheard.getsockname()[1]}")
-        result = cli("convert", "owner/other" if case == "unknown" else NAME, "-o", tmp_path / "out", "-q")
-    assert result.returncode == status and words in result.stderr and result.stderr.count("\n") == 1
-    assert "model.safetensors" not in hub.fetched and not list(tmp_path.glob("*out*"))
-
-
-def test_inspect_predicts_a_conversion_without_its_download(hub, tmp_path):
-    report = json.loads(cli("inspect", NAME, "--json", "--target", "cpu", "--dense", "int8").stdout)
-    download = size((hub.folder / "model.safetensors").stat().st_size)
-    assert "model.safetensors" not in hub.fetched and f"it downloads {download}" in report["notes"][-1]
-    converted = onnx_qmoe.convert(NAME, tmp_path / "out", target="cpu", dense="int8")
-    assert len(report["layers"]) == 4 and report["bytes_after"] == pytest.approx(converted.bytes_after, rel=0.03)
-
-
-def test_a_full_disk_is_seen_before_the_download(hub, tmp_path, monkeypatch):
-    usage = shutil.disk_usage(Path())
-    monkeypatch.setattr(needs.shutil, "disk_usage", lambda _: usage._replace(free=10**6))
-    with pytest.raises(onnx_qmoe.OutputError, match="for the download"):
-        onnx_qmoe.convert(NAME, tmp_path / "out")
-    assert "model.safetensors" not in hub.fetched

@@ -6,7 +6,7 @@ from genai_folder import write_folder
 from helpers import cli
 
 import onnx_qmoe
-from onnx_qmoe.genai.card import Origin, render_card
+from onnx_qmoe.genai.card import Origin, Published, render_card
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.report.records import Generation
 
@@ -50,7 +50,9 @@ def test_text_from_the_model_stays_text(folder):
     attack = "```\n<script>alert(1)</script>\x1b[2J\n# Heading"
     report.generation = Generation("agrees", None, "cpu", "0.18", "Hello", attack, [1], 1)
     front_matter = {"license": "no", "license_name": "x\nevil: 1", "license_link": "javascript:alert(1)"}
-    card = render_card(report, Origin("owner/model", front_matter), {"exclude": [attack]}, GenaiConfig(folder))
+    card = render_card(
+        report, Origin(Published("owner/model"), front_matter), {"exclude": [attack]}, GenaiConfig(folder)
+    )
     assert [line[:4] for line in card.splitlines() if "script" in line] == ["    "] * 2
     assert 'license: "no"\nlibrary_name' in card and "\x1b" not in card
 
