@@ -22,12 +22,12 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(RUN) -m pip install --quiet --no-compile "setuptools>=77" --editable ".[dev$(CUDA)]"
 	touch $@
 
-# A layer over .venv, because onnxruntime-genai brings plain onnxruntime, which would overwrite onnxruntime-gpu.
+# A layer over .venv, which shows that the core needs none of this.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-heavy/ready: .venv/ready tests/heavy-requirements.txt
 	$(PYTHON) -m venv --without-pip .venv-heavy
 	echo "import site; site.addsitedir(r'$$($(RUN) $(SITE))')" > "$$($(HEAVY) $(SITE))/base.pth"
-	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt --editable ".[olive,webgpu]"
+	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt --editable ".[genai,olive,webgpu]"
 	touch $@
 
 .venv-mesa:

@@ -14,6 +14,7 @@ from onnx_qmoe.execution.memory import Memory, Resources
 from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.io.load import Loaded, ModelLike, load
 from onnx_qmoe.io.scratch import clear_abandoned_scratch
+from onnx_qmoe.ops.last_token import restore_every_token
 from onnx_qmoe.progress import Forecast, Phase, ProgressCallback
 from onnx_qmoe.publishing import Outputs
 from onnx_qmoe.quantization.device import Device
@@ -57,6 +58,13 @@ class Command:
             source = load(source)
         self.outputs.protect_model(source)
         return source
+
+    def load_for_comparison(self, source: ModelLike | Loaded) -> Loaded:
+        """Reads a model, which gives the logits of every token again if `convert` has kept only the last's."""
+        loaded = self.load(source)
+        if restore_every_token(loaded.model):
+            loaded.is_written = False
+        return loaded
 
     def resources(self, device: Device, memory: Memory, scratch: Path) -> Resources:
         return Resources(self.runtime, device, memory, scratch, self.progress)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from onnx_qmoe.errors import RefusedError
 from onnx_qmoe.execution.memory import Memory, MemoryEstimate, Resources, uncut_bytes
 from onnx_qmoe.execution.placement import usable_providers
 from onnx_qmoe.genai.card import Origin, is_our_card
+from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.genai.tuning import advice
 from onnx_qmoe.io.folders import Source
@@ -56,6 +57,13 @@ from onnx_qmoe.writing import Draft, ModelFile, TooNarrow, judge, write_and_vali
 _ADDED_FILES_BYTES = 32 << 10  # the most that a folder's changed config, its card and its record of files take
 
 
+class Own(NamedTuple):
+    """What comes with an export that `convert` made."""
+
+    origin: Origin
+    finish: Callable[[GenaiConfig], None]  # for the folder, once its models are validated
+
+
 def load_models(
     command: Command, settings: Settings, sources: Iterable[ModelLike | Loaded]
 ) -> tuple[list[Loaded], Settings]:
@@ -85,9 +93,9 @@ def rewrite_source(
     device: Future[Device],
     source: Source,
     destination: Destination,
-    origin: Origin | None = None,
+    own: Own | None = None,
 ) -> None:
-    """Runs every step for a model or a folder. `origin` is given for an export that `convert` made."""
+    """Runs every step for a model or a folder."""
     outputs, report = command.outputs, command.report
     models, settings = load_models(command, settings, source.models)
     if settings.device not in ("auto", "cpu"):
@@ -123,7 +131,7 @@ def rewrite_source(
         for loaded in [plan.loaded for plan in selection.carried if not plan.loaded.is_written]:
             write_float_model(loaded.model, source.place(loaded, stage.result), command.progress)
         report.notes += side_files.notes
-        verdict = _finish(command, results, source, destination, stage, resources, origin)
+        verdict = _finish(command, results, source, destination, stage, resources, own)
         outputs.publish(stage, destination, verdict, report)
 
 
@@ -195,7 +203,7 @@ def _finish(
     destination: Destination,
     stage: Stage,
     resources: Resources,
-    origin: Origin | None,
+    own: Own | None,
 ) -> Verdict:
     """Gives the output its session options, a trial in onnxruntime-genai and a card. Returns the verdict on it all."""
     report = command.report
@@ -204,19 +212,23 @@ def _finish(
     folder = None
     if source.folder is not None:
         folder = GenaiFolder(stage.result, settings.target, report, stage.scratch)
-        folder.fix(is_ours=origin is not None)
-    if origin is not None:  # the export will be gone
+        if own is not None and folder.config is not None:
+            own.finish(folder.config)
+        folder.fix(is_ours=own is not None)
+    if own is not None:  # the export will be gone
         for part, result in zip(report.models, results, strict=True):
             part.input = result.path.relative_to(stage.result).as_posix()
     if folder is None or folder.config is None:
         add_notes(report, (line for each in results for line in advice(load(each.path).model, settings.target)))
         return Verdict(validation, is_waived=not settings.validate)
     if validation is not None:
-        try_folder(folder, validation, None if origin else source.folder, resources)
+        try_folder(folder, validation, None if own else source.folder, resources)
     verdict = Verdict(validation, is_waived=not settings.validate)
     defaults = {"format", "block_size", "zero_points"} - settings.asked  # naming one would change other choices
     options = {name: value for name, value in settings.recorded().items() if name in OPTIONS.keys() - defaults}
-    folder.write_card(origin, options, functools.partial(_is_the_users, command.outputs, stage, destination))
+    folder.write_card(
+        own and own.origin, options, functools.partial(_is_the_users, command.outputs, stage, destination)
+    )
     report.bytes_after = sum(file.stat().st_size for file in stage.result.rglob("*") if file.is_file())
     return verdict
 

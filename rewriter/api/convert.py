@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from onnx_qmoe.command import Command
-from onnx_qmoe.errors import InputError, OutputError, RefusedError
+from onnx_qmoe.errors import InputError, OutputError, RefusedError, UsageError
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, no_experts
 from onnx_qmoe.exporting.export import Exporting, FloatExport, notes_on, opened
 from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.exporting.needs import require_disks, require_memory
+from onnx_qmoe.exporting.text import Text
 from onnx_qmoe.genai import package
+from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.io.earlier import record_export
 from onnx_qmoe.io.folders import files_in
 from onnx_qmoe.io.output_guards import Destination, listing, without_detours
 from onnx_qmoe.io.staging import Stage, check_writable, staged
+from onnx_qmoe.ops.last_token import keep_last_token
 from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
-from onnx_qmoe.pipeline import plan_models, rewrite_source
+from onnx_qmoe.pipeline import Own, plan_models, rewrite_source
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings, resolve_options
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.quantization.writer import write_graph
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets.target import Provider
 
@@ -41,6 +46,7 @@ def convert(
     revision: str | None = None,
     adapter: PathLike | None = None,
     keep_export: PathLike | None = None,
+    logits: Literal["last", "all"] = "last",
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
@@ -48,6 +54,8 @@ def convert(
 
     Raises a QMoEError, and leaves no output, unless all went well. It runs no code from the model's repository.
     """
+    if logits not in ("last", "all"):
+        raise UsageError(f"--logits must be last or all, not '{logits}'")
     given: dict[str, Any] = CONVERT_DEFAULTS | options
     settings = resolve_options(given)
     with Command("convert", model, settings.report, progress, force=settings.force) as command:
@@ -55,7 +63,7 @@ def convert(
         kept = None
         if keep_export is not None:
             kept = Destination(without_detours(Path(keep_export)), True, settings.force)
-        _Conversion(command, for_one_provider(command, settings), destination, kept).run(
+        _Conversion(command, for_one_provider(command, settings), destination, kept, logits).run(
             Request(model, revision, adapter)
         )
     return command.report
@@ -79,6 +87,7 @@ class _Conversion:
     settings: Settings
     destination: Destination
     kept: Destination | None
+    logits: str
 
     def run(self, request: Request) -> None:
         command, settings = self.command, self.settings
@@ -88,18 +97,29 @@ class _Conversion:
         with self._stage() as stage:
             if settings.device not in ("auto", "cpu"):
                 device.result()  # a missing GPU is reported before anything is fetched
-            with opened(command, request, settings.target, stage.scratch, settings.exclude) as exporting:
+            with opened(
+                command, request, settings.target, stage.scratch, settings.exclude, settings.private_files
+            ) as exporting:
                 self._check_files([part.folder for part in exporting.checkpoint.parts])
-                for part in exporting.checkpoint.parts:
-                    part.private = settings.private_files
                 origin = exporting.origin()
                 export = self._export(exporting, stage)
             if self.kept is not None:
                 self._keep(export, stage, self.kept)
-            rewrite_source(command, settings, device, export.source(), self.destination, origin)
+            finish = functools.partial(self._finish, exporting.text, stage.scratch)
+            rewrite_source(command, settings, device, export.source(), self.destination, Own(origin, finish))
+
+    def _finish(self, text: Text, scratch: Path, config: GenaiConfig) -> None:
+        """Validation has seen the logits of every token, which the decoder now stops computing."""
+        if self.logits == "last":
+            decoder = config.models["decoder"]
+            keep_last_token(decoder.model)
+            write_graph(decoder)
+        text.check(config, scratch)
 
     def _export(self, exporting: Exporting, stage: Stage) -> FloatExport:
         settings, checkpoint, notes = self.settings, exporting.checkpoint, self.command.report.notes
+        exporting.text.is_strict = settings.validate
+        exporting.text.mend(stage.scratch)
         export = exporting.export(settings.target.exports[0])
         if not checkpoint.is_downloaded:
             self._look_ahead(checkpoint, export, stage)

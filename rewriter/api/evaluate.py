@@ -76,8 +76,11 @@ def evaluate(
     ):
         sources = [Source(model) for model in afters]
         command.outputs.protect(text, inputs, *(source.folder for source in sources))
-        models = [command.load(source.only_model()) for source in sources]
-        models.insert(0, command.load(original_of(command, before, request, models[0], scratch, limit).only_model()))
+        models = [command.load_for_comparison(source.only_model()) for source in sources]
+        models.insert(
+            0,
+            command.load_for_comparison(original_of(command, before, request, models[0], scratch, limit).only_model()),
+        )
         labels = ["the original", *(f"model {number}" for number in range(1, len(models)))]
         subjects = [Subject(model, label) for model, label in zip(models, labels, strict=True)]
         original, *others = subjects

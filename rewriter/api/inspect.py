@@ -67,6 +67,7 @@ def _inspect_checkpoint(command: Command, settings: Settings, request: Request) 
         scratch_folder() as scratch,
         opened(command, request, settings.target, scratch, settings.exclude) as exporting,
     ):
+        exporting.text.mend(scratch)
         export = exporting.export(settings.target.exports[0])
         exporting.check_tiny_model()
         report.notes += notes_on(export.traced, exporting.checkpoint)

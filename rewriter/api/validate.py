@@ -55,9 +55,9 @@ def validate(
     ):
         source = Source(after)
         command.outputs.protect(inputs, source.folder)
-        quantized = command.load(source.only_model())
+        quantized = command.load_for_comparison(source.only_model())
         original_source = original_of(command, before, request, quantized, scratch, limit)
-        float_model = command.load(original_source.only_model())
+        float_model = command.load_for_comparison(original_source.only_model())
         result = command.report
         if quantized.path is not None:
             result.output = str(quantized.path)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Iterator
+from typing import TextIO
 
 import click
 
@@ -19,15 +21,25 @@ from onnx_qmoe.text import duration, printable, size
 _SECONDS_BETWEEN_LINES = 10
 _LISTED_FAILURES = 8
 _LABEL_WIDTH = 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _write(text: str, output: TextIO | None) -> None:
+    """Writes escapes for what the stream cannot encode."""
+    if output is None:  # it was closed before we started
+        return
+    encoding = output.encoding or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), output, nl=False)
 
 
 def say(line: str = "", err: bool = False) -> None:
-    """Prints a line, with escapes for control characters and for what the stream cannot encode."""
-    stream = sys.stderr if err else sys.stdout
-    if stream is None:  # it was closed before we started
-        return
-    encoding = stream.encoding or "utf-8"
-    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), stream)
+    """Prints a line, with escapes for control characters."""
+    _write(f"{printable(line)}\n", sys.stderr if err else sys.stdout)
+
+
+def stream(text: str) -> None:
+    """Prints a piece of a model's answer, with its lines and tabs, and escapes for other control characters."""
+    _write(_CONTROL.sub(lambda found: printable(found[0]), text), sys.stdout)
 
 
 def _status(state: Progress, seconds: float) -> str:

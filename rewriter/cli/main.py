@@ -135,6 +135,13 @@ _COMMANDS = (
             Option(["--output", "-o"], metavar="FOLDER", required=True, help="The folder to write."),
             *_SOURCE,
             Option(["--keep-export"], metavar="DIR", help="Write the float model there too. Default: none is written."),
+            Option(
+                ["--logits"],
+                type=Choice(["last", "all"]),
+                default="last",
+                show_default=True,
+                help="The tokens of a prompt that get logits.",
+            ),
             *_flags(OPTIONS, **CONVERT_DEFAULTS),
             _QUIET,
         ],
@@ -206,6 +213,7 @@ _COMMANDS = (
 )
 _EXAMPLES = (
     "convert OWNER/MODEL -o folder",
+    "chat folder",
     "rewrite model.onnx",
     "inspect model.onnx",
     "validate model.onnx model.qmoe.onnx",
@@ -220,6 +228,23 @@ _EXAMPLES = (
 @click.version_option(onnx_qmoe.__version__, prog_name="onnx-qmoe")
 def cli() -> None:
     """Rewrite float mixture-of-experts ONNX graphs into ONNX Runtime's QMoE operator."""
+
+
+@cli.command(epilog=_epilog(['chat granite "What is the capital of France?"', "chat granite --temperature 0.7"]))
+@click.argument("folder")
+@click.argument("prompt", required=False)
+@click.option("--system", metavar="TEXT", help="A system prompt.")
+@click.option("--temperature", type=click.FloatRange(0), metavar="T", help="0 is greedy. Default: the folder's.")
+@click.option("--top-k", type=click.IntRange(0), metavar="K", help="Sample among this many tokens; 0 for all.")
+@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), metavar="P", help="Or this much probability.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), metavar="N", help="For the same samples in every run.")
+@click.option("--max-new-tokens", type=click.IntRange(1), metavar="N", help="The longest answer. Default: no limit.")
+@click.option("--context", type=click.IntRange(2), metavar="TOKENS", help="Default: the folder's max_length.")
+def chat(**options: Any) -> None:
+    """Talk to a FOLDER in onnxruntime-genai. With a PROMPT, or text on stdin, it answers once."""
+    from onnx_qmoe.cli.chat import chat
+
+    chat(**options)
 
 
 @cli.command("olive-config", epilog=_epilog(["olive-config > olive_config.json"]))

@@ -20,7 +20,7 @@ def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
     plain = ["\n\n".join(turn["content"] for turn in chat) for chat in chats]
     if not chats or model_folder is None:
         return plain
-    found = _find_template(model_folder)
+    found = find_template(model_folder)
     if found is None:
         return plain
     file, template, special_tokens = found
@@ -35,7 +35,7 @@ def render(chats: Sequence[Chat], model_folder: Path | None) -> list[str]:
     return [text or fallback for text, fallback in zip(texts, plain, strict=True)]
 
 
-def _find_template(folder: Path) -> tuple[Path, str, dict[str, str]] | None:
+def find_template(folder: Path) -> tuple[Path, str, dict[str, str]] | None:
     """Finds the template beside the tokenizer, and returns its file, its text and the special tokens."""
     for place in (folder, folder.absolute().parent):
         file = place / "tokenizer_config.json"

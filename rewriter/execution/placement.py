@@ -15,6 +15,8 @@ from onnx_qmoe.execution.memory import TooLarge
 from onnx_qmoe.execution.runtime import LoadFailure, Runtime, RuntimeFailure
 from onnx_qmoe.targets.target import Provider
 
+_BUILDS = (("onnxruntime", "onnxruntime-gpu"), ("onnxruntime-genai", "onnxruntime-genai-cuda"))
+
 Attempt = TypeVar("Attempt")
 Result = TypeVar("Result")
 
@@ -33,19 +35,20 @@ def why_unusable(runtime: Runtime, provider: Provider) -> str | None:
         runtime.open(trial.SerializeToString(), provider)
         runtime.run({"x": np.ones(1, np.float32)})
     except RuntimeFailure as failure:
-        return _clashing_runtimes() or f"its provider does not start ({failure}); {provider.installation}"
+        return clashing_runtimes() or f"its provider does not start ({failure}); {provider.installation}"
     return None
 
 
-def _clashing_runtimes() -> str | None:
-    """onnxruntime-genai pulls in plain onnxruntime, which overwrites onnxruntime-gpu's files."""
-    try:
-        metadata.version("onnxruntime"), metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
+def clashing_runtimes() -> str | None:
+    """Names two builds of one runtime that are both installed. They share their files, so one has lost its own."""
+    installed = [name for pair in _BUILDS for name in pair if any(metadata.distributions(name=name))]
+    clash = next((pair for pair in _BUILDS if set(pair) <= set(installed)), None)
+    if clash is None:
         return None
+    wanted = [for_gpu for plain, for_gpu in _BUILDS if plain in installed or for_gpu in installed]
     return (
-        "onnxruntime and onnxruntime-gpu are both installed and overwrite each other; run "
-        "`pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
+        f"{' and '.join(clash)} are both installed and overwrite each other; run "
+        f"`pip uninstall -y {' '.join(installed)} && pip install {' '.join(wanted)}`"
     )
 
 

@@ -102,7 +102,7 @@ def tokenize(documents: Sequence[str], label: str, maker: FeedMaker, folder: Pat
         raise InputError(
             f"the tokenizer beside the model fails on {label}, or gives ids that the model has no embedding for"
         )
-    start = _start_of_text(tokenizer, maker.vocabulary)
+    start = start_of_text(tokenizer, maker.vocabulary)
     while start and ids[:1] == start:  # a chat template writes one too
         del ids[0]
     return TokenizedText(start, ids)
@@ -119,7 +119,7 @@ def tokenize_built_in(
     return None
 
 
-def _start_of_text(tokenizer: Any, vocabulary: int | None) -> list[int]:
+def start_of_text(tokenizer: Any, vocabulary: int | None) -> list[int]:
     empty, word = (encode(tokenizer, text, vocabulary) or [] for text in ("", "a"))
     if empty[:1] == word[:1]:
         return empty[:1]

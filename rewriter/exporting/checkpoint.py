@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,9 +26,9 @@ CONFIG, INDEX, WEIGHTS, CARD = "config.json", "model.safetensors.index.json", "m
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREPROCESSOR, PROCESSOR, GENERATION = "preprocessor_config.json", "processor_config.json", "generation_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
+_TOKENIZER_FILES = (
     *(*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _QUANTIZATION_FILES = (
     "quantize_config.json",
@@ -36,8 +37,10 @@ _QUANTIZATION_FILES = (
 )  # older than the config's entry
 _SMALL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, INDEX, CARD, GENERATION, PREPROCESSOR, PROCESSOR),
-    *(*TOKENIZER_FILES, *_QUANTIZATION_FILES),
+    *_QUANTIZATION_FILES,
 )
+_POINTERS = ("auto_map", "attn_implementation", "experts_implementation", "fusion_config", "transformers_weights")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 _CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -96,12 +99,19 @@ class Checkpoint:
         return name in self.offered or (self.folder / name).is_file()
 
     def holder_of(self, name: str) -> Checkpoint:
-        """Returns the part whose file of this name counts. An adapter's vocabulary replaces the whole tokenizer."""
-        if self.adapter is None:
-            return self
-        if self.adapter.has(name) or (name in TOKENIZER_FILES and any(map(self.adapter.has, VOCABULARIES))):
-            return self.adapter
-        return self
+        """Returns the part whose file of this name counts."""
+        return next((part for part in reversed(self.parts) if part.has(name)), self)
+
+    def tokenizer_files(self) -> dict[str, Path]:
+        """An adapter's files replace the model's, and all of those if it has a vocabulary."""
+        files: dict[str, Path] = {}
+        for part in self.parts:
+            paths = [file for pattern in _TOKENIZER_FILES for file in part.folder.glob(pattern)]
+            names = list(filter(part.has, (file.relative_to(part.folder).as_posix() for file in paths)))
+            if not set(names).isdisjoint(VOCABULARIES):
+                files = {}
+            files |= {name: part.folder / name for name in names}
+        return files
 
     def has(self, name: str) -> bool:
         """A file of the run's own does not count, nor a link out of the folder, since what we copy gets uploaded."""
@@ -117,8 +127,7 @@ class Checkpoint:
 
     def quantization(self) -> dict[str, Any]:
         """Returns the settings of its quantization, from wherever they are, or nothing."""
-        keys = ("quantization_config", "compression_config", "quantization")
-        found = [value for key, value in entries(self.read(CONFIG)) if key in keys and value]
+        found = [value for key, value in entries(self.read(CONFIG)) if key in _QUANTIZATION and value]
         files = (content.get("quantization") or content for content in map(self.read, _QUANTIZATION_FILES))
         settings = next(filter(None, itertools.chain(found, files)), {})
         if not isinstance(settings, dict):
@@ -142,6 +151,10 @@ class Checkpoint:
         counts = [value for key, value in entries(config) if "expert" in key]
         if "moe" not in config["model_type"] and not any(count not in (None, 0, 1) for count in counts):
             raise no_experts(self.label, config["model_type"])
+
+    def plain_config(self) -> dict[str, Any]:
+        """Returns the config without its pointers to code and kernels, and a quantization that our views undo."""
+        return _plain(self.read(CONFIG))
 
     def stored_tensors(self) -> dict[str, FileTensor]:
         return {name: each for file in self.weight_files() for name, each in tensors_in(self.folder / file).items()}
@@ -183,6 +196,11 @@ class Checkpoint:
             tensors_in(file)
 
 
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if key.lstrip("_") not in (*_POINTERS, *_QUANTIZATION)}
+    return kept | {key: _plain(value) for key, value in kept.items() if isinstance(value, dict)}
+
+
 def no_experts(label: str, family: str) -> RefusedError:
     return RefusedError(
         f"{label} is a {family} model with no experts, so QMoE has no use; onnxruntime-genai's builder takes such "
@@ -192,7 +210,8 @@ def no_experts(label: str, family: str) -> RefusedError:
 
 def goes_with_the_weights(name: str) -> bool:
     """Whether one of a repository's files is a small one that we may read."""
-    return name in _SMALL_FILES or name.endswith(".safetensors.index.json") or is_own_licence(name)
+    patterns = (*_SMALL_FILES, *_TOKENIZER_FILES, "*.safetensors.index.json")
+    return any(fnmatchcase(name, pattern) for pattern in patterns) or is_own_licence(name)
 
 
 def is_own_licence(name: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,13 +28,17 @@ from onnx_qmoe.exporting import folder as files
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint
 from onnx_qmoe.exporting.exporter import Exporter
 from onnx_qmoe.exporting.float_model import models_of
+from onnx_qmoe.exporting.generation import unused_settings
 from onnx_qmoe.exporting.graph import Reference, TracedDecoder
 from onnx_qmoe.exporting.locating import Request
 from onnx_qmoe.exporting.parity import LayerCheck, tiny_model_fault, vision_fault
+from onnx_qmoe.exporting.text import Text
 from onnx_qmoe.genai.card import LOCAL_ADAPTER, Origin
+from onnx_qmoe.genai.samples import Expected
 from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import Loaded, ModelLike, traced_model
 from onnx_qmoe.io.metadata import recorded_options
+from onnx_qmoe.ops.last_token import keep_last_token
 from onnx_qmoe.progress import Phase, ProgressCallback
 from onnx_qmoe.quantization.writer import write_float_model
 from onnx_qmoe.rules.graph.shapes import size_along
@@ -73,24 +78,22 @@ class Exporting:
     target: Target
     scratch: Path
     joins_projections: bool  # not where the user names weights
+    text: Text
 
     def _refusal(self, why: object) -> RefusedError:
         family = self.checkpoint.read(CONFIG)["model_type"]
         return RefusedError(f"{self.checkpoint.label} is of the family {family}, which is not supported: {why}")
 
-    def _new_folder(self) -> Path:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch), "model").absolute()  # with the usual permissions
-        folder.mkdir()
-        return folder
-
-    def _export(self, checkpoint: Checkpoint, how: Export, target: Target) -> FloatExport:
+    def _export(
+        self, checkpoint: Checkpoint, how: Export, target: Target, tokenizer: Expected | None = None
+    ) -> FloatExport:
         try:
-            traced = self.exporter.trace(checkpoint, how)
+            traced = self.exporter.trace(checkpoint, how, tokenizer)
         except ChildCrash as crash:
             raise InputError(f"cannot trace {checkpoint.label}: {crash}") from None
         except ChildFailure as failure:
             raise self._refusal(failure) from None
-        folder = self._new_folder()
+        folder = _new_folder(self.scratch)
         models = models_of(traced, target, self.joins_projections)
         files.write_settings(checkpoint, traced, next(iter(models.values())), folder)
         weights = {(part.folder / name).resolve() for part in checkpoint.parts for name in part.weight_files()}
@@ -100,9 +103,8 @@ class Exporting:
     def export(self, how: Export) -> FloatExport:
         """Before the download, the models have blanks for weights."""
         Phase(self.command.progress, "exporting: tracing the model")
-        export = self._export(self.checkpoint, how, self.target)
-        files.copy_companions(self.checkpoint, export.folder)
-        self.exporter.complete_tokenizer(self.checkpoint, export.folder)
+        export = self._export(self.checkpoint, how, self.target, self.text.expected)
+        shutil.copytree(self.text.folder, export.folder, dirs_exist_ok=True)
         return export
 
     def origin(self) -> Origin:
@@ -122,7 +124,7 @@ class Exporting:
     def check_tiny_model(self) -> None:
         """Raises unless a tiny model with the checkpoint's config computes what transformers does."""
         Phase(self.command.progress, "exporting: checking a tiny model")
-        tiny = Checkpoint(self.checkpoint.label, self._new_folder())
+        tiny = Checkpoint(self.checkpoint.label, _new_folder(self.scratch))
         try:
             expected = self.exporter.write_tiny(self.checkpoint, tiny.folder)
         except ChildFailure as failure:
@@ -131,6 +133,7 @@ class Exporting:
             return
         how = self.target.exports[0]._replace(dtype="float32", attention_dtype="float32")
         export = self._export(tiny, how, plain_target())
+        keep_last_token(export.models[0].model)
         export.write_models(export.folder)
         try:
             fault = tiny_model_fault(export.folder, expected, self.command.runtime, self.scratch)
@@ -175,9 +178,20 @@ class Exporting:
             raise self._refusal(fault)
 
 
+def _new_folder(scratch: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=scratch), "model").absolute()  # with the usual permissions
+    folder.mkdir()
+    return folder
+
+
 @contextlib.contextmanager
 def opened(
-    command: Command, request: Request, target: Target, scratch: Path, exclude: Sequence[str]
+    command: Command,
+    request: Request,
+    target: Target,
+    scratch: Path,
+    exclude: Sequence[str],
+    private: Sequence[Path] = (),
 ) -> Iterator[Exporting]:
     """Finds the checkpoint. Of one on the Hub it fetches all but the weights."""
     command.outputs.protect(*request.local_folders())
@@ -185,13 +199,19 @@ def opened(
         Phase(command.progress, "finding the checkpoint")
         checkpoint = request.locate(exporter)
         command.outputs.protect(*(part.folder for part in checkpoint.parts))
-        yield Exporting(command, exporter, checkpoint, target, scratch, joins_projections=not exclude)
+        for part in checkpoint.parts:
+            part.private = list(private)
+        text = Text.of(checkpoint, exporter, _new_folder(scratch), command.report)
+        yield Exporting(command, exporter, checkpoint, target, scratch, not exclude, text)
 
 
 def notes_on(traced: TracedDecoder, checkpoint: Checkpoint) -> list[str]:
     notes = [f"the sizes before are those of the float graph; the checkpoint has {size(checkpoint.nbytes)}"]
     if checkpoint.adapter is not None:
         notes.append(f"the adapter {checkpoint.adapter.label} is merged into {checkpoint.label}")
+    unused = unused_settings(checkpoint)
+    if unused:
+        notes.append(f"the folder samples without the checkpoint's {', '.join(unused)}")
     if traced.why_limited:
         notes.append(
             f"the context ends at {traced.context:,} tokens, up to which the graph is exact: {traced.why_limited}"

@@ -11,10 +11,12 @@ from onnx_qmoe.errors import UsageError
 from onnx_qmoe.execution.child import Child
 from onnx_qmoe.exporting.checkpoint import Checkpoint
 from onnx_qmoe.exporting.graph import Reference, TracedDecoder
+from onnx_qmoe.genai.samples import Expected
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.targets.target import Export
 
 _HUB, _TRACING = f"{__package__}.hub", f"{__package__}.tracing"
+_MOST_SECONDS = 120
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -39,8 +41,8 @@ class Exporter(Child):
     def download(self, checkpoint: Checkpoint, progress: ProgressCallback) -> None:
         self.call(_HUB, "download", checkpoint, progress=progress)
 
-    def trace(self, checkpoint: Checkpoint, how: Export) -> TracedDecoder:
-        return self.call(f"{_TRACING}.decoder", "trace", checkpoint, how)
+    def trace(self, checkpoint: Checkpoint, how: Export, tokenizer: Expected | None) -> TracedDecoder:
+        return self.call(f"{_TRACING}.decoder", "trace", checkpoint, how, tokenizer)
 
     def reference(self, checkpoint: Checkpoint, tokens: Sequence[int]) -> Reference:
         return self.call(f"{_TRACING}.reference", "reference", checkpoint, tokens)
@@ -48,5 +50,6 @@ class Exporter(Child):
     def write_tiny(self, checkpoint: Checkpoint, folder: Path) -> Reference:
         return self.call(f"{_TRACING}.tiny", "write_tiny", checkpoint, folder)
 
-    def complete_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> None:
-        self.call(f"{_TRACING}.tokenizer", "complete_tokenizer", checkpoint, folder)
+    def settle_tokenizer(self, checkpoint: Checkpoint, folder: Path) -> Expected | None:
+        with self.within(_MOST_SECONDS):  # a chat template is a program
+            return self.call(f"{_TRACING}.tokenizer", "settle_tokenizer", checkpoint, folder)

@@ -10,7 +10,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_qmoe.exporting.checkpoint import CONFIG, TOKENIZER_FILES, Checkpoint
+from onnx_qmoe.exporting.checkpoint import CONFIG, GENERATION, Checkpoint
+from onnx_qmoe.exporting.generation import sampling
 from onnx_qmoe.exporting.graph import LOGITS, TracedDecoder
 from onnx_qmoe.exporting.multimodal import add_settings, write_processor
 from onnx_qmoe.genai.config import NAME
@@ -25,12 +26,10 @@ _STATES = {"key": "past_key_values", "value": "past_key_values", "conv": "past",
 
 
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
-    files = {
-        name: checkpoint.holder_of(name).folder / name
-        for name in TOKENIZER_FILES
-        if checkpoint.holder_of(name).has(name)
-    }
+    files = checkpoint.tokenizer_files()
     files |= {name: checkpoint.folder / name for name in checkpoint.licences()}
+    if checkpoint.holder_of(GENERATION).has(GENERATION):
+        files[GENERATION] = checkpoint.holder_of(GENERATION).folder / GENERATION
     if checkpoint.adapter is not None:
         adapter = checkpoint.adapter
         files |= {f"licenses/adapter-{Path(name).name}": adapter.folder / name for name in adapter.licences()}
@@ -68,12 +67,15 @@ def _genai_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.M
     if traced.vision is not None:
         add_settings(model, traced.vision)
     search = {"max_length": min(traced.context, _usual_length(keys)), "past_present_share_buffer": True}
-    return {"model": model, "search": search | {"do_sample": False}}
+    return {"model": model, "search": search | sampling(checkpoint, traced.vocabulary)}
 
 
 def write_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.Model, folder: Path) -> None:
     settings = _genai_settings(checkpoint, traced, decoder)
     (folder / NAME).write_text(json.dumps(settings, indent=4) + "\n", encoding="utf-8")
+    config = checkpoint.plain_config()  # by which the Hub knows a model
+    config.get("text_config", config)["vocab_size"] = traced.vocabulary
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if traced.vision is not None:
         write_processor(checkpoint, traced.vision, folder)
 

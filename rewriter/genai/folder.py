@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx_qmoe.genai import card
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.genai.faults import faults_of
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.genai.tokenizer import fix_tokenizer, missing_tokenizer
@@ -43,8 +44,10 @@ class GenaiFolder:
                 fix_model_type(config, None if genai.obstacle else genai.has_type)
                 missing = missing_tokenizer(self.folder)
                 report.notes += missing
-                if not missing and not genai.obstacle:
+                if not missing and not genai.obstacle and not is_ours:
                     report.notes += fix_tokenizer(genai, self.folder, changes)
+            if not is_ours:
+                report.notes += faults_of(config)
             tuner.tune(self.target)
             config.save()
             report.config_changes += config.changes + changes

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.execution.child import Child, ChildFailure
+from onnx_qmoe.execution.placement import clashing_runtimes
 from onnx_qmoe.targets.target import Provider
 
 
@@ -37,7 +38,7 @@ class Genai(Child):
         try:
             self.version = self.ask("version")
         except ChildFailure as failure:
-            self.obstacle = f"onnxruntime-genai does not import ({failure})"
+            self.obstacle = f"onnxruntime-genai does not import ({clashing_runtimes() or failure})"
 
     def ask(self, function: str, *arguments: Any) -> Any:
         return self.call(f"{__package__}.worker", function, *arguments)

@@ -13,14 +13,14 @@ from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.io.needed import read_settings
 
-SETTINGS = "tokenizer_config.json"
+VOCABULARY, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 QUESTION, OPENING = "What is the capital of France?", "The capital of France is"
-_NEEDED = ("tokenizer.json", SETTINGS)
-_MOST_SECONDS = 60  # a chat template is a program
+_NEEDED = (VOCABULARY, SETTINGS)
+MOST_SECONDS = 60  # a chat template is a program
 _SAMPLE = "It's 1,234 km from Zürich to the sea.\n\n  def f(x): return x**2  # 東京"
-# transformers 5 saves many tokenizers under a class that onnxruntime-genai lacks. These are its byte-level one, and
-# the one in the manner of SentencePiece.
-_CLASSES = ("GPT2Tokenizer", "LlamaTokenizer")
+# Many tokenizers have a class that onnxruntime-genai lacks. These are its byte-level one, and two in the manner of
+# SentencePiece, of which only the first cuts text into words.
+CLASSES = ("GPT2Tokenizer", "LlamaTokenizer", "GemmaTokenizer")
 
 
 class Prompt(NamedTuple):
@@ -40,11 +40,11 @@ def missing_tokenizer(folder: Path) -> list[str]:
 
 
 def has_chat_template(folder: Path) -> bool:
-    return (folder / "chat_template.jinja").is_file() or bool(read_settings(folder / SETTINGS).get("chat_template"))
+    return (folder / TEMPLATE).is_file() or bool(read_settings(folder / SETTINGS).get("chat_template"))
 
 
 def _encode(genai: Genai, folder: Path, text: str, as_chat: bool = False) -> list[int]:
-    with genai.within(_MOST_SECONDS):
+    with genai.within(MOST_SECONDS):
         return genai.ask("encode", str(folder.absolute()), text, as_chat)
 
 
@@ -86,7 +86,7 @@ def fix_tokenizer(genai: Genai, folder: Path, changes: list[str]) -> list[str]:
     if not sample.tokens or not settings:
         return [warning]
     original = file.read_bytes()
-    for name in _CLASSES:
+    for name in CLASSES:
         file.write_text(json.dumps(settings | {"tokenizer_class": name}, indent=2) + "\n", encoding="utf-8")
         if _fault(genai, folder, sample) is None:
             old = json.dumps(settings.get("tokenizer_class"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import onnxruntime_genai as genai
 
 from onnx_qmoe.genai.config import NAME
+from onnx_qmoe.genai.samples import Sample
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0, "min_length": 0}
 _state: dict[str, Any] = {}
@@ -38,6 +40,13 @@ def has_type(model_type: str) -> bool:
     return _complaint(model_type) != _complaint(unknown).replace(unknown, model_type)
 
 
+def load_gpu_libraries() -> None:
+    """Those that pip has installed are on no search path."""
+    import onnxruntime
+
+    onnxruntime.preload_dlls()
+
+
 def load(folder: str, on_the_host: bool) -> None:
     _state.clear()
     config = genai.Config(folder)
@@ -45,6 +54,8 @@ def load(folder: str, on_the_host: bool) -> None:
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 0}}}}))
     if on_the_host:
         config.clear_providers()
+    else:
+        load_gpu_libraries()
     _state["model"] = genai.Model(config)
 
 
@@ -53,7 +64,27 @@ def encode(folder: str, question: str, as_chat: bool) -> list[int]:
     if as_chat:
         messages = json.dumps([{"role": "user", "content": question}])
         question = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    tokenizer.update_options(add_special_tokens=json.dumps(not as_chat))  # a template has its own BOS
     return [int(token) for token in tokenizer.encode(question)]
+
+
+def tokenize(folder: str, samples: Sequence[Sample]) -> list[tuple[str, list[int] | None]]:
+    """Returns each sample's text and tokens, or else the error and None."""
+    tokenizer, results = genai.Tokenizer(folder), list[tuple[str, list[int] | None]]()
+    for sample in samples:
+        text, tools = sample.text, {"tools": json.dumps(sample.tools)} if sample.tools else {}
+        try:
+            if sample.messages:
+                text = tokenizer.apply_chat_template(json.dumps(sample.messages), add_generation_prompt=True, **tools)
+            tokenizer.update_options(add_special_tokens=json.dumps(sample.starts_a_prompt))
+            results.append((text, tokenizer.encode(text).tolist()))
+        except (RuntimeError, UnicodeError) as error:
+            results.append((str(error), None))
+    return results
+
+
+def stop_tokens(folder: str) -> list[int]:
+    return [int(token) for token in genai.Tokenizer(folder).eos_token_ids]
 
 
 def decode(folder: str, tokens: list[int]) -> str:

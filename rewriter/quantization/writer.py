@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.io.datafile import DataFile, Shards
-from onnx_qmoe.io.load import serialize
+from onnx_qmoe.io.load import Loaded, serialize
 from onnx_qmoe.io.staging import data_path, data_paths, require_disk_space
 from onnx_qmoe.progress import ProgressCallback
 from onnx_qmoe.quantization.device import Device, choose_device
@@ -44,3 +44,9 @@ def write_model(
 def write_float_model(model: ir.Model, path: Path, progress: ProgressCallback | None) -> None:
     """Write a model that needs no quantizing, and leave it as it is."""
     write_model(ModelCopy(model, {}).model, [], path, choose_device("cpu"), progress)
+
+
+def write_graph(loaded: Loaded) -> None:
+    """Write a staged model's graph again, over the data that it has."""
+    assert loaded.file is not None
+    loaded.file.write_bytes(serialize(loaded.model).SerializeToString(deterministic=True))

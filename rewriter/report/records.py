@@ -160,6 +160,17 @@ class Generation:
 
 
 @dataclass
+class TextCheck:
+    """A converted folder's tokenizer, stop tokens and sampling in onnxruntime-genai, beside transformers'."""
+
+    verdict: Literal["agrees", "differs", "not tried"]
+    reason: str | None = None
+    version: str | None = None  # of onnxruntime-genai
+    same: list[str] = field(default_factory=list)  # the kinds of input that give the same tokens
+    differences: list[str] = field(default_factory=list)  # also those that fail no run, as with tools
+
+
+@dataclass
 class Report:
     command: Literal["rewrite", "inspect", "validate", "repack", "convert"]
     input: str | None = None
@@ -182,6 +193,7 @@ class Report:
     bytes_loaded: int | None = None  # an estimate of its weights in a session
     config_changes: list[str] = field(default_factory=list)  # to genai_config.json and the tokenizer's config
     generation: Generation | None = None
+    text: TextCheck | None = None
 
     @property
     def ok(self) -> bool:

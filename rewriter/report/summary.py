@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from onnx_qmoe.report.records import DenseSite, Failure, Generation, Layer, OutputCheck, Report, Validation
+from onnx_qmoe.report.records import DenseSite, Failure, Generation, Layer, OutputCheck, Report, TextCheck, Validation
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.formats import FORMATS
 from onnx_qmoe.text import plural, quantity, size
@@ -116,7 +116,17 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows += _inspection_facts(report)
     else:
         rows += _run_facts(report)
+    if report.text is not None:
+        rows += _text_facts(report.text)
     return [(name, value) for name, value in rows if value]
+
+
+def _text_facts(check: TextCheck) -> _Facts:
+    if check.verdict == "not tried":
+        yield "text", f"not tried: {check.reason}"
+    elif check.same:
+        yield "text", f"as transformers, in onnxruntime-genai {check.version}: {', '.join(check.same)}"
+    yield from (("differs", difference) for difference in check.differences)
 
 
 def _inspection_facts(report: Report) -> _Facts:

@@ -285,8 +285,8 @@ class QuantizedModel:
             return
         chosen = [in_segments[index] for index in sorted({0, len(in_segments) - 1})]
         file, added = None, self.taps.feeds()
-        if is_the_file and self.after.path is not None:
-            file, added = self.after.path, {}
+        if is_the_file and self.after.file is not None:
+            file, added = self.after.file, {}
         self._check_placement(self.executor.open_whole(model, file, self.provider))
         whole = [
             _Result(step, self.executor.run_whole(model, {**step.feeds, **added}, self.maker.in_place))

@@ -15,8 +15,8 @@ from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.cupy_kernels.scheme import Scheme
 from onnx_qmoe.io.arrays import read_weight
 from onnx_qmoe.ops.site import QuantizedNode, Site, StoredProjection
-from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.ops.stored_codes import global_scale, source_coding
+from onnx_qmoe.rules.graph.views import Weight
 from onnx_qmoe.rules.moe.layer import Linear
 from onnx_qmoe.text import plural
 

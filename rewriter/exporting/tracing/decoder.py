@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from onnx_qmoe.editing.copying import live_nodes
 from onnx_qmoe.exporting.checkpoint import Checkpoint
+from onnx_qmoe.exporting.generation import special_tokens
 from onnx_qmoe.exporting.graph import LOGITS, Boundary, TracedDecoder, TracedGraph, Vision
 from onnx_qmoe.exporting.tensors import patterns_for
 from onnx_qmoe.exporting.tracing import models
@@ -19,10 +20,10 @@ from onnx_qmoe.exporting.tracing.hooks import hooked
 from onnx_qmoe.exporting.tracing.recorder import UNTRACEABLE, Recorder, Untraceable, unused_primes
 from onnx_qmoe.exporting.tracing.rotary import TABLES
 from onnx_qmoe.exporting.tracing.states import States
-from onnx_qmoe.exporting.tracing.tokenizer import special_tokens
 from onnx_qmoe.exporting.tracing.tracer import Tracer
 from onnx_qmoe.exporting.tracing.vision import run_tower
 from onnx_qmoe.genai.model_types import vision_model_type
+from onnx_qmoe.genai.samples import Expected
 from onnx_qmoe.io.load import serialize_without_computed
 from onnx_qmoe.rules.graph.nodes import attribute, operands
 from onnx_qmoe.targets.target import Export
@@ -33,7 +34,7 @@ _USUAL_CONTEXT, _LONGEST_CONTEXT = 4096, 1 << 20
 
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def trace(checkpoint: Checkpoint, how: Export) -> TracedDecoder:
+def trace(checkpoint: Checkpoint, how: Export, tokenizer: Expected | None = None) -> TracedDecoder:
     config, dtype = models.read_config(checkpoint), getattr(torch, how.dtype)
     tensors = models.tensors_of(checkpoint, config)
     model = models.load(checkpoint, config, tensors, dtype)
@@ -57,7 +58,7 @@ def trace(checkpoint: Checkpoint, how: Export) -> TracedDecoder:
     if states.is_spatial:
         vision, keys = _trace_vision(model, batch)
         used |= keys
-    special = special_tokens(checkpoint, text.to_dict(), logits.shape[-1])
+    special = special_tokens(checkpoint, text.to_dict(), tokenizer, logits.shape[-1])
     left_out = sorted(name for name, tensor in tensors.items() if tensor.keys - used)
     return TracedDecoder(
         handed_over(recorder),

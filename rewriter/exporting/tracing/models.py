@@ -30,22 +30,13 @@ from onnx_qmoe.exporting.tracing.stored import Stored, onnx_type
 from onnx_qmoe.genai.model_types import vision_model_type
 from onnx_qmoe.text import first_line, some_names
 
-_POINTERS = ("auto_map", "attn_implementation", "experts_implementation", "fusion_config")
-_QUANTIZATION = ("quantization_config", "compression_config")
-
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would be outside inference mode
 transformers.logging.disable_progress_bar()
 gc.set_threshold(1 << 17)  # a trace makes many long-lived objects
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the pointers to code and kernels, and a quantization that our views undo."""
-    kept = {key: value for key, value in settings.items() if key.lstrip("_") not in (*_POINTERS, *_QUANTIZATION)}
-    return kept | {key: _plain(value) for key, value in kept.items() if isinstance(value, dict)}
-
-
 def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    settings = _plain(checkpoint.read(CONFIG))
+    settings = checkpoint.plain_config()
     family = own = settings["model_type"]
     if own not in transformers.CONFIG_MAPPING:
         family = family_named_by(settings)

@@ -103,6 +103,7 @@ def test_an_export_kept_over_another_gives_only_its_own_files(is_recorded, tmp_p
 
     report = onnx_qmoe.convert(second, output, calibration=second / "NOTICE.txt", **options)
     model = {"model.onnx", "model.onnx.data", "genai_config.json", "tokenizer.json", "tokenizer_config.json"}
+    model |= {"config.json", "generation_config.json"}
     assert {path.name for path in output.iterdir()} == model | {"LICENSE-MODEL", "README.md"}
     assert not any(bytes(tmp_path) in content for content in snapshot(output).values())
     others = {"USE_POLICY.md", "backup.onnx"}
