@@ -190,7 +190,7 @@ def _finish(folder: Path, source: Path | None, report: onnx_qmoe.Report, config:
     """As `rewrite` does for a folder, but with no card: later passes would outdate it."""
     with scratch_folder() as scratch, Runtime() as runtime:
         served = GenaiFolder(folder, TARGETS[report.options["target"]], report, scratch)
-        served.fix()
+        served.fix(report.options.get("context"), report.options.get("gpu_memory"))
         if report.validation is not None:
             memory = Memory(size_option("max_memory", config.max_memory), [], uses_cupy=False)
             resources = Resources(runtime, choose_device("cpu"), memory, scratch, None)

@@ -66,6 +66,14 @@ class Options(TypedDict, total=False):
         int | str | None,
         Option("The largest output, such as 12GB. Formats are mixed to fit.", metavar="SIZE", scope="run"),
     ]
+    gpu_memory: Annotated[
+        int | str | None,
+        Option("Plan for a GPU with this much free, such as 8GiB. Default: whichever loads it.", metavar="SIZE"),
+    ]
+    context: Annotated[
+        int | None, Option("The tokens to plan the cache for, and a folder's max_length.", metavar="TOKENS")
+    ]
+    kv_cache: Annotated[Literal["int8", "int4"] | None, Option("Quantize the cache of keys and values.")]
     dense: Annotated[
         Literal["auto", "int4", "int8"] | None,
         Option("Also quantize the other constant MatMuls. auto: each as it needs, and the embedding too."),

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx_qmoe.calibration.caches import cache_batches, quantize_written_caches
 from onnx_qmoe.calibration.calibration import Calibration, expected_phases
 from onnx_qmoe.checks.fusions import fuse_and_check
 from onnx_qmoe.checks.smoke import try_folder
@@ -26,11 +27,12 @@ from onnx_qmoe.execution.placement import usable_providers
 from onnx_qmoe.genai.card import Origin, is_our_card
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.folder import GenaiFolder
-from onnx_qmoe.genai.tuning import advice
-from onnx_qmoe.io.folders import Source
+from onnx_qmoe.genai.tuning import advice, offload_advice
+from onnx_qmoe.io.folders import Source, genai_decoder
 from onnx_qmoe.io.load import Loaded, ModelLike, load
 from onnx_qmoe.io.output_guards import Destination
 from onnx_qmoe.io.staging import Stage, require_disk_space
+from onnx_qmoe.ops.kv_cache import scale_bytes
 from onnx_qmoe.options import OPTIONS
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.budget import size_limits
@@ -42,6 +44,8 @@ from onnx_qmoe.planning.describing import (
     sum_up,
     worst_validation,
 )
+from onnx_qmoe.planning.fitting import fitted, use_of
+from onnx_qmoe.planning.offload import plan_offload
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.planner import make_plan, select_models, widened
 from onnx_qmoe.planning.settings import Settings
@@ -82,9 +86,11 @@ def plan_models(command: Command, settings: Settings, models: Iterable[Loaded]) 
     """Finds and proves the sites of each model, and plans them."""
     prover, plans = Prover(command.runtime), []
     for loaded in models:
+        if genai_decoder(loaded.folder):
+            settings = dataclasses.replace(settings, may_offload=True)
         Phase(command.progress, "finding and proving MoE layers")
         plans.append(make_plan(loaded, analyse(loaded.model, prover, settings.exclude, settings.dense), settings))
-    return plans
+    return fitted(plans)
 
 
 def rewrite_source(
@@ -110,6 +116,8 @@ def rewrite_source(
     carried_bytes = side_files.nbytes
     if source.folder is not None:
         carried_bytes += _ADDED_FILES_BYTES
+    if settings.kv_cache:
+        carried_bytes += sum(scale_bytes(plan.loaded.model) for plan in plans)
     calibration = Calibration(plans, size_limits(plans, carried_bytes), device.result(), command.runtime)
     memory = Memory(settings.max_memory, models, uses_cupy=device.result().gpu is not None)
     memory.budget(*(estimate for plan in plans for estimate in _look_ahead(command, plan, calibration, memory)))
@@ -147,6 +155,8 @@ def _original(plan: Plan) -> Original | None:
 def _look_ahead(command: Command, plan: Plan, calibration: Calibration, memory: Memory) -> list[MemoryEstimate]:
     """Announces a model's steps, and estimates their memory, so that too small a limit is refused before the first."""
     phases = [*expected_phases(plan), ("quantizing", 1)]
+    if plan.settings.kv_cache and plan.layers:
+        cache_batches(plan)  # which raises if there is no text
     if plan.settings.validate:
         phases += PHASES
     command.progress.expect((name, share * plan.loaded.nbytes) for name, share in phases)
@@ -193,7 +203,10 @@ def _rewrite_model(
         return _rewrite_model(wider, calibration, file, resources, report)
     calibrated.describe_in(report)
     describe_output(final, written.model, report)
-    return _Rewritten(final, file.path, judge(written, draft, file, report))
+    verdict = judge(written, draft, file, report)
+    if final.settings.kv_cache and final.layers:
+        quantize_written_caches(final, file.path, resources, report)
+    return _Rewritten(final, file.path, verdict)
 
 
 def _finish(
@@ -207,19 +220,25 @@ def _finish(
 ) -> Verdict:
     """Gives the output its session options, a trial in onnxruntime-genai and a card. Returns the verdict on it all."""
     report = command.report
-    settings = [each.plan.settings for each in results if each.plan.layers][-1]
+    last = [each for each in results if each.plan.layers][-1]
+    settings = last.plan.settings
     validation = worst_validation(each.verdict.validation for each in results)
     folder = None
     if source.folder is not None:
         folder = GenaiFolder(stage.result, settings.target, report, stage.scratch)
         if own is not None and folder.config is not None:
             own.finish(folder.config)
-        folder.fix(is_ours=own is not None)
+        folder.fix(settings.context, settings.gpu_memory, is_ours=own is not None)
     if own is not None:  # the export will be gone
         for part, result in zip(report.models, results, strict=True):
             part.input = result.path.relative_to(stage.result).as_posix()
     if folder is None or folder.config is None:
-        add_notes(report, (line for each in results for line in advice(load(each.path).model, settings.target)))
+        written = {each.path: load(each.path).model for each in results}
+        add_notes(report, (line for model in written.values() for line in advice(model, settings.target)))
+        if settings.target.can_offload:
+            decoder = written[last.path]
+            report.offload = plan_offload(decoder, settings.target, use_of(decoder, None, settings))
+            add_notes(report, offload_advice(report.offload))
         return Verdict(validation, is_waived=not settings.validate)
     if validation is not None:
         try_folder(folder, validation, None if own else source.folder, resources)

@@ -10,7 +10,10 @@ from hypothesis import settings
 from onnx_qmoe import command
 from onnx_qmoe.api import rewrite
 from onnx_qmoe.cupy_kernels.cuda.driver import find_driver
+from onnx_qmoe.errors import QMoEError
+from onnx_qmoe.execution.child import ChildFailure
 from onnx_qmoe.execution.runtime import Runtime
+from onnx_qmoe.exporting.exporter import Exporter
 from onnx_qmoe.targets import PROVIDERS
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -75,3 +78,18 @@ def run(runtime):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out" / "model.onnx"
+
+
+@pytest.fixture
+def one_exporter(monkeypatch):
+    """Runs the exporter in the tests' process, since importing torch takes longer than a conversion."""
+
+    def call(_, module, function, *arguments, **options):
+        try:
+            return getattr(importlib.import_module(module), function)(*arguments, **options)
+        except QMoEError:
+            raise
+        except Exception as error:
+            raise ChildFailure(str(error)) from error
+
+    monkeypatch.setattr(Exporter, "call", call)

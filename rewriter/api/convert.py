@@ -57,13 +57,13 @@ def convert(
     if logits not in ("last", "all"):
         raise UsageError(f"--logits must be last or all, not '{logits}'")
     given: dict[str, Any] = CONVERT_DEFAULTS | options
-    settings = resolve_options(given)
+    settings = dataclasses.replace(resolve_options(given), all_logits=logits == "all")
     with Command("convert", model, settings.report, progress, force=settings.force) as command:
         destination = Destination(without_detours(Path(output)), True, settings.force, bool(settings.max_shard_size))
         kept = None
         if keep_export is not None:
             kept = Destination(without_detours(Path(keep_export)), True, settings.force)
-        _Conversion(command, for_one_provider(command, settings), destination, kept, logits).run(
+        _Conversion(command, for_one_provider(command, settings), destination, kept).run(
             Request(model, revision, adapter)
         )
     return command.report
@@ -87,7 +87,6 @@ class _Conversion:
     settings: Settings
     destination: Destination
     kept: Destination | None
-    logits: str
 
     def run(self, request: Request) -> None:
         command, settings = self.command, self.settings
@@ -110,7 +109,7 @@ class _Conversion:
 
     def _finish(self, text: Text, scratch: Path, config: GenaiConfig) -> None:
         """Validation has seen the logits of every token, which the decoder now stops computing."""
-        if self.logits == "last":
+        if not self.settings.all_logits:
             decoder = config.models["decoder"]
             keep_last_token(decoder.model)
             write_graph(decoder)

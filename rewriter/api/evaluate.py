@@ -50,6 +50,7 @@ def evaluate(
     progress: ProgressCallback | None = None,
     force: bool = False,
     max_memory: int | str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> Evaluation:
     """Compare models from any tool with their original: size, KL, top-1 agreement, perplexity, speed and memory.
 
@@ -69,6 +70,7 @@ def evaluate(
     if text is not None and os.fspath(text).lower().endswith(".npz"):  # as --calibration takes it
         text, inputs = None, text
     limit, request = size_option("max_memory", max_memory), Request.of(before, revision, adapter)
+    card = size_option("gpu_memory", gpu_memory)
 
     with (
         _EvalCommand("eval", before, report_path(report), progress, force=force) as command,
@@ -92,6 +94,8 @@ def evaluate(
         data = Data(subjects, found, text, text_column, inputs)
         placer = Placer(original, found, PROVIDERS.get(provider or ""), command.runtime)
         placer.place(others)
+        for subject in others:
+            subject.configure(card)
         Evaluator(original, others, data, placer, result, command.progress).run(limit, command.runtime, scratch)
         failed = [subject for subject in others if subject.figures.error]
         if failed:

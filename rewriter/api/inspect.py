@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -17,6 +18,7 @@ from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
 from onnx_qmoe.pipeline import estimate_writing, load_models, plan_models
 from onnx_qmoe.planning.describing import describe_output, describe_selection, sum_up
+from onnx_qmoe.planning.fitting import bytes_beside, foreseen
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.planner import select_models
 from onnx_qmoe.planning.settings import Settings, resolve_options
@@ -42,7 +44,8 @@ def inspect(
         request = Request.of(model, revision, adapter)
         if request is not None:
             given: dict[str, Any] = CONVERT_DEFAULTS | options
-            _inspect_checkpoint(command, resolve_options(given, ("plan",)), request)
+            settings = dataclasses.replace(resolve_options(given, ("plan",)), all_logits=False)
+            _inspect_checkpoint(command, settings, request)
         else:
             _describe(command, resolve_options(options, ("plan",)), Source(model))
     return command.report
@@ -50,13 +53,16 @@ def inspect(
 
 def _describe(command: Command, settings: Settings, source: Source) -> list[Plan]:
     models, settings = load_models(command, settings, source.models)
-    selection, report = select_models(source, plan_models(command, settings, models)), command.report
+    plans = plan_models(command, settings, models)
+    selection, report = select_models(source, plans), command.report
     if source.folder is None and selection.refusal:
         report.bytes_after = selection.rewritten[0].output_bytes()
     parts = describe_selection(selection, source.folder is not None, report)
     for plan, part in zip(selection.rewritten, parts, strict=True):
         output, part.bytes_after = plan.draft()
         describe_output(plan, output, part)
+        if plan.layers:
+            report.offload = foreseen(plan, bytes_beside(plan, plans))
     sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
     return [*selection.rewritten]
 

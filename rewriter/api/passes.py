@@ -17,6 +17,7 @@ from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import Options
 from onnx_qmoe.pipeline import load_models, plan_models
 from onnx_qmoe.planning.describing import describe_output, describe_plan
+from onnx_qmoe.planning.fitting import foreseen
 from onnx_qmoe.planning.planner import likely_too_narrow, widened
 from onnx_qmoe.planning.settings import resolve_options
 from onnx_qmoe.quantization.device import choose_device
@@ -24,7 +25,7 @@ from onnx_qmoe.report.records import Report
 
 logger = logging.getLogger(__name__)
 
-_ONLY_FOR_REWRITE = ("calibration", "text_column", "checkpoint", "max_size", "inputs", "max_memory")
+_ONLY_FOR_REWRITE = ("calibration", "text_column", "checkpoint", "max_size", "inputs", "max_memory", "kv_cache")
 
 
 class QMoEPass(ir.passes.InPlacePass):
@@ -67,6 +68,7 @@ class QMoEPass(ir.passes.InPlacePass):
             report.device, report.bytes_after = device.description, plan.output_bytes()
             splice = plan.spliced(device)
             describe_output(plan, splice.model, report)
+            report.offload = foreseen(plan, 0)
             take_over(model, splice.model)
             record(model, plan.settings.recorded())
         return ir.passes.PassResult(model, modified=True)

@@ -17,6 +17,7 @@ from onnx_qmoe.io.folders import Source
 from onnx_qmoe.io.load import ModelLike
 from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.ops.fusing import is_fused
+from onnx_qmoe.ops.kv_cache import restore_float_caches
 from onnx_qmoe.ops.qmoe.guards import remove_guards
 from onnx_qmoe.ops.qmoe.node import qmoe_nodes
 from onnx_qmoe.options import FeedMap, PathLike
@@ -56,6 +57,11 @@ def validate(
         source = Source(after)
         command.outputs.protect(inputs, source.folder)
         quantized = command.load_for_comparison(source.only_model())
+        if restore_float_caches(quantized.model):
+            quantized.is_written = False
+            command.report.notes.append(
+                "its caches are quantized, and were taken as floats; `eval` measures their cost"
+            )
         original_source = original_of(command, before, request, quantized, scratch, limit)
         float_model = command.load_for_comparison(original_source.only_model())
         result = command.report

@@ -21,13 +21,14 @@ from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.folder import GenaiFolder
 from onnx_qmoe.genai.package import Genai, has_provider
 from onnx_qmoe.genai.tokenizer import Prompt, make_prompt
-from onnx_qmoe.genai.tuning import selected_provider
+from onnx_qmoe.genai.tuning import configured_options, selected_provider, use_in
 from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.ops.qmoe.fallbacks import has_bfloat16
+from onnx_qmoe.planning.offload import PREFIX, is_offload_option, plan_offload
 from onnx_qmoe.progress import Phase
 from onnx_qmoe.report import summary
 from onnx_qmoe.report.records import Failure, Generation, Validation
-from onnx_qmoe.targets import PROVIDERS
+from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
 from onnx_qmoe.text import size
 
@@ -147,6 +148,11 @@ class SmokeTest:
             return f"{provider.label} has no kernels for bfloat16"
         if self.memory is None or self.memory.budget(MemoryEstimate(provider=provider)).holds_whole(provider, *models):
             return None
+        if provider.free_memory is not None and f"{PREFIX}mode" in configured_options(config.folder, provider):
+            least = plan_offload(config.models["decoder"].model, TARGETS[provider.name], use_in(config, None, None))
+            if least.least_gpu_bytes <= provider.free_memory():
+                return None
+            return f"it takes {size(least.least_gpu_bytes)} of the GPU, which has {size(provider.free_memory())} free"
         needed = size(whole_footprint(provider, *models))
         return f"whole, the model takes {needed} of memory; a larger --max-memory allows that"
 
@@ -176,9 +182,10 @@ def plain_logits(
     if not maker.has_cache:
         raise RuntimeFailure("its caches cannot be told from their names")
     decoder, logits = Decoder(maker), config.decoder.get("outputs", {}).get("logits", "logits")
+    offloading = {k: v for k, v in configured_options(config.folder, provider).items() if is_offload_option(k)}
     try:
         embedded = _embedded(runtime, config.models.get("embedding"), provider, steps)
-        runtime.open(Path(loaded.path or ""), provider)
+        runtime.open(Path(loaded.path or ""), provider, entries=offloading)
         return [decoder.step(runtime, ids, given, logits)[0] for ids, given in zip(steps, embedded, strict=True)]
     except CannotMakeInput as error:
         raise RuntimeFailure(str(error)) from None

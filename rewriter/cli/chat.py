@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +22,12 @@ from onnx_qmoe.execution.placement import clashing_runtimes
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.prompts import Prompts
-from onnx_qmoe.genai.tuning import selected_provider
-from onnx_qmoe.targets import PROVIDERS
-from onnx_qmoe.text import first_line, plural
+from onnx_qmoe.genai.tuning import configured_options, selected_provider, use_in
+from onnx_qmoe.planning.offload import PREFIX, plan_offload
+from onnx_qmoe.planning.settings import size_option
+from onnx_qmoe.targets import PROVIDERS, TARGETS
+from onnx_qmoe.targets.target import Provider
+from onnx_qmoe.text import first_line, plural, size
 
 if TYPE_CHECKING:
     from onnx_qmoe.genai.conversation import Conversation
@@ -39,6 +42,7 @@ def chat(
     system: str | None,
     max_new_tokens: int | None,
     context: int | None,
+    gpu_memory: str | None,
     **sampling: Any,
 ) -> None:
     config = _read_config(Path(folder))
@@ -46,12 +50,14 @@ def chat(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").replace("\r\n", "\n").rstrip("\n")
     if prompt is not None and not prompt.strip():
         raise UsageError("the prompt is empty")
-    length = _length(config, context)
-    with Prompts(config.folder) as prompts, _explained(config):
+    provider, card = PROVIDERS.get(selected_provider(config)), size_option("gpu_memory", gpu_memory)
+    length, options = _plan(config, provider, context, card)
+    with Prompts(config.folder) as prompts, _explained(provider):
         from onnx_qmoe.genai.conversation import Conversation, load
 
-        conversation = Conversation(load(config, {}), config, _search(config, sampling) | {"max_length": length})
-        session = _Session(prompts, conversation, length, max_new_tokens)
+        gpu_bytes = _gpu_meter(provider)
+        conversation = Conversation(load(config, options), config, _search(config, sampling) | {"max_length": length})
+        session = _Session(prompts, conversation, length, max_new_tokens, gpu_bytes)
         if not prompts.has_template:
             say("this model has no chat template, so it continues your text", err=True)
         if system:
@@ -69,6 +75,8 @@ def _read_config(folder: Path) -> GenaiConfig:
         raise InputError(
             f"{folder} has no usable {NAME} ({first_line(error, 100)}); name a folder from `convert`"
         ) from None
+    if config.file(config.decoder) is None:
+        raise InputError(f"{folder} lacks the decoder that its {NAME} names")
     if config.loads_a_library:
         raise InputError(f"{NAME} names a custom_ops_library, and we run no code that comes with a model")
     if not package.is_installed():
@@ -76,11 +84,25 @@ def _read_config(folder: Path) -> GenaiConfig:
     return config
 
 
-def _length(config: GenaiConfig, context: int | None) -> int:
-    longest = config.model.get("context_length") or sys.maxsize
-    if context is not None and context > longest:
-        raise UsageError(f"--context: this model takes at most {longest} tokens")
-    return config.length_for(context or config.search.get("max_length") or longest)
+def _plan(
+    config: GenaiConfig, provider: Provider | None, context: int | None, card: int | None
+) -> tuple[int, dict[str, str]]:
+    """Returns the context's length, and the session options that leave room for it."""
+    use, target = use_in(config, context, card), TARGETS.get(selected_provider(config))
+    if provider is None or target is None or not target.can_offload:
+        if card is not None:
+            raise UsageError("--gpu-memory is for a folder that was made with --target cuda")
+        return use.context, {}
+    if context is None and card is None and f"{PREFIX}mode" in configured_options(config.folder, provider):
+        return use.context, {}
+    return use.context, plan_offload(config.models["decoder"].model, target, use).session_options
+
+
+def _gpu_meter(provider: Provider | None) -> Callable[[], int]:
+    """Returns a function that tells how much of the GPU has been taken since."""
+    free_memory = (provider and provider.free_memory) or (lambda: 0)
+    before = free_memory()
+    return lambda: before - free_memory()
 
 
 def _search(config: GenaiConfig, flags: dict[str, Any]) -> dict[str, Any]:
@@ -98,9 +120,8 @@ def _search(config: GenaiConfig, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _explained(config: GenaiConfig) -> Iterator[None]:
+def _explained(provider: Provider | None) -> Iterator[None]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    provider = PROVIDERS.get(selected_provider(config))
     obstacle = provider and provider.why_absent()
     if provider and obstacle:
         raise UsageError(f"the folder is for {provider.label}, and {obstacle}; convert it with --target cpu")
@@ -132,6 +153,7 @@ class _Session:
     conversation: Conversation
     length: int
     max_new_tokens: int | None
+    gpu_bytes: Callable[[], int]
     system: list[dict[str, str]] = dataclasses.field(default_factory=list)
     turns: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
@@ -173,7 +195,7 @@ class _Session:
         self.turns.append({"role": "assistant", "content": "".join(pieces)})
         if self.conversation.is_full:
             say(f"the answer ends here, since the context of {self.length} tokens is full; see --context", err=True)
-        say(_speeds(read, np.diff(times)), err=True)
+        say(_speeds(read, np.diff(times), self.gpu_bytes()), err=True)
         return not stopped.is_set()
 
     def _take(self, question: str) -> list[int]:
@@ -192,11 +214,13 @@ class _Session:
         return tokens
 
 
-def _speeds(read: int, seconds: np.ndarray) -> str:
+def _speeds(read: int, seconds: np.ndarray, gpu_bytes: int) -> str:
     """Takes the time that each token of an answer took, of which the first is the prompt's."""
     if not len(seconds):
         return f"read {plural(read, 'token')}, and wrote none"
     text = f"read {plural(read, 'token')} at {read / seconds[0]:.0f} tokens/s, and wrote {len(seconds)}"
     if len(seconds) > 1:
         text += f" at {(len(seconds) - 1) / seconds[1:].sum():.1f} tokens/s"
+    if gpu_bytes > 0:
+        text += f", in {size(gpu_bytes)} of the GPU beside CUDA's context"
     return text

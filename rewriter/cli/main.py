@@ -190,7 +190,7 @@ _COMMANDS = (
             Option(["--inputs"], metavar="FEEDS.npz", help="Your own inputs, instead of text."),
             Option(["--provider"], type=Choice(PROVIDERS), help="Where the models run. Default: as they say."),
             Option(["--json", "as_json"], is_flag=True, help="Print the figures as JSON."),
-            *_flags(["max_memory", "report", "force"]),
+            *_flags(["gpu_memory", "max_memory", "report", "force"]),
             _QUIET,
         ],
         ["eval export export-qmoe", "eval export int4 int8 --text chats.jsonl --report eval.html"],
@@ -240,6 +240,7 @@ def cli() -> None:
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), metavar="N", help="For the same samples in every run.")
 @click.option("--max-new-tokens", type=click.IntRange(1), metavar="N", help="The longest answer. Default: no limit.")
 @click.option("--context", type=click.IntRange(2), metavar="TOKENS", help="Default: the folder's max_length.")
+@click.option("--gpu-memory", metavar="SIZE", help="The most to take of the GPU. Default: as the folder says.")
 def chat(**options: Any) -> None:
     """Talk to a FOLDER in onnxruntime-genai. With a PROMPT, or text on stdin, it answers once."""
     from onnx_qmoe.cli.chat import chat

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.runtime import Feeds, Runtime
+from onnx_qmoe.execution.segments import Run
 
 
 class Decoder:
@@ -29,3 +31,11 @@ class Decoder:
         """Runs the open model on the next tokens, and returns the [B, vocabulary] logits of the last."""
         outputs = runtime.run(self.feeds(ids, given), self._maker.in_place, [logits], self._maker.carry)
         return outputs[logits][:, -1].astype(np.float32)
+
+
+def two_steps(model: ir.Model, maker: FeedMaker, ids: np.ndarray, logits: ir.Value) -> tuple[Run, Run]:
+    """Runs a sequence through the caches. In a first step, CUDA attends to keys that it has not yet quantized."""
+    decoder = Decoder(maker)
+    caches = [value for value in model.graph.outputs if value.name in maker.carry]
+    first = Run(decoder.feeds(ids[:, :1]), [logits, *caches])
+    return first, Run(decoder.feeds(ids[:, 1:]), [logits], follows=first)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ from onnx_qmoe.exporting.graph import LOGITS, TracedDecoder
 from onnx_qmoe.exporting.multimodal import add_settings, write_processor
 from onnx_qmoe.genai.config import NAME
 from onnx_qmoe.genai.model_types import text_model_type
+from onnx_qmoe.planning.offload import usual_context
 from onnx_qmoe.rules.fusions.attention import ATTENTION
 from onnx_qmoe.rules.graph.nodes import attribute, op_of
 from onnx_qmoe.rules.graph.shapes import size_along, width
 
 DECODER = "model.onnx"
-_CACHE_BYTES, _LEAST_LENGTH = 1 << 30, 4096
 _STATES = {"key": "past_key_values", "value": "past_key_values", "conv": "past", "recurrent": "past"}
 
 
@@ -66,7 +65,7 @@ def _genai_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.M
     }
     if traced.vision is not None:
         add_settings(model, traced.vision)
-    search = {"max_length": min(traced.context, _usual_length(keys)), "past_present_share_buffer": True}
+    search = {"max_length": min(traced.context, usual_context(decoder)), "past_present_share_buffer": True}
     return {"model": model, "search": search | sampling(checkpoint, traced.vocabulary)}
 
 
@@ -78,12 +77,3 @@ def write_settings(checkpoint: Checkpoint, traced: TracedDecoder, decoder: ir.Mo
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if traced.vision is not None:
         write_processor(checkpoint, traced.vision, folder)
-
-
-def _usual_length(keys: list[ir.Value]) -> int:
-    """A shared cache is allocated at once, for max_length tokens, so that is kept to what a gigabyte holds."""
-    bytes_a_token = 0.0
-    for key in keys:
-        assert key.dtype is not None
-        bytes_a_token += 2 * key.dtype.itemsize * math.prod(size_along(key, axis) or 0 for axis in (1, 3))
-    return max(1, int(_CACHE_BYTES / bytes_a_token) // _LEAST_LENGTH) * _LEAST_LENGTH

@@ -14,7 +14,8 @@ from onnx_qmoe.genai.faults import faults_of
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
 from onnx_qmoe.genai.tokenizer import fix_tokenizer, missing_tokenizer
-from onnx_qmoe.genai.tuning import Tuner, provider_warnings
+from onnx_qmoe.genai.tuning import Tuner, provider_warnings, use_in
+from onnx_qmoe.planning.offload import plan_offload
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import first_line
@@ -35,7 +36,7 @@ class GenaiFolder:
         if self._written and self._written.file(self._written.decoder):
             self.config = self._written
 
-    def fix(self, is_ours: bool = False) -> None:
+    def fix(self, context: int | None, gpu_memory: int | None, is_ours: bool = False) -> None:
         """Mends the config and the tokenizer's settings. With `is_ours`, no setting is the user's."""
         config, report = self.config, self.report
         if config is not None:
@@ -49,6 +50,12 @@ class GenaiFolder:
             if not is_ours:
                 report.notes += faults_of(config)
             tuner.tune(self.target)
+            use = use_in(config, context, gpu_memory)
+            if context or gpu_memory:
+                config.put_search("max_length", use.context)
+            if self.target.can_offload:
+                report.offload = plan_offload(config.models["decoder"].model, self.target, use)
+                tuner.offload(report.offload, self.target)
             config.save()
             report.config_changes += config.changes + changes
             report.notes += tuner.notes

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import copy
 import re
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.io.folders import genai_decoder
 from onnx_qmoe.io.tensors import all_nodes
+from onnx_qmoe.planning.fitting import planned_context
+from onnx_qmoe.planning.offload import LONG_PROMPT, PREFIX, Use, is_offload_option
+from onnx_qmoe.report.records import Offload
 from onnx_qmoe.rules.graph.nodes import attribute, subgraphs_of
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider, Target
@@ -47,7 +52,7 @@ def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
     """Says why the provider cannot capture the model's graph, or returns None if it can."""
     if not shares_caches(model):
         return f"not every cache is updated in place, by {_IN_PLACE}"
-    if not all(_has_type(cache, provider) for cache in _caches(model)):
+    if not all(_has_type(node.inputs[0], provider) for cache in _caches(model) for node in cache.consumers()):
         return f"its attention is not in {' or '.join(provider.types)}"
     if any(value.name == "position_ids" and len(value.shape or ()) == 3 for value in model.graph.inputs):
         return "onnxruntime-genai gives a model with vision new buffers for its positions in every step"
@@ -77,6 +82,27 @@ def advice(model: ir.Model, target: Target) -> list[str]:
         if options:
             lines.append(f"on {provider.label} it runs fastest with {' and '.join(options)}")
     return lines
+
+
+def offload_advice(offload: Offload) -> list[str]:
+    options = [f"{key}={value}" for key, value in offload.session_options.items()]
+    if not options:
+        return []
+    return [f"on a GPU that is too small for it, it runs with the session options {' '.join(options)}"]
+
+
+def use_in(config: GenaiConfig, context: int | None, gpu_memory: int | None) -> Use:
+    others = sum(loaded.nbytes for name, loaded in config.models.items() if name != "decoder")
+    tokens = planned_context(config.models["decoder"].model, config.folder, context)
+    return Use(config.length_for(tokens), gpu_memory, other_models=others)
+
+
+def configured_options(folder: Path | None, provider: Provider) -> dict[str, str]:
+    """Returns genai_config.json's choices of kernel and of offload. Its other session options may write files."""
+    configured, prefixes = genai_decoder(folder).get("session_options"), (f"ep.{provider.name}.", "mlas.")
+    if not isinstance(configured, dict):
+        return {}
+    return {key: str(value) for key, value in configured.items() if key.startswith(prefixes) or is_offload_option(key)}
 
 
 def selected_provider(config: GenaiConfig) -> str:
@@ -119,6 +145,23 @@ class Tuner:
             if name in self._models and provider.name in config.providers(part):
                 for key, value in session_options(self._models[name], provider).items():
                     self._offer(part["session_options"], key, value, f"{name} session option")
+
+    def offload(self, offload: Offload, target: Target) -> None:
+        """A plan for one card replaces what is set, and a plan for any card leaves a user's own in peace."""
+        config = self._config
+        if PROVIDERS.get(selected_provider(config)) not in target.providers or not offload.session_options:
+            return
+        options = config.decoder["session_options"]
+        if offload.gpu_memory is None and any(key.startswith(PREFIX) for key in options):
+            self.notes.append(f"{NAME} keeps its own {PREFIX}* options")
+            return
+        for key, value in offload.session_options.items():
+            config.put(options, key, value, "decoder session option")
+        # Chunks refuse a batch, but so does a captured graph.
+        provider = target.providers[0]
+        is_captured = config.providers(config.decoder)[provider.name].get(provider.serving.graph_capture or "") == "1"
+        if is_captured and "chunk_size" not in config.search:
+            config.put_search("chunk_size", LONG_PROMPT, "the longest step that there is room for")
 
     def _select(self, provider: Provider) -> None:
         """Selects the provider for each part. One without session options of its own inherits the decoder's."""

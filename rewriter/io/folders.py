@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import operator
 import os
 import shlex
 import shutil
@@ -220,12 +222,25 @@ class Source:
         return f"{name.as_posix()} was not copied: it links to something outside the folder"
 
 
-def genai_decoder(folder: Path | None) -> dict[str, Any]:
-    """Reads the decoder's entry in genai_config.json, or returns an empty one if there is none."""
+def _genai_entry(folder: Path | None, *keys: str) -> Any:
+    """Reads one entry of genai_config.json, or returns None if there is none."""
     if folder is None:
-        return {}
+        return None
     try:
         config = json.loads((folder / "genai_config.json").read_text(encoding="utf-8-sig"))
-        return {"session_options": {}} | config["model"]["decoder"]
+        return functools.reduce(operator.getitem, keys, config)
     except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def genai_decoder(folder: Path | None) -> dict[str, Any]:
+    decoder = _genai_entry(folder, "model", "decoder")
+    if not isinstance(decoder, dict):
         return {}
+    return {"session_options": {}} | decoder
+
+
+def genai_lengths(folder: Path | None) -> list[int | None]:
+    """Reads the longest context that a folder takes, and its default."""
+    entries = _genai_entry(folder, "model", "context_length"), _genai_entry(folder, "search", "max_length")
+    return [each if isinstance(each, int) and each > 0 else None for each in entries]

@@ -62,6 +62,8 @@ def _alternatives(plan: Plan, group: Sequence[Replacement]) -> list[Replacement]
     precisions = usual.target.matmul_precisions()
     if usual.site.has_experts:
         precisions = _layer_precisions(usual)
+        if plan.settings.keeps_experts_movable and usual.target.offloads(usual.precision):
+            precisions = list(filter(usual.target.offloads, precisions))
     elif usual.keeps_codes:
         precisions = [usual.precision, *precisions]
     found = {}

@@ -35,7 +35,10 @@ def expert_precision(site: Site, settings: Settings) -> Precision:
     if grid is None or "block_size" in settings.asked:
         return asked
     if grid_to_keep(site, settings) is not None:
-        return lossless_precision(site, settings) or _no_narrower(grid, target, asked)
+        lossless = lossless_precision(site, settings)
+        if lossless is None and settings.must_offload:
+            return asked
+        return lossless or _no_narrower(grid, target, asked)
     in_own_blocks = dataclasses.replace(asked, block=grid.block)
     if not grid.fits(asked) and grid.fits(in_own_blocks) and target.runs(in_own_blocks):
         return in_own_blocks
@@ -48,7 +51,12 @@ def lossless_precision(site: Site, settings: Settings) -> Precision | None:
     assert grid is not None
     blocks = sorted(target.blocks(grid.format, grid.zero_points), key=lambda block: -(block or 0))
     options = [dataclasses.replace(grid.precision, block=block) for block in blocks]
-    if settings.may_offload:
+    if settings.must_offload and not settings.asked:
+        restated = [
+            Precision(each, target.default_block(each)) for each in FORMATS.values() if each.bits == grid.format.bits
+        ]
+        options = list(filter(target.offloads, [*options, *restated]))
+    elif settings.may_offload:
         options.sort(key=lambda each: not target.offloads(each))
     for precision in filter(grid.fits, options):
         with contextlib.suppress(Mismatch):

@@ -44,7 +44,17 @@ class Settings:
     max_shard_size: int | None
     report: Path | None
     force: bool
-    may_offload: bool = False  # whether kept codes are restated, where that lets the experts leave the GPU
+    gpu_memory: int | None
+    context: int | None
+    kv_cache: str | None
+    may_offload: bool  # whether formats that can leave the GPU are preferred, where that loses nothing
+    must_offload: bool = False  # whether they are taken even if a source's codes are then lost
+    all_logits: bool = True  # `convert` may keep only those of a prompt's last token
+
+    @property
+    def keeps_experts_movable(self) -> bool:
+        """Whether a budget buys only formats that can leave the GPU. A --max-size alone is meant to fit it whole."""
+        return self.may_offload and (self.max_size is None or self.gpu_memory is not None)
 
     @property
     def measures(self) -> bool:
@@ -81,6 +91,7 @@ class Settings:
             "exclude": list(self.exclude),
             "layer_format": [f"{glob}={p.format.name}:{block_name(p.block)}" for glob, p in self.layer_formats],
             "allow_partial": self.allow_partial,
+            **{name: getattr(self, name) for name in ("gpu_memory", "context", "kv_cache") if getattr(self, name)},
         }
 
 
@@ -166,7 +177,12 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     precision = Precision(chosen, block, bool(values["zero_points"]))
     layer_formats = [_layer_format(each, precision, block_is_asked, named) for each in _listed(values["layer_format"])]
     precisions = [precision, *(other for _, other in layer_formats)]
-    target = TARGETS.get(values["target"]) or default_target(precisions)
+    gpu_memory = size_option("gpu_memory", values["gpu_memory"])
+    target = TARGETS.get(values["target"]) or default_target(precisions, gpu_runs=gpu_memory is not None)
+    if gpu_memory is not None and not target.can_offload:
+        raise UsageError(f"--gpu-memory plans for --target {default_target([], True).name}, not {target.name}")
+    if values["kv_cache"] and not all(provider.quantizes_caches for provider in target.providers):
+        raise UsageError(f"--kv-cache: the attention of the {target.name} target takes only floats")
     require(target, *precisions)
     gpu_asked_for(str(values["device"]))
     if values["text_column"] is not None and values["calibration"] is None:
@@ -176,7 +192,7 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         matmul_precision = Precision(FORMATS[values["dense"]], dense_block)
     return Settings(
         target=target,
-        target_is_auto=values["target"] == "auto",
+        target_is_auto=values["target"] == "auto" and gpu_memory is None,
         device=values["device"],
         precision=precision,
         asked=frozenset(filter(given.get, ("format", "block_size", "zero_points"))),
@@ -196,7 +212,19 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         max_shard_size=size_option("max_shard_size", values["max_shard_size"]),
         report=report_path(values["report"]),
         force=bool(values["force"]),
+        gpu_memory=gpu_memory,
+        context=_context(values["context"]),
+        kv_cache=values["kv_cache"],
+        may_offload=gpu_memory is not None,
     )
+
+
+def _context(request: object) -> int | None:
+    if request is None:
+        return None
+    if not str(request).isdecimal() or int(str(request)) < 2:
+        raise UsageError(f"--context takes a number of tokens, not '{request}'")
+    return int(str(request))
 
 
 def _calibration(source: Any) -> str | list[Any] | None:

@@ -171,6 +171,23 @@ class TextCheck:
 
 
 @dataclass
+class Offload:
+    """What a `cuda` model takes of a GPU, by estimate, and which experts may stay on the host."""
+
+    context: int  # tokens
+    resident_bytes: int  # the weights that are always on the GPU
+    movable_bytes: int  # the experts that need not be
+    cache_bytes: int
+    working_bytes: int  # CUDA itself, and a long prompt's activations
+    least_gpu_bytes: int
+    whole_gpu_bytes: int  # with every expert on the GPU
+    resident_layers: int  # whose format or activation cannot move
+    gpu_memory: int | None = None  # if one card was planned for
+    experts_on_gpu_bytes: int | None = None  # on that card
+    session_options: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Report:
     command: Literal["rewrite", "inspect", "validate", "repack", "convert"]
     input: str | None = None
@@ -194,6 +211,7 @@ class Report:
     config_changes: list[str] = field(default_factory=list)  # to genai_config.json and the tokenizer's config
     generation: Generation | None = None
     text: TextCheck | None = None
+    offload: Offload | None = None
 
     @property
     def ok(self) -> bool:

@@ -10,7 +10,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from onnx_qmoe.report.records import DenseSite, Failure, Generation, Layer, OutputCheck, Report, TextCheck, Validation
+from onnx_qmoe.report.records import (
+    DenseSite,
+    Failure,
+    Generation,
+    Layer,
+    Offload,
+    OutputCheck,
+    Report,
+    TextCheck,
+    Validation,
+)
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.formats import FORMATS
 from onnx_qmoe.text import plural, quantity, size
@@ -192,6 +202,29 @@ def _size_facts(report: Report) -> _Facts:
         parts = [*sizes.most_common(), ("the rest", report.bytes_after - sizes.total())]
         yield "made of", ", ".join(f"{_part_name(key)} {size(nbytes)}" for key, nbytes in parts)
         yield "in memory", f"about {size(report.bytes_loaded)} of weights"
+    if report.offload is not None:
+        yield from _offload_facts(report.offload, report.bytes_after)
+
+
+def _offload_facts(plan: Offload, file_bytes: int) -> _Facts:
+    fixed = (
+        f"{size(plan.resident_bytes)} of weights, {size(plan.cache_bytes)} of cache for {plan.context:,} tokens and "
+        f"{size(plan.working_bytes)} to work in"
+    )
+    if not plan.movable_bytes:
+        yield "GPU", f"about {size(plan.whole_gpu_bytes)}: {fixed}"
+    elif plan.gpu_memory is None or plan.experts_on_gpu_bytes is None:
+        yield "GPU", f"from {size(plan.least_gpu_bytes)}: {fixed}; all experts fit from {size(plan.whole_gpu_bytes)}"
+        yield "host", f"up to {size(plan.movable_bytes)} of experts, whichever the GPU has no room for"
+    else:
+        yield "GPU", f"{size(plan.experts_on_gpu_bytes)} of the {size(plan.movable_bytes)} of experts, {fixed}"
+        lacking = plan.whole_gpu_bytes - plan.gpu_memory
+        if lacking > 0:
+            host = f"{size(plan.movable_bytes)} of memory, since any expert may be needed there"
+            yield "host", f"{host}; --max-size {(file_bytes - lacking) // 10**6}MB would fit the GPU whole"
+    if plan.resident_layers:
+        why = "only SwiGLU in int4 block 32 without zero points, int3 or nvfp4 can"
+        yield "resident", f"{plural(plan.resident_layers, 'layer')} cannot leave the GPU: {why}"
 
 
 def _part_name(key: str) -> str:

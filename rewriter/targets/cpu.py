@@ -50,6 +50,7 @@ PROVIDER = Provider(
     rejections=_rejections,
     input_block=_input_block,
     narrows_input=lambda chosen: chosen.name != "int4",  # some CPUs take dot products in bfloat16 or through tables
+    quantizes_caches=True,
     takes_unknown_reductions=True,
     packs_when_loading=True,
     takes_float16_scales=True,

@@ -112,6 +112,7 @@ PROVIDER = Provider(
     extra_activations=frozenset({"geglu", "relu2"}),
     pairs_zero_point_blocks=True,
     normalizes_heads=True,
+    quantizes_caches=True,
     breaks_ties_as_top_k=True,
     widens_log=True,
     own_identity="BitmaskDropout",

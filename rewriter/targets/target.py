@@ -137,6 +137,7 @@ class Provider:
     fewest_hidden_blocks: int = 1
     pairs_zero_point_blocks: bool = False  # whether a row needs an even number of blocks
     normalizes_heads: bool = False  # whether its GroupQueryAttention takes the norms of queries and keys
+    quantizes_caches: bool = False  # whether that takes keys and values in int8 and int4
     breaks_ties_as_top_k: bool = False
     widens_log: bool = False  # whether a float16 Log is computed in float32
     has_constant_of_shape: bool = True  # one node that it leaves to the CPU rules out graph capture
@@ -260,6 +261,10 @@ class Target:
 
     def keeps_pace(self, chosen: Format) -> bool:
         return all(support.keeps_pace for support in self._supports(chosen))
+
+    @property
+    def can_offload(self) -> bool:
+        return all(any(each.offloaded_blocks for each in provider.formats.values()) for provider in self.providers)
 
     def offloads(self, precision: Precision) -> bool:
         """Whether experts in this precision can be kept on the host when the device is too small."""

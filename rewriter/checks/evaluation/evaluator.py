@@ -18,12 +18,13 @@ from onnx_qmoe.checks.evaluation.scores import LastTokenOnly, Logits, NoDistribu
 from onnx_qmoe.checks.evaluation.subject import Subject, Unmeasurable
 from onnx_qmoe.errors import InputError, OutputError, UsageError
 from onnx_qmoe.execution.comparison import Comparison
+from onnx_qmoe.execution.decoding import two_steps
 from onnx_qmoe.execution.memory import Memory, TooLarge, estimate_run, whole_footprint
 from onnx_qmoe.execution.placement import first_that_runs, with_fallbacks
 from onnx_qmoe.execution.runtime import Feeds, LoadFailure, Placement, Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Caches, Executor, Run
 from onnx_qmoe.execution.spilled import Held
-from onnx_qmoe.io.folders import genai_decoder
+from onnx_qmoe.ops.kv_cache import has_quantized_caches
 from onnx_qmoe.progress import Forecast, Phase
 from onnx_qmoe.report.evaluation import Evaluation
 from onnx_qmoe.report.records import OutputCheck
@@ -230,7 +231,10 @@ class Evaluator:
         if why_untimed:
             subject.figures.notes.append(f"speed and memory were not measured: {why_untimed}")
         advance = self._phase(f"evaluating: running {self._others[subject]}")
-        if why_untimed:
+        if has_quantized_caches(subject.loaded.model) and subject.only_logits:
+            executor.restart()
+            _run_through_the_caches(results, executor, advance)
+        elif why_untimed:
             _run_in_segments(results, executor, advance)
         else:
             _run_whole(results, executor, advance)
@@ -239,7 +243,8 @@ class Evaluator:
     def _why_too_large(self, subject: Subject, executor: Executor) -> str | None:
         needed = whole_footprint(subject.provider, subject.loaded.model)
         lacking = needed - executor.budget.for_weights(subject.provider)
-        if lacking <= 0:
+        free_memory = subject.provider.free_memory
+        if lacking <= 0 or (free_memory and subject.least_gpu_bytes <= free_memory()):
             return None
         return f"it ran in segments, since loading it whole may take {size(lacking)} more than --max-memory allows"
 
@@ -250,8 +255,9 @@ class Evaluator:
         executor.restart()  # the peak is that of a process that has done nothing else
         free = free_memory()
         loaded, runtime = subject.loaded, executor.runtime
+        entries = {"session.intra_op.allow_spinning": "1", **subject.session_options}  # ONNX Runtime's default
         try:
-            _require_placed(executor.open_whole(loaded.model, loaded.file, subject.provider, _session_entries(subject)))
+            _require_placed(executor.open_whole(loaded.model, loaded.file, subject.provider, entries))
         except RuntimeFailure as failure:
             return f"it ran in segments, since ONNX Runtime does not load it whole: {failure}"
         if self._original.predicts_tokens:
@@ -282,6 +288,21 @@ def _run_in_segments(results: _Results, executor: Executor, advance: Callable[[f
     _require_placed(executor.run(model, subject.provider, runs, Caches(in_place=in_place), advance, finish))
 
 
+def _run_through_the_caches(results: _Results, executor: Executor, advance: Callable[[float], None]) -> None:
+    subject, maker, model = results.subject, results.subject.maker, results.subject.loaded.model
+    [logits] = [value for value in model.graph.outputs if value.name == subject.logits]
+    pairs = [two_steps(model, maker, maker.leading(feeds), logits) for feeds in results.feeds]
+
+    def finish(run: Run) -> None:
+        if run.follows is not None:
+            steps = [np.asarray(each.values.pop(logits)) for each in (run.follows, run)]
+            whole = np.concatenate(steps[subject.declares_last_token_only :], axis=1)
+            results.take(pairs.index((run.follows, run)), {logits.name or "": whole})
+
+    runs, caches = [run for pair in pairs for run in pair], Caches(maker.carry, maker.in_place)
+    _require_placed(executor.run(model, subject.provider, runs, caches, advance, finish))
+
+
 def _run_whole(results: _Results, executor: Executor, advance: Callable[[float], None]) -> None:
     """Runs the samples in the session that was timed."""
     subject = results.subject
@@ -291,13 +312,3 @@ def _run_whole(results: _Results, executor: Executor, advance: Callable[[float],
             advance(1 / len(results.feeds))
     finally:
         executor.restart()
-
-
-def _session_entries(subject: Subject) -> dict[str, str]:
-    """Returns ONNX Runtime's defaults, and genai_config.json's choices of kernel. Its other entries may write files."""
-    entries = {"session.intra_op.allow_spinning": "1"}
-    configured = genai_decoder(subject.loaded.folder).get("session_options")
-    if isinstance(configured, dict):
-        prefixes = f"ep.{subject.provider.name}.", "mlas."
-        entries |= {name: str(value) for name, value in configured.items() if name.startswith(prefixes)}
-    return entries

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,9 +11,12 @@ import onnx_ir as ir
 from onnx_qmoe.errors import InputError
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.runtime import Feeds
+from onnx_qmoe.genai.tuning import configured_options
 from onnx_qmoe.io.load import Loaded
+from onnx_qmoe.planning.fitting import planned_context
+from onnx_qmoe.planning.offload import PREFIX, Use, plan_offload
 from onnx_qmoe.report.evaluation import ModelFigures
-from onnx_qmoe.targets import plain_target
+from onnx_qmoe.targets import TARGETS, plain_target
 
 
 class Unmeasurable(Exception):
@@ -37,6 +41,8 @@ class Subject:
             self.figures.path = self.label
         self.provider = plain_target().providers[0]  # until it is placed
         self.why_untimed: str | None = None
+        self.session_options: dict[str, str] = {}
+        self.least_gpu_bytes = math.inf  # if it offloads
         self.inputs = {value.name or "" for value in loaded.model.graph.inputs}
         # Caches are left out: tools store them in different ways, and they show in the other outputs.
         results = [value for value in loaded.model.graph.outputs if value.name not in self.maker.carry]
@@ -48,6 +54,18 @@ class Subject:
             self.logits, self.width = logits.name, _declared(logits, -1)
         self.only_logits = self.predicts_tokens  # other models' outputs are all compared, number by number too
         self.declares_last_token_only = logits is not None and self._has_one_row(logits)
+
+    def configure(self, gpu_memory: int | None) -> None:
+        """Takes its folder's session options, and offloads as they say, unless the user names a card."""
+        model, folder, target = self.loaded.model, self.loaded.folder, TARGETS[self.provider.name]
+        self.session_options = configured_options(folder, self.provider)
+        if not target.can_offload:
+            return
+        offload = plan_offload(model, target, Use(planned_context(model, folder, None), gpu_memory, all_logits=False))
+        if gpu_memory is not None:
+            self.session_options |= offload.session_options
+        if f"{PREFIX}mode" in self.session_options:
+            self.least_gpu_bytes = offload.least_gpu_bytes
 
     def _find_logits(self, results: list[ir.Value]) -> ir.Value | None:
         named = [value for value in results if "logits" in (value.name or "") and "router" not in (value.name or "")]

@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 from genai_folder import read_config
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import onnx_qmoe
 from onnx_qmoe.execution.text import built_in_text
@@ -20,6 +19,8 @@ TEMPLATE = "{{ bos_token }}{% for m in messages %} [{{ m.role }}] {{ m.content }
 
 
 def trained(style):
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
     """Its merges run across words and digits, so that any other splitting shows."""
     is_bytes = style != "sentencepiece"
     tokenizer = Tokenizer(models.BPE(byte_fallback=not is_bytes))
@@ -40,7 +41,9 @@ def trained(style):
         tokenizer.normalizer = normalizers.Lowercase()
     if not is_bytes:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        )
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return tokenizer
 

@@ -12,7 +12,7 @@ VARIABLES = {"pad_token": "<pad>"}
 TEMPLATES = {
     "white space around blocks": "  {% for m in messages %}\n    {# note #}\n  {{ m.role }}\n\n  {% endfor %}\n'\\\"",
     "a token that it is not given": "{{ pad_token }}{{ messages[0].content }}",
-    "filters that it lacks": "{{ messages | first | tojson(ensure_ascii=False) | replace('o', '0') | upper | trim('{') }}",
+    "filters that it lacks": "{{ messages|first|tojson(ensure_ascii=False)|replace('o', '0')|trim('{') }}",
     "methods that it lacks": "{{ '-'.join(messages[0].keys()) }}{{ messages[-1].content.replace('?', '!') }}",
     "tests that it lacks": "{{ 'a' if x is undefined and 3 is odd and 'a' is sequence and not 1 is true }}",
     "numbers as attributes": "{{ messages.0.role ~ 1 ~ (2 < 3 <= 3) }}{{ messages[::-1][1:] | length }}",

@@ -181,15 +181,14 @@ def test_a_model_that_asks_how_many_logits_to_keep_gives_all(models, tmp_path):
         assert model.kl == pytest.approx(divergences(table[IDS], noisy[IDS]).mean())
 
 
-def test_only_the_choices_of_kernel_are_taken_from_the_genai_config(tmp_path):
+def test_no_option_that_may_write_a_file_is_taken_from_the_genai_config(tmp_path):
     bigram(tmp_path)
-    options = {"mlas.disable_kleidiai": 1, "ep.cpu.a": "b", "ep.cuda.a": "b", "ep.context_file_path": "x"}
+    taken = {"mlas.disable_kleidiai": "1", "ep.cpu.a": "b", "session.moe.offload.mode": "auto"}
+    options = taken | {"ep.cuda.a": "b", "ep.context_file_path": "x", "session.moe.offload.derived_cache_dir": "x"}
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"session_options": options}}}))
-    entries = evaluator._session_entries(Subject(load(tmp_path / "model.onnx"), ""))
-    assert {name: entries[name] for name in options if name in entries} == {
-        "mlas.disable_kleidiai": "1",
-        "ep.cpu.a": "b",
-    }
+    subject = Subject(load(tmp_path / "model.onnx"), "")
+    subject.configure(None)
+    assert subject.session_options == taken
 
 
 def test_a_model_without_logits_gets_relative_errors(export, out, run):
