@@ -1,7 +1,7 @@
 """`convert` on a GPU at real size, with drawn weights, and how fast its folder answers beside a peer's.
 
     python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY --gguf Q4_0.gguf]
-    python -m benchmarks.convert gpt-oss WORK [--layers N]
+    python -m benchmarks.convert qwen-fp8|gpt-oss WORK [--layers N]
 
 WORK keeps the checkpoint for the next run; Qwen3-30B-A3B's has 61 GB. GPT-OSS's peer is onnxruntime-genai's builder.
 """
@@ -36,7 +36,13 @@ QWEN = {
     "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True, "eos_token_id": 2,
     "max_position_embeddings": 40960,
 }  # fmt: skip
-CONFIGS = {"qwen": ("qwen3_moe", QWEN), "gpt-oss": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32})}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+CONFIGS = {
+    "qwen": ("qwen3_moe", QWEN),
+    "qwen-fp8": ("qwen3_moe", QWEN),
+    "gpt-oss": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+}
+TYPES = {"uint8": "U8", "bfloat16": "BF16", "float32": "F32", "float8_e4m3fn": "F8_E4M3"}
 
 
 @torch.inference_mode()
@@ -54,21 +60,28 @@ def draw(name: str, layers: int | None, folder: Path) -> None:
         shapes[f"{key}_scales"] = torch.Size([experts, rows, columns // 32])
         shapes[f"{key}_blocks"] = torch.Size([experts, rows, columns // 32, 16])
         config.quantization_config = {"quant_method": "mxfp4"}
+    if name == "qwen-fp8":
+        for key in [key for key in shapes if key.endswith("proj.weight")]:
+            shapes[f"{key}_scale_inv"] = torch.Size(-(-size // 128) for size in shapes[key])
+        config.quantization_config = FP8
     config.save_pretrained(folder)
     pool = (np.random.default_rng(0).standard_normal(2 * POOL, np.float32) / 50).astype(ml_dtypes.bfloat16)
 
     codes = np.random.default_rng(0).integers(0, 256, 2 * POOL, np.uint8)
-    pools = {"_blocks": codes, "_scales": 118 + codes % 2, "norm.weight": np.ones_like(pool), "": pool}
+    pools = {"_blocks": codes, "_scales": 118 + codes % 2, "norm.weight": np.ones_like(pool)}
+    if name == "qwen-fp8":
+        pools["proj.weight"] = (pool.astype(np.float32) * 2048).astype(ml_dtypes.float8_e4m3fn)
+        pools["_scale_inv"] = np.full(2 * POOL, 1 / 2048, np.float32)
 
     def pool_of(key: str) -> np.ndarray:
-        return next(each for ending, each in pools.items() if key.endswith(ending))
+        return next((each for ending, each in pools.items() if key.endswith(ending)), pool)
 
     def write_shard(number: int) -> dict[str, str]:
         keys, random, header, end = list(shapes)[number::SHARDS], np.random.default_rng(number), {}, 0
         for key in keys:
             start, end = end, end + pool_of(key).itemsize * shapes[key].numel()
             header[key] = {
-                "dtype": ("U8", "BF16")[pool_of(key).itemsize - 1],
+                "dtype": TYPES[pool_of(key).dtype.name],
                 "shape": shapes[key],
                 "data_offsets": [start, end],
             }

@@ -153,10 +153,10 @@ class Tuner:
             return
         options = config.decoder["session_options"]
         if offload.gpu_memory is None and any(key.startswith(PREFIX) for key in options):
-            self.notes.append(f"{NAME} keeps its own {PREFIX}* options")
             return
+        put = self._offer if offload.gpu_memory is None else config.put
         for key, value in offload.session_options.items():
-            config.put(options, key, value, "decoder session option")
+            put(options, key, value, "decoder session option")
         # Chunks refuse a batch, but so does a captured graph.
         provider = target.providers[0]
         is_captured = config.providers(config.decoder)[provider.name].get(provider.serving.graph_capture or "") == "1"

@@ -14,6 +14,7 @@ from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.tuning import capture_obstacle, session_options
 from onnx_qmoe.io.load import load
+from onnx_qmoe.planning.offload import is_offload_option
 from onnx_qmoe.targets import PROVIDERS
 
 FUSED, PLAIN = "qwen3moe-mobius_cuda-fp16", "mixtral-mobius-fp32"  # with and without GroupQueryAttention
@@ -35,15 +36,21 @@ def session(config, part="decoder"):
     return config["model"][part]["session_options"]
 
 
+def beside_offload(config):
+    return {key: value for key, value in session(config).items() if not is_offload_option(key)}
+
+
 def test_cuda_gets_its_provider_a_graph_and_fast_matmuls(make):
     folder = make(FUSED)
     before = snapshot(folder)
     report, config = rewrite(folder, dense="int4")
     providers = [{"cuda": {"enable_cuda_graph": "1"}}]
-    assert session(config) == {"log_id": "mine", "provider_options": providers, FAST_MATMULS: "1"}
-    assert config["search"] == {"past_present_share_buffer": True} and config["model"]["type"] == "qwen3"
+    assert beside_offload(config) == {"log_id": "mine", "provider_options": providers, FAST_MATMULS: "1"}
+    assert config["search"] == {"past_present_share_buffer": True, "chunk_size": 4096}
+    assert config["model"]["type"] == "qwen3"
     changed = ("type", "provider_options", "enable_cuda_graph", "past_present_share_buffer", FAST_MATMULS)
-    assert [key in line for key, line in zip(changed, report.config_changes, strict=True)] == [True] * 5
+    changed += (*report.offload.session_options, "chunk_size")
+    assert all(key in line for key, line in zip(changed, report.config_changes, strict=True))
     assert snapshot(folder) == before
     assert report.bytes_after == sum(map(len, snapshot(folder.with_name("out")).values()))
 
@@ -71,7 +78,7 @@ def test_which_other_inputs_a_cuda_graph_takes(name, shape, is_captured, export)
 
 def test_options_that_the_graph_cannot_use_stay_out(make):
     report, config = rewrite(make(PLAIN))
-    assert session(config) == {"log_id": "mine", "provider_options": [{"cuda": {}}]} and not config["search"]
+    assert beside_offload(config) == {"log_id": "mine", "provider_options": [{"cuda": {}}]} and not config["search"]
     assert any("enable_cuda_graph stays off, since not every cache" in note for note in report.notes)
 
 
@@ -86,7 +93,7 @@ def test_options_that_the_graph_cannot_use_stay_out(make):
 def test_the_users_settings_stay(options, search, make):
     folder = make(FUSED, "llama", [{"CUDA": options}], **search)
     config = read_config(folder)
-    session(config)[FAST_MATMULS] = "0"
+    session(config).update({FAST_MATMULS: "0", "session.moe.offload.mode": "disabled"})
     write_config(folder, config)
     report, _ = rewrite(folder, dense="int4")
     assert (folder.with_name("out") / "genai_config.json").read_bytes() == (folder / "genai_config.json").read_bytes()

@@ -1,11 +1,11 @@
 import json
 
 import pytest
-import tokenizers
 
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.faults import faults_of
 
+WORDS = {"type": "BPE", "vocab": {"<s>": 0, "</s>": 1, "<end>": 2, "a": 3}, "merges": []}
 SOUND = {"model": {"decoder": {}, "eos_token_id": [1], "pad_token_id": 0}, "search": {"top_k": 50}}
 CASES = {
     "top_k of 1": {"genai_config.json": SOUND | {"search": {"top_k": 1}}},
@@ -18,10 +18,18 @@ CASES = {
 }
 
 
-def faults(folder, files, start="$A"):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "</s>": 1, "<end>": 2, "a": 3}, "a"))
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single=start, special_tokens=[("<s>", 0)])
-    tokenizer.save(str(folder / "tokenizer.json"))
+def faults(folder, files, adds_bos=False):
+    tokenizer = {"version": "1.0", "added_tokens": [], "model": WORDS}
+    if adds_bos:
+        bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+        special = {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}}
+        steps = {
+            "single": [bos, text],
+            "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": special,
+        }
+        tokenizer["post_processor"] = {"type": "TemplateProcessing", **steps}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     for name, content in ({"genai_config.json": SOUND, "tokenizer_config.json": {"eos_token": "</s>"}} | files).items():
         (folder / name).write_text(json.dumps(content))
     return faults_of(GenaiConfig(folder))
@@ -34,4 +42,4 @@ def test_each_fault_is_named_alone(words, tmp_path):
 
 
 def test_a_base_models_bos_is_named_and_a_sound_folder_has_nothing(tmp_path):
-    assert not faults(tmp_path, {}) and "BOS" in faults(tmp_path, {}, start="<s> $A")[0]
+    assert not faults(tmp_path, {}) and "BOS" in faults(tmp_path, {}, adds_bos=True)[0]
