@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 from synthetic import TYPES
 
@@ -15,6 +16,7 @@ CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(EXPOR
 WILD = EXPORTS.with_name("wild")
 WILD_CASES = {path.parent.name: json.loads(path.read_text()) for path in sorted(WILD.glob("*/case.json"))}
 COMMAND = [sys.executable, "-m", "onnx_qmoe"]
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links, signals or resource limits")
 
 
 def cli(*arguments, **options):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.io.folders import genai_decoder
 from onnx_qmoe.io.tensors import all_nodes
+from onnx_qmoe.ops.kv_cache import float_type_of
 from onnx_qmoe.planning.fitting import planned_context
 from onnx_qmoe.planning.offload import LONG_PROMPT, PREFIX, Use, is_offload_option
 from onnx_qmoe.report.records import Offload
@@ -52,7 +53,7 @@ def capture_obstacle(model: ir.Model, provider: Provider) -> str | None:
     """Says why the provider cannot capture the model's graph, or returns None if it can."""
     if not shares_caches(model):
         return f"not every cache is updated in place, by {_IN_PLACE}"
-    if not all(_has_type(node.inputs[0], provider) for cache in _caches(model) for node in cache.consumers()):
+    if not all(float_type_of(cache) in provider.types for cache in _caches(model)):
         return f"its attention is not in {' or '.join(provider.types)}"
     if any(value.name == "position_ids" and len(value.shape or ()) == 3 for value in model.graph.inputs):
         return "onnxruntime-genai gives a model with vision new buffers for its positions in every step"

@@ -39,6 +39,13 @@ def has_quantized_caches(model: ir.Model) -> bool:
     return any(attribute(node, "kv_cache_bit_width") for node in model.graph)
 
 
+def float_type_of(cache: ir.Value) -> str:
+    """Names the type that a cache has, or had before `quantize_caches`."""
+    recorded = [node.metadata_props.get(_FLOAT_TYPE) for node in cache.consumers()]
+    dtype = next((ir.DataType[name] for name in recorded if name), cache.dtype)
+    return dtype.numpy().name if dtype else ""
+
+
 def scale_bytes(model: ir.Model) -> int:
     """A bound on what `quantize_caches` adds to a file."""
     keys = [(attribute(node, "kv_num_heads"), width(operand(node, _PAST)) or 0) for node in cached_attention(model)]

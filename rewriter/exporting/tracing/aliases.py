@@ -16,7 +16,12 @@ _BUILT_IN = {"deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc
 
 
 def family_named_by(settings: dict[str, Any]) -> str | None:
-    for name in settings.get("architectures") or ():
+    """A repository's own class stands for transformers' only if it has the same name."""
+    own = dict(settings.get("auto_map") or {}).get("AutoModelForCausalLM")
+    names = settings.get("architectures") or ()
+    if own:
+        names = [str(own).rpartition(".")[2]]
+    for name in names:
         config = getattr(getattr(transformers, str(name), None), "config_class", None)
         if config is not None:
             return config.model_type

@@ -39,7 +39,7 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     settings = checkpoint.plain_config()
     family = own = settings["model_type"]
     if own not in transformers.CONFIG_MAPPING:
-        family = family_named_by(settings)
+        family = family_named_by(checkpoint.read(CONFIG) | settings)
     if family is None:
         raise RefusedError(
             f"{checkpoint.label} is of the family {own}, which transformers {transformers.__version__} does not "

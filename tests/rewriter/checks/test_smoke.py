@@ -61,9 +61,9 @@ def test_a_folder_that_we_broke_fails(folder, monkeypatch):
 def test_other_tokens_fail(folder, monkeypatch):
     real = smoke.plain_logits
 
-    def after_another_prompt(runtime, config, provider, prompt, following):
+    def after_another_prompt(runtime, config, provider, chunks):
         is_output = config.folder.name == "out"
-        return real(runtime, config, provider, [7] * 30 if is_output else prompt, following)
+        return real(runtime, config, provider, [[7] * 30, *chunks[1:]] if is_output else chunks)
 
     monkeypatch.setattr(smoke, "plain_logits", after_another_prompt)
     with pytest.raises(onnx_qmoe.ValidationError, match="differs from plain ONNX Runtime"):
@@ -90,4 +90,5 @@ def test_a_tokenizer_class_that_it_lacks_is_replaced(tmp_path, folder):
     write_tokenizer(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BrandNewTokenizer"}))
     report = rewrite(folder)
-    assert any("tokenizer_class" in change for change in report.config_changes) and report.generation.answer
+    assert any("tokenizer_class" in change for change in report.config_changes)
+    assert not any("tokenizer" in note for note in report.notes)

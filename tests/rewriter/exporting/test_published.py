@@ -180,6 +180,7 @@ def test_a_family_that_names_another_is_taken_unless_it_has_settings_of_its_own(
 
     file = write_checkpoint("deepseek_v3", tmp_path / "in") / "config.json"
     own = {"scoring_func": "sigmoid" if family == "kimi_k2" else "softmax", "topk_method": "noaux_tc", "seq_aux": True}
+    own["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     file.write_text(json.dumps(json.loads(file.read_text()) | own | {"model_type": family}))
     if family == "kimi_k2":
         assert onnx_qmoe.convert(file.parent, tmp_path / "out", target="cpu").generation.verdict == "agrees"

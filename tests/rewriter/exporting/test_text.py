@@ -28,7 +28,8 @@ def trained(style):
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(" *[^ ]+"), "isolated"), whole])
     tokens, alphabet = SPECIAL, pre_tokenizers.ByteLevel.alphabet()
     if not is_bytes:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        lines = pre_tokenizers.Split("\n", "isolated")  # as in SentencePiece, no piece has a line's end
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), lines])
         tokens, alphabet = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256))], []
     trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=tokens, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([built_in_text("comparison")[:9000], *[TEXTS[2].text] * 50], trainer)

@@ -102,13 +102,14 @@ MOVES = {
 def test_a_stored_tensor_moves_as_a_real_one_and_reads_nothing(case, torch, tmp_path):
     from safetensors.torch import save_file
 
-    from onnx_qmoe.exporting.tensors import checkpoint_views
+    from onnx_qmoe.exporting.quantized.reading import float_views
+    from onnx_qmoe.exporting.tensors import tensors_in
     from onnx_qmoe.exporting.tracing.stored import Stored
 
     move, file = functools.partial(MOVES[case], torch=torch), tmp_path / "model.safetensors"
     real = {name: torch.randn(2000, 4).bfloat16() for name in "ab"}
     save_file(real, file)
-    stored = {name: Stored(view, frozenset()) for name, view in checkpoint_views([file]).items()}
+    stored = {name: Stored(view, frozenset()) for name, view in float_views(tensors_in(file), {}).items()}
     file.rename(tmp_path / "away")
     moved = move(**stored)
     (tmp_path / "away").rename(file)

@@ -18,6 +18,7 @@ from helpers import (
     cli,
     errors_by_token,
     inputs_for,
+    posix_only,
     rewrite_exactly,
     save,
     snapshot,
@@ -31,7 +32,6 @@ from onnx_qmoe.io import datafile, staging
 
 SPEC = Spec(bias=True, residual=False)
 CORRUPT_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "150"))
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals or resource limits")
 
 
 def external(folder, name="model.onnx", location="model.onnx.data", model=None, **options):

@@ -3,7 +3,7 @@ import shutil
 
 import onnx
 import pytest
-from helpers import find_nodes, save, snapshot
+from helpers import find_nodes, posix_only, save, snapshot
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
@@ -112,6 +112,7 @@ def test_force_never_replaces_the_input_or_a_folder_that_is_no_model(output, cau
     assert snapshot(folder.parent) == before
 
 
+@posix_only
 def test_a_link_out_of_the_folder_is_not_followed(folder):
     (secret := folder.parent / "secret.txt").write_text("private")
     (folder / "notes.txt").symlink_to(secret)
@@ -121,6 +122,7 @@ def test_a_link_out_of_the_folder_is_not_followed(folder):
     )
 
 
+@posix_only
 def test_linked_subfolders(folder):
     write_model(Spec(), folder.parent / "elsewhere" / "model.onnx")
     (folder.parent / "elsewhere" / "secret.txt").write_text("private")

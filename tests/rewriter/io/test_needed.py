@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import inputs_for, save, snapshot
+from helpers import inputs_for, posix_only, save, snapshot
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -95,6 +95,7 @@ def test_the_weights_of_a_compiled_model_are_copied(folder):
     assert rewrite(folder)[0] == {"vision.onnx", "npu.bin"}
 
 
+@posix_only
 def test_the_runs_own_files_are_not_copied_whatever_they_are_called(folder):
     np.savez(folder / "adapter.npz", **inputs_for(Spec(), (4, 32)))
     np.savez(folder / "adapter_inputs.npz", **inputs_for(Spec()))

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -11,14 +10,13 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import cli, inputs_for, save, snapshot
+from helpers import cli, inputs_for, posix_only, save, snapshot
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
 from onnx_qmoe.io import staging
 
 RELEASE = Path(__file__).parents[3] / "fixtures" / "release"
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links or signals")
 
 
 def write(path, text="mine"):
