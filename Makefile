@@ -14,7 +14,7 @@ SOURCE_FOLDERS := $(sort $(dir $(wildcard $(foreach depth,* */* */*/*,$(addsuffi
 # Packages are installed uncompiled, and the tests start hundreds of processes, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration test-heavy test-webgpu lint kernels wheel benchmarks
+.PHONY: demo test test-integration test-heavy test-webgpu test-windows test-arm lint kernels wheel benchmarks
 
 # The layer below builds with this setuptools, even in isolation.
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
@@ -52,6 +52,11 @@ test-heavy: .venv-heavy/ready
 
 test-webgpu: .venv-heavy/ready $(MESA)
 	$(if $(MESA),$(ON_MESA)) $(HEAVY) -m pytest --quiet -m webgpu
+
+# Emulated, so they show what is right, and not how fast. TESTS names some; all take hours on Arm.
+test-windows test-arm: test-%:
+	.ci/other_machine.sh $* .venv-$*
+	.venv-$*/python -m pytest --quiet $(TESTS)
 
 lint: .venv/ready
 	$(RUN) -m ruff check .

@@ -23,6 +23,7 @@ from onnx_qmoe.genai.package import Genai, has_provider
 from onnx_qmoe.genai.tokenizer import Prompt, make_prompt
 from onnx_qmoe.genai.tuning import configured_options, selected_provider, use_in
 from onnx_qmoe.io.load import Loaded
+from onnx_qmoe.ops.kv_cache import has_quantized_caches
 from onnx_qmoe.ops.qmoe.fallbacks import has_bfloat16
 from onnx_qmoe.planning.offload import PREFIX, is_offload_option, plan_offload
 from onnx_qmoe.progress import Phase
@@ -34,6 +35,7 @@ from onnx_qmoe.text import size
 
 _NEW_TOKENS = 16
 # Of a step's logits. Kernels that round their inputs to int8 grow a last bit's difference into 5% on Granite.
+# Quantized caches grow it further.
 _ROUNDING, _NOISE = 0.08, 0.25
 _FAULTS = ("does not load", "does not generate", "differs")  # the worst first
 
@@ -135,7 +137,8 @@ class SmokeTest:
         except RuntimeFailure as failure:
             return dataclasses.replace(result, verdict="not compared", reason=str(failure))
         result.same_tokens = int(np.count_nonzero(np.argmax(expected, axis=1) == result.tokens))
-        difference = _difference(logits, expected, result.same_tokens)
+        is_coarse = has_quantized_caches(config.models["decoder"].model)
+        difference = _difference(logits, expected, result.same_tokens, _NOISE if is_coarse else _ROUNDING)
         if difference:
             return dataclasses.replace(result, verdict="differs", reason=difference)
         return dataclasses.replace(result, verdict="agrees")
@@ -157,12 +160,12 @@ class SmokeTest:
         return f"whole, the model takes {needed} of memory; a larger --max-memory allows that"
 
 
-def _difference(logits: list[np.ndarray], expected: list[np.ndarray], same_tokens: int) -> str | None:
+def _difference(logits: list[np.ndarray], expected: list[np.ndarray], same_tokens: int, rounding: float) -> str | None:
     """Judges by the median step, since rounding may tip a router or a near tie in any one."""
     if logits[0].shape != expected[0].shape:
         return f"it takes the logits to be {logits[0].size} wide, and they are {expected[0].size}"
     error = np.median(step_errors(logits, expected))
-    if error <= _ROUNDING or (error <= _NOISE and 4 * same_tokens >= 3 * len(logits)):
+    if error <= rounding or (error <= _NOISE and 4 * same_tokens >= 3 * len(logits)):
         return None
     return f"its logits are {error:.0%} off, and {same_tokens} of its {len(logits)} tokens are the same"
 

@@ -38,6 +38,13 @@ class Assembly:
         return name
 
 
+def is_widened(tensor: ir.TensorProtocol) -> bool:
+    """Whether it is a file's tensor in twice the bits. That is transposed first, and so has only half a copy."""
+    if not isinstance(tensor, Converted) or not isinstance(tensor.view.tensor, FileTensor):
+        return False
+    return tensor.dtype.bitwidth == 2 * tensor.view.tensor.dtype.bitwidth
+
+
 def assembly(tensor: Converted, name: str) -> Assembly | None:
     """Returns None if some of the tensor must be computed here."""
     order, runs, build = storage_order(tensor.view), runs_of(tensor.view), Assembly(name)
@@ -51,9 +58,11 @@ def assembly(tensor: Converted, name: str) -> Assembly | None:
         parts.append(part)
     if len(parts) > 1:
         parts = [build.op("Concat", *parts, axis=0)]
-    result = build.op("Cast", *parts, to=tensor.dtype)
+    steps: list[tuple[str, dict[str, Any]]] = [("Cast", {"to": tensor.dtype})]
     if order != sorted(order):
-        build.op("Transpose", result, perm=np.argsort(order).tolist())
+        steps.insert(0 if is_widened(tensor) else 1, ("Transpose", {"perm": np.argsort(order).tolist()}))
+    for op_type, attributes in steps:
+        parts = [build.op(op_type, *parts, **attributes)]
     build.nodes[-1].output[0] = name
     return build
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.execution.assembling import is_widened
 from onnx_qmoe.execution.cutting import Cutter
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.io.load import Loaded
@@ -61,6 +62,13 @@ def footprint(provider: Provider, tensor: ir.TensorProtocol) -> float:
     return 2 * tensor.nbytes
 
 
+def segment_footprint(provider: Provider, tensor: ir.TensorProtocol) -> float:
+    """Returns the same for a segment, in which float matrices are not packed."""
+    if provider.free_memory is None and is_widened(tensor):
+        return 1.5 * tensor.nbytes
+    return footprint(provider, tensor)
+
+
 def whole_footprint(provider: Provider, *models: ir.Model) -> float:
     return sum(footprint(provider, tensor) for model in models for tensor in tensors_of(model))
 
@@ -105,7 +113,7 @@ class MemoryEstimate(NamedTuple):
 
 def estimate_run(model: ir.Model, provider: Provider, activations: int = 0, host: float = 0) -> MemoryEstimate:
     """Estimates a run in the smallest segments that the model can be cut into."""
-    heaviest = Cutter(model, (), functools.partial(footprint, provider)).heaviest()
+    heaviest = Cutter(model, (), functools.partial(segment_footprint, provider)).heaviest()
     return MemoryEstimate(host, provider, heaviest, activations)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.execution.cutting import Cutter, Segment
-from onnx_qmoe.execution.memory import MemoryBudget, footprint
+from onnx_qmoe.execution.memory import MemoryBudget, segment_footprint
 from onnx_qmoe.execution.runtime import ALL_CORES, LoadFailure, Placement, Runtime, RuntimeCrash, RuntimeFailure
 from onnx_qmoe.execution.serializing import SegmentModel
 from onnx_qmoe.execution.spilled import Held
@@ -131,7 +131,7 @@ class Executor:
         wanted = {value for run in runs for value in run.wanted}
         fed = {name for run in runs for name in run.feeds}
         hooked = hook.nodes if hook else ()
-        cutter = Cutter(model, wanted, functools.partial(footprint, provider), fed, hooked)
+        cutter = Cutter(model, wanted, functools.partial(segment_footprint, provider), fed, hooked)
         segments = cutter.cut(self.budget.segment_limit(provider), carried)
         workers = self.budget.workers(provider, max((segment.footprint for segment in segments), default=0))
         if hooked:  # while the hook works, it needs the memory that other processes would hold
