@@ -39,10 +39,20 @@ class Assembly:
 
 
 def is_widened(tensor: ir.TensorProtocol) -> bool:
-    """Whether it is a file's tensor in twice the bits. That is transposed first, and so has only half a copy."""
+    """Whether it is a file's matrix in twice the bits. The runtime then holds one copy of it, by `as_it_is_stored`."""
     if not isinstance(tensor, Converted) or not isinstance(tensor.view.tensor, FileTensor):
         return False
-    return tensor.dtype.bitwidth == 2 * tensor.view.tensor.dtype.bitwidth
+    return len(tensor.shape) == 2 and tensor.dtype.bitwidth == 2 * tensor.view.tensor.dtype.bitwidth
+
+
+def as_it_is_stored(value: ir.Value) -> Converted | None:
+    """Returns the transpose of a widened weight, if that is how it is stored and only MatMuls take it."""
+    tensor = value.const_value
+    if not isinstance(tensor, Converted) or not is_widened(tensor) or storage_order(tensor.view) != [1, 0]:
+        return None
+    if value.is_graph_output() or any((node.op_type, index) != ("MatMul", 1) for node, index in value.uses()):
+        return None
+    return Converted(tensor.view.transposed([1, 0]), tensor.dtype, tensor.name)
 
 
 def assembly(tensor: Converted, name: str) -> Assembly | None:
@@ -58,11 +68,9 @@ def assembly(tensor: Converted, name: str) -> Assembly | None:
         parts.append(part)
     if len(parts) > 1:
         parts = [build.op("Concat", *parts, axis=0)]
-    steps: list[tuple[str, dict[str, Any]]] = [("Cast", {"to": tensor.dtype})]
+    result = build.op("Cast", *parts, to=tensor.dtype)
     if order != sorted(order):
-        steps.insert(0 if is_widened(tensor) else 1, ("Transpose", {"perm": np.argsort(order).tolist()}))
-    for op_type, attributes in steps:
-        parts = [build.op(op_type, *parts, **attributes)]
+        build.op("Transpose", result, perm=np.argsort(order).tolist())
     build.nodes[-1].output[0] = name
     return build
 

@@ -65,7 +65,7 @@ def footprint(provider: Provider, tensor: ir.TensorProtocol) -> float:
 def segment_footprint(provider: Provider, tensor: ir.TensorProtocol) -> float:
     """Returns the same for a segment, in which float matrices are not packed."""
     if provider.free_memory is None and is_widened(tensor):
-        return 1.5 * tensor.nbytes
+        return 1.2 * tensor.nbytes
     return footprint(provider, tensor)
 
 

@@ -15,12 +15,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnx_qmoe.execution.assembling import assembly
+from onnx_qmoe.execution.assembling import as_it_is_stored, assembly
 from onnx_qmoe.execution.cutting import Segment
 from onnx_qmoe.io.datafile import DataFile, is_mappable
 from onnx_qmoe.io.lazy import Converted
 from onnx_qmoe.io.tensors import FileTensor
 
+_CONTRIB = "com.microsoft"
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
 
 
@@ -30,6 +31,7 @@ class SegmentModel:
     def __init__(self, model: ir.Model, segment: Segment, types: Mapping[ir.Value, ir.DataType], spill: Path) -> None:
         self._spill = DataFile(spill)
         self._external: list[tuple[onnx.TensorProto, FileTensor]] = []
+        self._has_fused_matmul, self._transposed = _CONTRIB in model.opset_imports, set[ir.Value]()
         proto = onnx.ModelProto(ir_version=min(model.ir_version, _NEWEST_IR_VERSION))
         proto.opset_import.extend(helper.make_opsetid(*opset) for opset in model.opset_imports.items())
         proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
@@ -43,6 +45,10 @@ class SegmentModel:
     def _fill(self, graph: onnx.GraphProto, nodes: list[ir.Node], weights: list[ir.Value]) -> None:
         for value in weights:
             assert value.const_value is not None
+            stored = self._has_fused_matmul and as_it_is_stored(value)
+            if stored and self._convert(graph, stored, value.name or ""):
+                self._transposed.add(value)
+                continue
             if isinstance(value.const_value, Converted) and self._convert(graph, value.const_value, value.name or ""):
                 continue
             tensor = graph.initializer.add()
@@ -56,6 +62,9 @@ class SegmentModel:
                 input=[value.name if value else "" for value in node.inputs],
                 output=[value.name for value in node.outputs],
             )
+            if not self._transposed.isdisjoint(node.inputs):
+                proto.op_type, proto.domain = "FusedMatMul", _CONTRIB
+                proto.attribute.append(helper.make_attribute("transB", 1))
             for found in node.attributes.data.values():
                 self._attribute(proto.attribute.add(), found)
 

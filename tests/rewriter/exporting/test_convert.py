@@ -279,17 +279,17 @@ def test_no_code_of_the_model_runs(model_type, tmp_path):
     assert "has no tokenizer.json" in result.stdout or "we run no code" in result.stderr
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
 def test_a_stopped_run_leaves_no_export_and_no_process(stop, tmp_path):
     checkpoint = write("mixtral", tmp_path / "in")
     command = [*COMMAND, "convert", checkpoint, "-o", tmp_path / "out", "--no-validate"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("exporting"))
         children = process.children()
-        process.send_signal(stop)
+        process.send_signal(signal.Signals[stop])
     _, alive = psutil.wait_procs(children, timeout=10)
     assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
-    if stop == signal.SIGKILL:
+    if stop == "SIGKILL":
         (tmp_path / "out").mkdir()  # as if it had been killed after publishing
         subprocess.run(command, check=True)
         shutil.rmtree(tmp_path / "out")

@@ -58,3 +58,19 @@ def test_the_runtime_reads_whole_runs_from_their_own_file(case, is_copied, cases
     built = SegmentModel(ir.Model(graph, ir_version=10), segment, {}, tmp_path / "spill")
     runtime.open(built.serialized, PROVIDERS["cpu"], built.data_folder)
     assert np.array_equal(runtime.run({})["y"], -array) and (tmp_path / "spill").exists() == is_copied
+
+
+@pytest.mark.parametrize(("reader", "is_transposed"), [("MatMul", False), ("Add", True)])
+def test_a_matrix_that_only_a_matmul_takes_is_never_transposed(reader, is_transposed, runtime, tmp_path):
+    (tmp_path / "weights").write_bytes(NUMBERS[0].tobytes())
+    stored = View.of(file_tensor(tmp_path / "weights", 0, ir.DataType.BFLOAT16, (32, 48), "w"))
+    weight = ir.Value(name="w", const_value=Converted(stored.transposed((1, 0)), ir.DataType.FLOAT))
+    x, rows = ir.Value(name="x"), np.eye(48, 32 if is_transposed else 48, dtype=np.float32)
+    node = ir.node(reader, [x, weight], outputs=[ir.Value(name="y")])
+    graph = ir.Graph([x], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 21, "com.microsoft": 1})
+    segment = Segment([node], [weight], [x], list(node.outputs), ())
+    built = SegmentModel(ir.Model(graph, ir_version=10), segment, {x: ir.DataType.FLOAT}, tmp_path / "spill")
+    runtime.open(built.serialized, PROVIDERS["cpu"], built.data_folder)
+    expected = getattr(np, reader.lower())(rows, NUMBERS[0].T.astype(np.float32))
+    assert np.array_equal(runtime.run({"x": rows})["y"], expected)
+    assert (b"\tTranspose" in built.serialized) == is_transposed
