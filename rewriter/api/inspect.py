@@ -62,7 +62,7 @@ def _describe(command: Command, settings: Settings, source: Source) -> list[Plan
         output, part.bytes_after = plan.draft()
         describe_output(plan, output, part)
         if plan.layers:
-            report.offload = foreseen(plan, bytes_beside(plan, plans))
+            report.offload = foreseen(plan, bytes_beside(plan, plans), output)
     sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
     return [*selection.rewritten]
 

@@ -68,7 +68,7 @@ class QMoEPass(ir.passes.InPlacePass):
             report.device, report.bytes_after = device.description, plan.output_bytes()
             splice = plan.spliced(device)
             describe_output(plan, splice.model, report)
-            report.offload = foreseen(plan, 0)
+            report.offload = foreseen(plan, 0, splice.model)
             take_over(model, splice.model)
             record(model, plan.settings.recorded())
         return ir.passes.PassResult(model, modified=True)

@@ -36,12 +36,12 @@ def use_of(model: ir.Model, folder: Path | None, settings: Settings, other_model
     return Use(planned_context(model, folder, settings.context), settings.gpu_memory, settings.all_logits, other_models)
 
 
-def foreseen(plan: Plan, other_models: int) -> Offload | None:
-    """Estimates what the output will take of a GPU. Raises if `--gpu-memory` is too small."""
+def foreseen(plan: Plan, other_models: int, draft: ir.Model | None = None) -> Offload | None:
+    """Estimates what the output takes of a GPU, and raises if the card is too small. It may change the `draft`."""
     settings = plan.settings
     if not settings.target.can_offload:
         return None
-    model = plan.spliced(choose_device("cpu")).model
+    model = draft or plan.spliced(choose_device("cpu")).model
     if settings.kv_cache:
         quantize_caches(model, settings.kv_cache)
     return plan_offload(model, settings.target, use_of(model, plan.loaded.folder, settings, other_models))

@@ -150,3 +150,27 @@ def test_the_last_tokens_logits_are_those_of_the_whole_head(family, tmp_path):
     np.testing.assert_allclose(logits["last"], logits["all"], atol=1e-4)
     last, whole = onnx_qmoe.evaluate(checkpoint, tmp_path / "last", tmp_path / "all").models
     assert last.kl == pytest.approx(whole.kl) and onnx_qmoe.validate(checkpoint, tmp_path / "last").ok
+
+
+GROWTH = """
+import re, sys, numpy, onnxruntime_genai as genai
+def bytes_of(key): return 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+model = genai.Model(sys.argv[1])
+generator = genai.Generator(model, genai.GeneratorParams(model))
+before = bytes_of("VmRSS")
+for turn in range(2):
+    generator.append_tokens(numpy.arange(10, 8202, dtype="int32"))
+    generator.generate_next_token()
+print(bytes_of("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its peak in /proc")
+def test_long_prompts_at_qwens_vocabulary_take_little_beyond_the_cache(tmp_path):
+    from checkpoints import write_checkpoint
+
+    sizes = {"vocab_size": 151_936, "max_position_embeddings": 32_768, "num_hidden_layers": 2}
+    checkpoint = write_checkpoint("qwen3_moe", tmp_path / "in", **sizes)
+    onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu", dense="int8", context=16_400, no_validate=True)
+    growth = int(subprocess.check_output([sys.executable, "-c", GROWTH, tmp_path / "out"]))
+    assert growth < 300 << 20
