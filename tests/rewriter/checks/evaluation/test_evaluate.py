@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import cli, find_nodes, insert_after, save, set_attributes
+from helpers import cli, find_nodes, insert_after, posix_only, save, set_attributes
 from onnx import TensorProto, helper, numpy_helper
 from tokenizer_file import write_tokenizer
 
@@ -282,6 +282,7 @@ def test_the_timed_steps_compute_what_one_long_prompt_does(export, runtime, name
     np.testing.assert_allclose(np.hstack(got), expected, atol=1e-4)
 
 
+@posix_only  # Windows has no such names
 def test_the_command_prints_json_and_writes_a_page_whose_names_stay_text(models, tmp_path):
     odd = shutil.copytree(models / "int4", tmp_path / '<script>"&')
     page, text = tmp_path / "eval.html", models / "text.txt"
