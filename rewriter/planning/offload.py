@@ -62,7 +62,7 @@ def usual_context(model: ir.Model) -> int:
 def _layers(model: ir.Model) -> Iterator[QmoeNode]:
     for node in qmoe_nodes(model):
         with contextlib.suppress(Mismatch):
-            yield read_qmoe(node)
+            yield read_qmoe(node, has_data=False)
 
 
 def _can_move(layer: QmoeNode, model: ir.Model, target: Target) -> bool:

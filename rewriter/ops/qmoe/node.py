@@ -184,13 +184,19 @@ def _unreadable(node: ir.Node, reason: str) -> Mismatch:
     return Mismatch(reason, "write the node again from the float model", node)
 
 
-def read_qmoe(node: ir.Node) -> QmoeNode:
-    """Read a node, or raise Mismatch if it does not hold together. Unmarked integers are taken to be raw."""
+def read_qmoe(node: ir.Node, has_data: bool = True) -> QmoeNode:
+    """Read a node, or raise Mismatch if it does not hold together. Unmarked integers are taken to be raw.
+
+    Without `has_data` no weight is touched, and so the sizes of its tensors are not checked.
+    """
     chosen = _read_format(node)
     if optional_operand(node, _FC3_WEIGHTS) is not None:
         raise _unreadable(node, "it has separate fc3 weights, which we do not read")
     activation = activation_of(node)
     fc1, fc2 = (_read_projection(node, chosen, which) for which in (0, 1))
+    for name, projection in {"fc1": fc1, "fc2": fc2}.items():
+        if has_data and not _sizes_fit(projection):
+            raise _unreadable(node, f"the sizes of its {name} tensors do not fit its attributes")
     hidden, inner = fc2.shape
     parts = 2 if activation.gated else 1
     experts = {tensor.shape.numpy()[0] for each in (fc1, fc2) for tensor in each.tensors.values()}
@@ -251,10 +257,7 @@ def _read_projection(node: ir.Node, chosen: Format, which: int) -> StoredProject
         raise _unreadable(node, f"its fc{which + 1} lacks three-dimensional weights or their scales")
     scheme, rows = _read_scheme(node, chosen, which, tensors), with_rows.shape.numpy()[1]
     experts, *matrix = codes.shape.numpy()
-    projection = StoredProjection(tensors, experts, (rows, math.prod(matrix) * 8 // (scheme.bits or 1) // rows), scheme)
-    if not _sizes_fit(projection):
-        raise _unreadable(node, f"the sizes of its fc{which + 1} tensors do not fit its attributes")
-    return projection
+    return StoredProjection(tensors, experts, (rows, math.prod(matrix) * 8 // (scheme.bits or 1) // rows), scheme)
 
 
 def _sizes_fit(projection: StoredProjection) -> bool:
