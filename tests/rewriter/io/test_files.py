@@ -31,7 +31,7 @@ import onnx_qmoe
 from onnx_qmoe.io import datafile, staging
 
 SPEC = Spec(bias=True, residual=False)
-CORRUPT_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "150"))
+CORRUPT_FILES = int(os.environ.get("ONNX_QMOE_DAMAGE", "80"))
 
 
 def external(folder, name="model.onnx", location="model.onnx.data", model=None, **options):

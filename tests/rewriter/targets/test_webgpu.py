@@ -101,9 +101,8 @@ def test_activations_routers_and_ranges_validate(changes, out):
     assert validation.qmoe_nodes_on_gpu == 1
 
 
-@pytest.mark.integration
 @pytest.mark.webgpu
-@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize("name", ["int4", pytest.param("int8", marks=pytest.mark.integration)])
 def test_dense_linears_run_there_too(name, export, runtime, out):
     report = onnx_qmoe.rewrite(export("qwen3moe-mobius_cuda-fp16"), out, target="webgpu", format=name, dense=name)
     assert (report.validation.verdict, report.validation.provider) == ("passed", "webgpu")
