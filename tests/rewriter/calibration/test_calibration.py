@@ -82,6 +82,7 @@ def with_a_loud_layer():
     return model
 
 
+@pytest.mark.heavy
 def test_the_default_budget_goes_to_the_layer_that_does_most_damage(with_a_loud_layer, out):
     plain = onnx_qmoe.inspect(with_a_loud_layer, target="portable").cost.bytes_after
     report = onnx_qmoe.rewrite(with_a_loud_layer, out, target="portable", calibration=[inputs(24, 2)])
@@ -238,6 +239,7 @@ def test_layers_start_in_the_format_that_most_will_get(out, monkeypatch):
     assert damage == pytest.approx(usual_damage, rel=0.08)
 
 
+@pytest.mark.heavy
 def test_the_least_memory_counts_calibration_and_changes_no_byte(tmp_path):
     model = make_model(Spec("fused-moe", hidden=1024, inner=64))
     given = [{"x": np.random.default_rng(0).standard_normal((64, 256, 1024), np.float32)}]
@@ -267,6 +269,7 @@ def test_a_model_with_a_short_context_gets_short_sequences(language_model, tmp_p
     assert any("in 28 runs, after a failure" in note for note in report.notes)
 
 
+@pytest.mark.heavy
 def test_text_in_any_dress_gives_the_same_bytes(language_model, tmp_path):
     files = {
         "plain.txt": TEXT.encode(),

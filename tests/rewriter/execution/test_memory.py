@@ -121,6 +121,7 @@ def test_a_symbolic_width_of_the_logits_counts_as_a_declared_one(last):
 
 
 @on_linux
+@pytest.mark.heavy
 def test_a_wide_quantized_head_is_validated_within_the_least_limit(tmp_path, out):
     source = tmp_path / "model.onnx"
     onnx.save(with_a_head(1 << 16, "width"), source, save_as_external_data=True)

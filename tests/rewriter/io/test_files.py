@@ -148,6 +148,7 @@ def test_a_bare_file_name(tmp_path, monkeypatch):
 
 
 @posix_only
+@pytest.mark.heavy
 def test_thousands_of_data_files_under_a_limit_on_descriptors(tmp_path):
     import resource
 

@@ -41,6 +41,7 @@ def test_shards_hold_the_same_tensors_within_the_size(target, out, tmp_path):
     assert onnx.load(out) == onnx.load(tmp_path / "whole.onnx")
 
 
+@pytest.mark.heavy
 def test_a_sharded_model_validates_runs_and_repacks_from_the_command_line(run, out, tmp_path):
     assert write(out, 50_000, no_validate=False).validation.verdict == "passed"
     repacked = tmp_path / "repacked" / "model.onnx"

@@ -74,6 +74,7 @@ def test_cuda_may_give_fc1_and_fc2_other_widths(device, out):
     assert report.validation.verdict == "passed" and report.validation.qmoe_nodes_on_gpu == (device == "cuda")
 
 
+@pytest.mark.heavy
 def test_a_model_that_cannot_run_gets_the_rule_and_a_note(model, out):
     unrunnable = onnx.ModelProto()
     unrunnable.CopyFrom(model)
