@@ -12,7 +12,8 @@ from onnx_qmoe.cupy_kernels import layout
 from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, FLOAT16, GROUP, Packed, Shape
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
 
-_HALF_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+with np.errstate(invalid="ignore"):  # Arm flags the signalling NaNs
+    _HALF_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def widen(array: np.ndarray) -> np.ndarray:
