@@ -15,13 +15,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from onnx_qmoe.editing.builder import MICROSOFT
 from onnx_qmoe.execution.assembling import as_it_is_stored, assembly
 from onnx_qmoe.execution.cutting import Segment
 from onnx_qmoe.io.datafile import DataFile, is_mappable
 from onnx_qmoe.io.lazy import Converted
 from onnx_qmoe.io.tensors import FileTensor
 
-_CONTRIB = "com.microsoft"
 _NEWEST_IR_VERSION = 11  # later ones add only types; a runtime refuses versions newer than itself
 
 
@@ -31,7 +31,7 @@ class SegmentModel:
     def __init__(self, model: ir.Model, segment: Segment, types: Mapping[ir.Value, ir.DataType], spill: Path) -> None:
         self._spill = DataFile(spill)
         self._external: list[tuple[onnx.TensorProto, FileTensor]] = []
-        self._has_fused_matmul, self._transposed = _CONTRIB in model.opset_imports, set[ir.Value]()
+        self._has_fused_matmul, self._transposed = MICROSOFT in model.opset_imports, set[ir.Value]()
         proto = onnx.ModelProto(ir_version=min(model.ir_version, _NEWEST_IR_VERSION))
         proto.opset_import.extend(helper.make_opsetid(*opset) for opset in model.opset_imports.items())
         proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
@@ -63,7 +63,7 @@ class SegmentModel:
                 output=[value.name for value in node.outputs],
             )
             if not self._transposed.isdisjoint(node.inputs):
-                proto.op_type, proto.domain = "FusedMatMul", _CONTRIB
+                proto.op_type, proto.domain = "FusedMatMul", MICROSOFT
                 proto.attribute.append(helper.make_attribute("transB", 1))
             for found in node.attributes.data.values():
                 self._attribute(proto.attribute.add(), found)

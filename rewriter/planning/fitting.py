@@ -63,13 +63,14 @@ def _fitted(plan: Plan, plans: Sequence[Plan]) -> Plan:
         raise UsageError("--kv-cache needs float caches in GroupQueryAttention, and this model has none")
     if settings.gpu_memory is None:
         return plan
+    beside = bytes_beside(plan, plans)
     try:
-        offload = foreseen(plan, bytes_beside(plan, plans))
+        offload = foreseen(plan, beside)
     except UsageError:
         if not any(each.keeps_codes for each in plan.layers):
             raise
         movable = _planned_again(plan, dataclasses.replace(settings, must_offload=True))
-        foreseen(movable, bytes_beside(plan, plans))
+        foreseen(movable, beside)
         return movable
     if offload and offload.whole_gpu_bytes + offload.movable_bytes <= settings.gpu_memory:  # also in int8
         return _planned_again(plan, dataclasses.replace(settings, may_offload=False))

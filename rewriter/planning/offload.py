@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_qmoe.errors import UsageError
+from onnx_qmoe.execution.memory import MIB
 from onnx_qmoe.ops.qmoe.node import QmoeNode, qmoe_nodes, read_qmoe
 from onnx_qmoe.planning.sizes import loaded_bytes
 from onnx_qmoe.report.records import Offload
@@ -21,10 +22,9 @@ from onnx_qmoe.targets.target import Target
 PREFIX = "session.moe.offload."
 _UNROUNDED = "session.use_device_allocator_for_initializers"  # or the arena rounds them up
 LONG_PROMPT = 4096  # the tokens that one step has room for
-_MIB = 1 << 20
-_CUDA_CONTEXT = 700 * _MIB  # which is taken before the session sees what is free
-_SLACK = 400 * _MIB  # libraries' workspaces, captured graphs and the arena's rounding
-_LEAST_WORKING = 256 * _MIB
+_CUDA_CONTEXT = 700 * MIB  # which is taken before the session sees what is free
+_SLACK = 400 * MIB  # libraries' workspaces, captured graphs and the arena's rounding
+_LEAST_WORKING = 256 * MIB
 _BYTES_A_HIDDEN_NUMBER = 48  # of one token, between the experts
 _FEWEST_SLOTS = 6  # in a layer: four resident experts, and two that are being replaced
 _USUAL_CACHE, _SHORTEST_CONTEXT = 1 << 30, 4096
@@ -103,7 +103,7 @@ def plan_offload(model: ir.Model, target: Target, use: Use) -> Offload:
     if limit is not None and limit < least:
         raise UsageError(
             f"--gpu-memory is too small: with a context of {context} tokens, the least that works is "
-            f"{math.ceil(least / _MIB)}MiB"
+            f"{math.ceil(least / MIB)}MiB"
         )
     if not movable:
         return plan
