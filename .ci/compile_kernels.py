@@ -8,7 +8,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, SearchVariant, Variant
 from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
 
@@ -26,6 +26,8 @@ VARIANTS = [
     Variant(Scheme(grid="fp8", bits=8, block=None, search=False), FLOAT16, transposed=True),
     FeedbackVariant(Scheme(zero_points=True)),
     FeedbackVariant(Scheme(grid="nvfp4", block=16)),
+    SearchVariant(Scheme(bits=2, scale_type=BFLOAT16)),
+    SearchVariant(Scheme(zero_points=True)),
 ]
 
 

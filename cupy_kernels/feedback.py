@@ -5,19 +5,17 @@ Everything is batched over [B, K, N] matrices, in NumPy or CuPy. All but a thin 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import Array, reciprocal
 from onnx_qmoe.cupy_kernels.cuda.source import PANEL
-from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, block_codec
-from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, empty_scaling, fit_scales
+from onnx_qmoe.cupy_kernels.scheme import Scheme, block_codec
 
 _FACTORED_ROWS = 64  # that are factorised at a time
-_WIDE_PANEL = 128  # columns that take the errors of all earlier ones in one product
-_NUMPY_PANEL = 16
+WIDE_PANEL = 128  # columns that take the errors of all earlier ones in one product
 
 
 class Feedback(NamedTuple):
@@ -25,17 +23,29 @@ class Feedback(NamedTuple):
 
     order: Array  # [B, K]
     shares: Array  # [B, K, K] in that order; above the diagonal, how much a column takes over of another's error
-    costs: Array  # [B, K] in the matrix's own order: what is left to pay for a column's squared error
+    costs: Array  # [B, K] in that order: what is left to pay for a column's squared error
 
 
 def _reordered(matrices: Array, order: Array) -> Array:
     return matrices[np.arange(len(order), like=order)[:, None], order]
 
 
-def factorize(hessians: Array) -> Feedback:
+def _has_short_blocks(scheme: Scheme) -> bool:
+    """Whether a panel holds whole blocks. Their scales are then searched in the sweep, on what is really rounded."""
+    return scheme.block is not None and scheme.block <= PANEL
+
+
+def _rising(energy: Array, together: int) -> Array:
+    """Order [B, K] columns by their energy, but keep each run of `together` in one piece."""
+    runs = energy.reshape(len(energy), -1, together)
+    outer = np.argsort(runs.sum(axis=2), axis=1)
+    return (outer[:, :, None] * together + np.argsort(_reordered(runs, outer), axis=2)).reshape(energy.shape)
+
+
+def factorize(hessians: Array, scheme: Scheme) -> Feedback:
     """Order the columns and factorise the inputs' positive definite [B, K, K] second moments."""
     energy = hessians.diagonal(axis1=1, axis2=2)
-    order = np.argsort(energy, axis=1)
+    order = _rising(energy, (_has_short_blocks(scheme) and scheme.block) or energy.shape[1])
     spread = np.sqrt(_reordered(energy, order))
     upper = np.empty_like(hessians)
     for member, own_order in enumerate(order):
@@ -47,7 +57,7 @@ def factorize(hessians: Array) -> Feedback:
     upper *= spread[:, None, :]
     pivots = upper.diagonal(axis1=1, axis2=2).copy()
     upper /= pivots[:, :, None]
-    return Feedback(order, upper, _reordered(np.square(pivots), np.argsort(order, axis=1)))
+    return Feedback(order, upper, np.square(pivots))
 
 
 def _cholesky(matrices: Array) -> None:
@@ -90,30 +100,64 @@ def round_panel(sweep: Sweep, first: int, stop: int) -> None:
         errors[:, column] -= target * scales[:, column - first]
 
 
-def _panel_rounder(weights: Array) -> tuple[Callable[[Sweep, int, int], None], int]:
-    if isinstance(weights, np.ndarray):
-        return round_panel, _NUMPY_PANEL
+def round_columns(sweep: Sweep, first: int) -> None:
+    """Round the `PANEL` columns from `first` on, whose targets hold the errors of all other columns."""
+    if isinstance(sweep.targets, np.ndarray):
+        middle, stop = first + PANEL // 2, first + PANEL
+        round_panel(sweep, middle, stop)
+        sweep.targets[:, first:middle] += sweep.shares[:, first:middle, middle:stop] @ sweep.errors[:, middle:stop]
+        round_panel(sweep, first, middle)
+        return
     from onnx_qmoe.cupy_kernels.cuda import launch
 
-    return launch.round_panel, PANEL
+    launch.round_panel(sweep, first)
 
 
-def round_with_feedback(weights: Array, feedback: Feedback, scaling: Scaling, scheme: Scheme) -> Rounded:
+class _PanelSearch:
+    """Gives the blocks of a panel their scales, once the errors of the earlier panels are known."""
+
+    def __init__(self, sweep: Sweep, costs: Array) -> None:
+        count, columns = costs.shape
+        panels = np.arange(columns // PANEL, like=costs)
+        square = sweep.shares.reshape(count, len(panels), PANEL, len(panels), PANEL)[:, panels, :, panels]
+        within = square * np.asarray(np.tri(PANEL, dtype=np.float32).T, like=costs)  # [panels, B, PANEL, PANEL]
+        self._sweep, self._inverses = sweep, np.linalg.inv(within)
+        self._importance = costs.reshape(count, -1, 1, PANEL).swapaxes(0, 1) @ np.square(within)
+        self._importance /= self._importance.max(axis=3, keepdims=True)
+
+    def __call__(self, first: int) -> None:
+        targets, errors, _, blocks, scaling, scheme = self._sweep
+        some, panel = slice(first, first + PANEL), first // PANEL
+        best = errors[:, some] + self._inverses[panel] @ (targets[:, some] - errors[:, some])
+        found = fit_scales(best, scheme, self._importance[panel], scaling.global_scales)
+        places = np.arange(len(blocks), like=blocks)[:, None], blocks[:, first : some.stop : scheme.block]
+        scaling.scales[places] = found.scales
+        if scheme.zero_points:
+            scaling.zeros[places] = found.zeros
+
+
+def round_with_feedback(weights: Array, feedback: Feedback, scheme: Scheme) -> Rounded:
     """Round column by column, and let the later ones make up for the errors."""
-    columns = weights.shape[1]
+    columns, back = weights.shape[1], np.argsort(feedback.order, axis=1)
+    if _has_short_blocks(scheme):
+        scaling = empty_scaling(weights, scheme)
+    else:
+        scaling = fit_scales(weights, scheme, _reordered(feedback.costs / feedback.costs.max(axis=1)[:, None], back))
     targets = _reordered(weights, feedback.order)
     errors = targets.copy()
     sweep = Sweep(targets, errors, feedback.shares, feedback.order // (scheme.block or columns), scaling, scheme)
-    round_thin_panel, thin = _panel_rounder(weights)
+    search = _has_short_blocks(scheme) and _PanelSearch(sweep, feedback.costs)
 
     def take_errors(first: int, stop: int, end: int) -> None:
         if stop < end:
             targets[:, first:stop] += feedback.shares[:, first:stop, stop:end] @ errors[:, stop:end]
 
-    for wide_first in reversed(range(0, columns, _WIDE_PANEL)):
-        wide_stop = min(wide_first + _WIDE_PANEL, columns)
+    for wide_first in reversed(range(0, columns, WIDE_PANEL)):
+        wide_stop = min(wide_first + WIDE_PANEL, columns)
         take_errors(wide_first, wide_stop, columns)
-        for first in reversed(range(wide_first, wide_stop, thin)):
-            take_errors(first, first + thin, wide_stop)
-            round_thin_panel(sweep, first, first + thin)
-    return Rounded(_reordered(targets, np.argsort(feedback.order, axis=1)), scaling)
+        for first in reversed(range(wide_first, wide_stop, PANEL)):
+            take_errors(first, first + PANEL, wide_stop)
+            if search:
+                search(first)
+            round_columns(sweep, first)
+    return Rounded(_reordered(targets, back), scaling)

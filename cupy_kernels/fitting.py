@@ -11,11 +11,12 @@ from onnx_qmoe.cupy_kernels.arrays import Array, block_sums, to_host
 from onnx_qmoe.cupy_kernels.feedback import Feedback, factorize, round_with_feedback
 from onnx_qmoe.cupy_kernels.rounding import Rounded, fit_scales, round_to_nearest
 from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.tuning import tune
 
 F = np.float32
 # An attention sink's token has millions of times the energy of others, and would have its expert fitted to it alone.
-_MOST_TOKEN_ENERGY = 300  # times the energy that nine in ten stay below
-_SHRINKAGE = 0.5  # of a typical input's energy, with as many tokens as inputs; it falls with the root of their number
+MOST_TOKEN_ENERGY = 300  # times the energy that nine in ten stay below
+_SHRINKAGE = 1.5  # of a typical input's energy, with as many tokens as inputs; it falls with the root of their number
 _LEAST_DAMPING = 1e-3  # of each input's own energy, which keeps a Hessian positive definite in float32
 _JUDGED_ROWS = 128  # a sample of at least so many decides for its matrix
 _MOST_DRIFT = 2.0  # times plain search's weight error; beyond that a matrix is fitted to its data alone
@@ -24,7 +25,7 @@ _MOST_DRIFT = 2.0  # times plain search's weight error; beyond that a matrix is 
 class Statistics(NamedTuple):
     """What is known of the inputs of some matrices. Every row of a matrix shares it."""
 
-    importance: Array  # [B, K]
+    hessians: Array  # [B, K, K], damped
     feedback: Feedback | None
     judges: Sequence[Array]  # for each matrix, the weighted [T, K] inputs that were held out
 
@@ -40,13 +41,13 @@ def weighted(inputs: Array, weights: Array) -> Array:
     if not len(inputs):
         return inputs
     energy = block_sums(inputs.T, inputs.T, None) * np.square(weights)
-    ceiling = np.sort(energy)[len(energy) * 9 // 10] * F(_MOST_TOKEN_ENERGY)
+    ceiling = np.sort(energy)[len(energy) * 9 // 10] * F(MOST_TOKEN_ENERGY)
     is_outlier = (energy > ceiling) & (ceiling > 0)
     return inputs * np.where(is_outlier, weights * np.sqrt(ceiling / energy), weights)[:, None]
 
 
-def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], with_feedback: bool) -> Statistics:
-    """Damp and factorise, in place, [B, K, K] second moments that were taken over that many `tokens` each.
+def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], feedback_for: Scheme | None) -> Statistics:
+    """Damp, in place, [B, K, K] second moments that were taken over that many `tokens` each, and factorise them.
 
     Correlations seen in few tokens are mostly noise, so the diagonal is raised. It goes by a typical input, since
     the mean belongs to a few massive ones.
@@ -60,12 +61,9 @@ def learn(hessians: Array, tokens: Sequence[int], judges: Sequence[Array], with_
         hessians[member], energy[member], largest[member] = 0, 1, 1
     shrinkage = np.asarray(_SHRINKAGE * np.sqrt(columns / np.maximum(tokens, 1)), F, like=hessians)
     floor = shrinkage * np.sort(energy, axis=1)[:, columns * 5 // 8] + largest * F(1e-8)
-    hessians[:, diagonal, diagonal] = importance = energy * F(1 + _LEAST_DAMPING) + floor[:, None]
-    feedback = None
-    if with_feedback:
-        feedback = factorize(hessians)
-        importance = feedback.costs
-    return Statistics(importance / importance.max(axis=1, keepdims=True), feedback, judges)
+    hessians[:, diagonal, diagonal] = energy = energy * F(1 + _LEAST_DAMPING) + floor[:, None]
+    hessians /= energy.max(axis=1)[:, None, None]
+    return Statistics(hessians, factorize(hessians, feedback_for) if feedback_for else None, judges)
 
 
 def plain_rounding(weights: Array, scheme: Scheme) -> Fitted:
@@ -74,20 +72,22 @@ def plain_rounding(weights: Array, scheme: Scheme) -> Fitted:
     return Fitted(rounded, rounded.weights(), np.zeros(len(weights), bool))
 
 
-def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics) -> Fitted:
+def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics, tuning_rounds: int = 0) -> Fitted:
     """Round [B, K, N] weights with their inputs' statistics, or plainly where that does better."""
-    scaling = fit_scales(weights, scheme, statistics.importance)
     if statistics.feedback is None:
+        scaling = fit_scales(weights, scheme, statistics.hessians.diagonal(axis1=1, axis2=2))
         rounded = round_to_nearest(weights, scaling, scheme)
     else:
-        rounded = round_with_feedback(weights, statistics.feedback, scaling, scheme)
+        rounded = round_with_feedback(weights, statistics.feedback, scheme)
+        if tuning_rounds:
+            tune(weights, rounded, statistics.hessians, scheme, tuning_rounds)
     decoded = rounded.weights()
     wins = _beats_plain_search(decoded, weights, scheme, statistics.judges)
     if not wins.all():
         losers = np.asarray(np.flatnonzero(~wins), like=weights)
         plain = plain_rounding(weights[losers], scheme)
         decoded[losers], rounded.steps[losers] = plain.decoded, plain.rounded.steps
-        for array, plain_array in zip(scaling, plain.rounded.scaling, strict=True):
+        for array, plain_array in zip(rounded.scaling, plain.rounded.scaling, strict=True):
             if array is not None:
                 array[losers] = plain_array
     return Fitted(rounded, decoded, wins)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, Array, Packed, pack_bits, reciprocal, to_host
 from onnx_qmoe.cupy_kernels.grids.codec import BlockCodec
 from onnx_qmoe.cupy_kernels.layout import pack
-from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.scheme import Scheme, block_codec
 
 
 class Scaling(NamedTuple):
@@ -50,12 +50,6 @@ class Rounded(NamedTuple):
         return Packed(codes, scales, zeros, global_scales)
 
 
-def block_codec(scheme: Scheme) -> BlockCodec:
-    codec = scheme.codec
-    assert isinstance(codec, BlockCodec), "only scales within a row can be calibrated"
-    return codec
-
-
 def _transposed(matrices: Array) -> Array:
     return matrices.swapaxes(1, 2).copy()
 
@@ -66,30 +60,37 @@ def _part(array: Array, some: slice) -> Array:
     return array[some]
 
 
-def fit_scales(weights: Array, scheme: Scheme, importance: Array = None) -> Scaling:
+def empty_scaling(weights: Array, scheme: Scheme, global_scales: Array = None) -> Scaling:
+    scales = np.empty_like(weights[:, :: scheme.block or weights.shape[1]], order="C")
+    if global_scales is None:
+        global_scales = block_codec(scheme).global_scales(weights)
+    return Scaling(scales, np.empty_like(scales) if scheme.zero_points else None, global_scales)
+
+
+def fit_scales(weights: Array, scheme: Scheme, importance: Array = None, global_scales: Array = None) -> Scaling:
     """Search the scales. `importance`, [B, K], is the cost of an error in each column; None gives the encoders'."""
-    codec, (count, columns, rows) = block_codec(scheme), weights.shape
-    block = scheme.block or columns
-    blocks = weights.reshape(-1, block, rows)
-    scales, zeros, factors = np.empty_like(blocks[:, 0]), None, None
-    if scheme.zero_points:
-        zeros = np.empty_like(scales)
-    global_scales = codec.global_scales(weights)
-    if global_scales is not None:
-        factors = global_scales.repeat(columns // block)[:, None]
-    if importance is not None:
-        importance = importance.reshape(-1, 1, block)
+    codec, (_, columns, rows) = block_codec(scheme), weights.shape
+    block, scaling = scheme.block or columns, empty_scaling(weights, scheme, global_scales)
+    blocks, factors = weights.reshape(-1, block, rows), None
+    if scaling.global_scales is not None:
+        factors = scaling.global_scales.repeat(columns // block)[:, None]
     step = len(blocks)
     if isinstance(weights, np.ndarray):
         step = max(1, CACHED_WEIGHTS // (block * rows))
+    elif importance is not None and codec.is_integer and scheme.search:
+        from onnx_qmoe.cupy_kernels.cuda import launch
+
+        launch.search_scales(blocks, importance, scaling, scheme)
+        return scaling
+    if importance is not None:
+        importance = importance.reshape(-1, 1, block)
     for first in range(0, len(blocks), step):
         some = slice(first, first + step)
-        scales[some], chosen_zeros = codec.choose_scales(blocks[some], _part(factors, some), _part(importance, some))
-        if zeros is not None:
-            zeros[some] = chosen_zeros
-    if zeros is not None:
-        zeros = zeros.reshape(count, -1, rows)
-    return Scaling(scales.reshape(count, -1, rows), zeros, global_scales)
+        scales, zeros = codec.choose_scales(blocks[some], _part(factors, some), _part(importance, some))
+        scaling.scales.reshape(-1, rows)[some] = scales
+        if scheme.zero_points:
+            scaling.zeros.reshape(-1, rows)[some] = zeros
+    return scaling
 
 
 def round_to_nearest(weights: Array, scaling: Scaling, scheme: Scheme) -> Rounded:

@@ -27,7 +27,7 @@ from onnx_qmoe.cupy_kernels.arrays import (
     to_host,
 )
 from onnx_qmoe.cupy_kernels.grids import GRIDS
-from onnx_qmoe.cupy_kernels.grids.codec import Codec
+from onnx_qmoe.cupy_kernels.grids.codec import BlockCodec, Codec
 
 __all__ = [
     "BFLOAT16", "CACHED_WEIGHTS", "E4M3", "FLOAT16", "FLOAT32", "GROUP", "SOURCE_TYPES",
@@ -84,6 +84,12 @@ class Scheme:
         if self.interleave:
             return slice(part, rows, parts)
         return slice(part * rows // parts, (part + 1) * rows // parts, 1)
+
+
+def block_codec(scheme: Scheme) -> BlockCodec:
+    codec = scheme.codec
+    assert isinstance(codec, BlockCodec), "only scales within a row can be calibrated"
+    return codec
 
 
 class Staging(Protocol):

@@ -30,6 +30,7 @@ from onnx_qmoe.io.load import load
 from onnx_qmoe.io.output_guards import ReportGuard
 from onnx_qmoe.io.scratch import scratch_folder
 from onnx_qmoe.options import OPTIONS, TYPES
+from onnx_qmoe.planning.effort import FAST
 from onnx_qmoe.planning.settings import size_option
 from onnx_qmoe.quantization.device import choose_device
 from onnx_qmoe.report import summary
@@ -61,6 +62,7 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
             for name in _NAMES
         }
         return options | {
+            "format": PassConfigParam(type_=TYPES["format"] | None, description=OPTIONS["format"].help),
             "data_config": PassConfigParam(type_=DataConfig | dict, description="Calibration data."),
             "validation_data_config": PassConfigParam(type_=DataConfig | dict, description="The validator's inputs."),
             "onnx_qmoe_version": PassConfigParam(
@@ -96,7 +98,10 @@ class OnnxQMoERewrite(Pass):  # type: ignore[misc]
     def _options(self, config: BasePassConfig) -> Any:
         if config.report:  # unlike the output, it is the user's
             ReportGuard(Path(config.report), force=False)
-        return {name: getattr(config, name) for name in _NAMES} | {"target": self._target(config.target), "force": True}
+        options = {name: getattr(config, name) for name in _NAMES}
+        if config.effort == FAST.name:  # a config that names neither has always meant int4, for a quantized source too
+            options["format"] = config.format or OPTIONS["format"].default
+        return options | {"target": self._target(config.target), "force": True}
 
     def _convert(self, model: Any, config: BasePassConfig, output_model_path: str) -> Any:
         if model.adapter_path or config.data_config or config.validation_data_config:

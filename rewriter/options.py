@@ -42,6 +42,10 @@ class Options(TypedDict, total=False):
         Option("Weights that share a scale. Default: 32, or what the format and target need.", metavar="N|channel"),
     ]
     zero_points: Annotated[bool, Option("Asymmetric integers: a little more accurate, and slower on CUDA.", False)]
+    effort: Annotated[
+        Literal["fast", "default", "best"],
+        Option("Trade time for quality. fast does not calibrate; the others do, on our text if you give none.", "fast"),
+    ]
     method: Annotated[
         Literal["rtn", "search", "gptq"] | None,
         Option("How codes and scales are chosen. Default: search, or gptq with calibration.", scope="run"),
@@ -116,7 +120,7 @@ _HINTS = typing.get_type_hints(Options, include_extras=True)
 OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 CHOICES: dict[str, tuple[str, ...]] = {name: _literals(annotation) for name, annotation in TYPES.items()}
-CONVERT_DEFAULTS = {"dense": "auto"}
+CONVERT_DEFAULTS = {"dense": "auto", "effort": "default"}
 OFF = "none"  # the flag's value that turns such a default off
 
 

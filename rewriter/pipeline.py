@@ -118,15 +118,17 @@ def rewrite_source(
         carried_bytes += _ADDED_FILES_BYTES
     if settings.kv_cache:
         carried_bytes += sum(scale_bytes(plan.loaded.model) for plan in plans)
-    calibration = Calibration(plans, size_limits(plans, carried_bytes), device.result(), command.runtime)
+    calibration = Calibration(plans, size_limits(plans, carried_bytes), device.result(), command.runtime, models)
     memory = Memory(settings.max_memory, models, uses_cupy=device.result().gpu is not None)
     memory.budget(*(estimate for plan in plans for estimate in _look_ahead(command, plan, calibration, memory)))
+    for sentence in calibration.announcements(plans):
+        command.progress.notify(sentence)
 
     with (
         calibration.checkpointed([source.folder, destination.path], command.progress),
         outputs.staging(destination) as stage,
     ):
-        require_disk_space(stage.scratch, side_files.nbytes + sum(map(_disk_bytes, plans)))
+        require_disk_space(stage.scratch, side_files.nbytes + sum(map(disk_bytes, plans)))
         resources, results = command.resources(device.result(), memory, stage.scratch), []
         try:
             for plan, part, graph in zip(plans, parts, graphs, strict=True):
@@ -171,7 +173,7 @@ def estimate_writing(command: Command, plan: Plan, with_validation: bool = True)
     return estimates
 
 
-def _disk_bytes(plan: Plan) -> int:
+def disk_bytes(plan: Plan) -> int:
     if plan.settings.calibration is not None and plan.settings.checkpoint is None:
         return plan.output_bytes() + plan.code_bytes  # calibration's codes wait beside the output
     return plan.output_bytes()
@@ -244,6 +246,8 @@ def _finish(
         try_folder(folder, validation, None if own else source.folder, resources)
     verdict = Verdict(validation, is_waived=not settings.validate)
     defaults = {"format", "block_size", "zero_points"} - settings.asked  # naming one would change other choices
+    if settings.calibration_is_implied:
+        defaults |= {"calibration", "method"}
     options = {name: value for name, value in settings.recorded().items() if name in OPTIONS.keys() - defaults}
     folder.write_card(
         own and own.origin, options, functools.partial(_is_the_users, command.outputs, stage, destination)

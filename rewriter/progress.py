@@ -18,6 +18,7 @@ class Progress:
     total: int = 0
     unit: str = ""
     seconds_left: float | None = None  # an estimate for the whole run, once there is one
+    is_notice: bool = False  # whether `phase` is a sentence that stays true, and no step
 
 
 ProgressCallback: TypeAlias = Callable[[Progress], None]
@@ -68,11 +69,18 @@ class Forecast:
     def __init__(self, callback: ProgressCallback | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._callback, self._clock = callback, clock
         self._expected: list[tuple[str, float]] = []
+        self._said: set[str] = set()
         self._phases = [_Stopwatch(0, clock())]  # the last is the current one
 
     def expect(self, phases: Iterable[tuple[str, float]]) -> None:
         """Announces later phases in order, each with its work in any one unit."""
         self._expected += phases
+
+    def notify(self, sentence: str) -> None:
+        """Says something once, however often the steps come to it."""
+        if self._callback is not None and sentence not in self._said:
+            self._said.add(sentence)
+            self._callback(Progress(sentence, is_notice=True))
 
     def __call__(self, state: Progress) -> None:
         if not state.done:

@@ -61,17 +61,17 @@ class NumpyEncoder(HostWorkspace):
         return Packed(**out)
 
 
-def plainly_rounded(matrix: np.ndarray, scheme: Scheme) -> np.ndarray:
-    """Return the weights that rounding to nearest, with no search, decodes to."""
-    plain = dataclasses.replace(scheme, search=False, layout="raw")
+def plainly_rounded(matrix: np.ndarray, scheme: Scheme, search: bool = False) -> np.ndarray:
+    """Return the weights that rounding to nearest decodes to."""
+    plain = dataclasses.replace(scheme, search=search, layout="raw")
     multiple = math.lcm(GROUP, scheme.block or 1)
     shape = len(matrix), -(-matrix.shape[1] // multiple) * multiple
     return layout.decode(NumpyEncoder().quantize([[matrix]], shape, plain), shape, plain)[0, :, : matrix.shape[1]]
 
 
-def rounding_cost(matrix: np.ndarray, scheme: Scheme) -> float:
+def rounding_cost(matrix: np.ndarray, scheme: Scheme, search: bool = False) -> float:
     """Return the relative error of plain rounding to the scheme."""
-    rounded = plainly_rounded(matrix, scheme)
+    rounded = plainly_rounded(matrix, scheme, search)
     with np.errstate(all="ignore"):
         return float(
             np.linalg.norm((rounded - matrix).astype(np.float64)) / (np.linalg.norm(matrix.astype(np.float64)) or 1)

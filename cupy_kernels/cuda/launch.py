@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import Packed, Shape
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, PANEL, THREADS, FeedbackVariant, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, THREADS, FeedbackVariant, SearchVariant, Variant
 from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
@@ -20,12 +20,12 @@ MOST_PIECES = 65535  # the second dimension of a CUDA launch
 
 
 @functools.cache
-def _module(variant: Variant | FeedbackVariant) -> Any:
+def _module(variant: Variant | FeedbackVariant | SearchVariant) -> Any:
     return cupy.RawModule(code=variant.source(), options=OPTIONS)
 
 
 @functools.cache
-def _kernel(variant: Variant | FeedbackVariant, name: str, device: int) -> Any:
+def _kernel(variant: Variant | FeedbackVariant | SearchVariant, name: str, device: int) -> Any:
     with compiling, cupy.cuda.Device(device):
         return _module(variant).get_function(name)
 
@@ -100,16 +100,24 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
         return Packed(**arrays)
 
 
-def round_panel(sweep: Any, first: int, stop: int) -> None:
+def round_panel(sweep: Any, first: int) -> None:
     """Run feedback.cu on `PANEL` columns of a `Sweep` of contiguous arrays."""
     (scales, zeros, _), (count, columns, rows) = sweep.scaling, sweep.targets.shape
     if zeros is None:
         zeros = scales  # the kernel does not read them
     arrays = (sweep.targets, sweep.errors, sweep.shares, sweep.blocks, scales, zeros)
-    assert stop - first == PANEL and all(array.flags.c_contiguous for array in arrays)
+    assert all(array.flags.c_contiguous for array in arrays)
     kernel = _kernel(FeedbackVariant(sweep.scheme), "round_panel", sweep.targets.device.id)
     sizes = map(np.int32, (columns, rows, scales.shape[1], first))
     kernel((-(-rows // THREADS), count), (THREADS,), (*arrays, *sizes))
+
+
+def search_scales(blocks: Any, importance: Any, scaling: Any, scheme: Scheme) -> None:
+    """Run search.cu on [count, block, N] weights, and fill in a contiguous `Scaling`."""
+    (count, block, rows), (scales, zeros, _) = blocks.shape, scaling
+    arrays = (*map(cupy.ascontiguousarray, (blocks, importance)), scales, scales if zeros is None else zeros)
+    kernel = _kernel(SearchVariant(scheme), "search_scales", blocks.device.id)
+    kernel((count, -(-rows // THREADS)), (THREADS,), (*arrays, np.int32(block), np.int32(rows)))
 
 
 class CudaEncoder(Workspace):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import GROUP, SOURCE_TYPES
 from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
-from onnx_qmoe.cupy_kernels.rounding import block_codec
-from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.grids.integer import IntegerCodec
+from onnx_qmoe.cupy_kernels.scheme import Scheme, block_codec
 
 OPTIONS = ("--std=c++17",)
 THREADS = 256
@@ -61,9 +61,7 @@ class Variant:
             "CANDIDATE_COUNT": len(codec.candidates),
         }
         lines = _declarations(constants | codec.cuda_constants())
-        candidates = ", ".join(f"{float(np.float32(value)).hex()}f" for value in codec.candidates)
-        lines.append(f"#define CANDIDATES {{{candidates}}}")
-        return "\n".join([*lines, cuda_file("cuda/tile.cu"), codec.cuda_source()])
+        return "\n".join([*lines, _candidates(codec.candidates), cuda_file("cuda/tile.cu"), codec.cuda_source()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +74,22 @@ class FeedbackVariant:
         return "\n".join(
             [*_declarations(constants), block_codec(scheme).cuda_nearest_step, cuda_file("cuda/feedback.cu")]
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchVariant:
+    scheme: Scheme
+
+    def source(self) -> str:
+        codec = self.scheme.codec
+        assert isinstance(codec, IntegerCodec)
+        lines = _declarations({"THREADS": THREADS, "BITS": codec.bits} | codec.cuda_constants())
+        return "\n".join([*lines, _candidates(codec.weighted_candidates), cuda_file("cuda/search.cu")])
+
+
+def _candidates(values: Iterable[float]) -> str:
+    listed = ", ".join(f"{float(np.float32(value)).hex()}f" for value in values)
+    return f"#define CANDIDATES {{{listed}}}"
 
 
 def _declarations(constants: Mapping[str, int]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -86,6 +87,16 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
         # The odd factor keeps 16-bit weights off exact rounding ties, where the GPU and NumPy would differ.
         return tuple((self.nominal_reach + offset) * 1.00003 for offset in offsets)
 
+    @property
+    def weighted_candidates(self) -> tuple[float, ...]:
+        """Those that calibration tries. With few steps, the best scale is easily missed."""
+        usual = self.candidates
+        if self.bits > 3:
+            return usual
+        if self.signed_scales:  # a lone peak may be better off on the shorter side
+            return (*usual, *(-reach for reach in usual))
+        return (*usual, *((low + high) / 2 for low, high in itertools.pairwise(usual)))
+
     def look_up(self, codes: np.ndarray) -> np.ndarray:
         return codes.astype(F)
 
@@ -117,7 +128,7 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
         zero = self._zero_point(low, per_extent * F(self.nominal_reach), self.nominal_reach)
         if self.search:
             scale, zero = self._search(blocks, importance, low, per_extent, scale, zero)
-        stored = self._round_scales(np.where(is_finite, scale, F("nan")))
+        stored = self.round_scales(np.where(is_finite, scale, F("nan")))
         return np.where(is_empty, F(0), stored), zero  # only an all-zero block gets 0, so that an underflow shows
 
     def _extent(self, low: Array, high: Array) -> Array:
@@ -141,7 +152,7 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
         """Round with each candidate, refit its scale by least squares, and keep the one that explains most."""
         best = np.full_like(scale, -np.inf)
         steps = np.empty_like(blocks)
-        for reach in self.candidates:
+        for reach in self.candidates if importance is None else self.weighted_candidates:
             ratio = per_extent * F(reach)
             candidate_zero = self._zero_point(low, ratio, reach)
             self.nearest_steps(blocks, _over_block(ratio), _over_block(candidate_zero), out=steps)
@@ -165,7 +176,7 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
             scale = np.where(best > 0, scale * (block_sums(steps, steps, None) / best), scale)
         return scale, zero
 
-    def _round_scales(self, scale: Array) -> Array:
+    def round_scales(self, scale: Array) -> Array:
         """Round float32 scales to values that the scale's type holds, and never to 0."""
         scale = _at_least(scale, self.smallest_scale)
         if self.scale_type != BFLOAT16:

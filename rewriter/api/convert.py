@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+from onnx_qmoe.calibration.calibration import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.errors import InputError, OutputError, RefusedError, UsageError
 from onnx_qmoe.exporting.checkpoint import CONFIG, Checkpoint, no_experts
@@ -26,7 +27,7 @@ from onnx_qmoe.io.output_guards import Destination, listing, without_detours
 from onnx_qmoe.io.staging import Stage, check_writable, staged
 from onnx_qmoe.ops.last_token import keep_last_token
 from onnx_qmoe.options import CONVERT_DEFAULTS, Options, PathLike
-from onnx_qmoe.pipeline import Own, plan_models, rewrite_source
+from onnx_qmoe.pipeline import Own, disk_bytes, plan_models, rewrite_source
 from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings, resolve_options
@@ -137,11 +138,15 @@ class _Conversion:
         _require_experts(checkpoint, plans)
         wanted = [
             ("the download", checkpoint.folder, checkpoint.absent_bytes),
-            ("the output", self.destination.path, sum(plan.output_bytes() for plan in plans)),
+            ("the output", self.destination.path, sum(map(disk_bytes, plans))),
         ]
         if self.kept is not None:
             wanted.append(("the float export", stage.scratch, sum(loaded.nbytes for loaded in blank.models)))
         require_disks(checkpoint.label, wanted)
+        if self.settings.calibration is not None:
+            device, plans = choose_device(self.settings.device), [plan for plan in plans if plan.layers]
+            for sentence in Calibration(plans, {}, device, self.command.runtime, blank.models).announcements(plans):
+                self.command.progress.notify(sentence)
 
     def _keep(self, export: FloatExport, stage: Stage, kept: Destination) -> None:
         """Publishes the export, which then stays even if a later step fails."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from onnx_qmoe.api.convert import for_one_provider
+from onnx_qmoe.calibration.calibration import Calibration
 from onnx_qmoe.command import Command
 from onnx_qmoe.execution.memory import Memory
 from onnx_qmoe.exporting.export import notes_on, opened
@@ -64,6 +65,9 @@ def _describe(command: Command, settings: Settings, source: Source) -> list[Plan
         if plan.layers:
             report.offload = foreseen(plan, bytes_beside(plan, plans), output)
     sum_up(report, sum(plan.loaded.nbytes for plan in selection.carried), selection.carried)
+    if settings.calibration is not None and not selection.refusal:
+        calibration = Calibration(selection.rewritten, {}, choose_device("auto"), command.runtime, models)
+        report.notes += calibration.announcements(selection.rewritten)
     return [*selection.rewritten]
 
 

@@ -42,6 +42,8 @@ class QMoEPass(ir.passes.InPlacePass):
             if options.get(name) is not None:
                 raise UsageError(f"QMoEPass has no '{name}'; use onnx_qmoe.rewrite")
         self._settings = resolve_options(options, ("plan", "run"))
+        if self._settings.effort.calibrates:
+            raise UsageError("QMoEPass has only the effort 'fast'; use onnx_qmoe.rewrite")
         self.report: Report | None = None
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from onnx_qmoe.calibration import checkpoint, data
+from onnx_qmoe.calibration import checkpoint, data, sampling
 from onnx_qmoe.calibration.calibrator import PHASE, Calibrated, Calibrator
 from onnx_qmoe.calibration.data import Batches
+from onnx_qmoe.calibration.duration import announcement
+from onnx_qmoe.calibration.embedding import Embedder, find_embedder
 from onnx_qmoe.calibration.measuring import (
     PROBE_PHASE,
     SCREENED_COPIES,
@@ -22,7 +24,7 @@ from onnx_qmoe.calibration.measuring import (
 )
 from onnx_qmoe.calibration.sequential import PartitionedGraph, Setup
 from onnx_qmoe.calibration.store import Store
-from onnx_qmoe.calibration.workspace import fitting_bytes, open_workspace
+from onnx_qmoe.calibration.workspace import fitting_bytes, most_tokens, open_workspace
 from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.execution.memory import (
@@ -36,6 +38,7 @@ from onnx_qmoe.execution.memory import (
 from onnx_qmoe.execution.placement import Success, first_that_runs, why_unusable, with_fallbacks
 from onnx_qmoe.execution.runtime import LoadFailure, Runtime, RuntimeFailure
 from onnx_qmoe.execution.segments import Executor
+from onnx_qmoe.io.load import Loaded
 from onnx_qmoe.options import flag
 from onnx_qmoe.planning.budget import Budget
 from onnx_qmoe.planning.plan import Plan
@@ -45,7 +48,7 @@ from onnx_qmoe.targets import default_target
 from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.version import __version__
 
-_CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 40, 3, 0.5  # times that of writing the codes
+_CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 12, 3, 0.5  # times that of writing the codes
 
 Result = TypeVar("Result")
 
@@ -56,6 +59,12 @@ class _Model(NamedTuple):
     number: int
     maker: FeedMaker
     attempts: list[Batches]
+    embedder: Embedder | None  # whose feeds the attempts are, if the model takes its output
+    tokens: int  # that are wanted, which sampling may make up
+
+    @property
+    def reader(self) -> FeedMaker:
+        return self.embedder.maker if self.embedder else self.maker
 
 
 def _is_measured(plan: Plan) -> bool:
@@ -70,18 +79,26 @@ def expected_phases(plan: Plan) -> Iterator[tuple[str, float]]:
     """Yields the passes that a model will get, each with its work beside that of writing the codes."""
     if plan.may_round:
         yield SCREENING_PHASE, _SCREENING_WORK
+    if _is_measured(plan):
+        yield PROBE_PHASE, _PROBE_WORK
     if _is_calibrated(plan):
         yield PHASE, _CALIBRATION_WORK
-    elif _is_measured(plan):
-        yield PROBE_PHASE, _PROBE_WORK
 
 
 class Calibration:
     """Reads the calibration set at once, so that a bad file is refused before any work."""
 
-    def __init__(self, plans: Sequence[Plan], limits: Mapping[ir.Model, int], device: Device, runtime: Runtime) -> None:
-        """`limits` are the models' shares of --max-size."""
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        limits: Mapping[ir.Model, int],
+        device: Device,
+        runtime: Runtime,
+        beside: Sequence[Loaded] = (),
+    ) -> None:
+        """`limits` are the models' shares of --max-size, and `beside` has the models of their folder."""
         self._settings, self._limits, self._device, self._runtime = plans[0].settings, limits, device, runtime
+        self._beside = beside
         self._models: dict[ir.Model, _Model] = {}
         for plan in plans:
             if plan.may_round or _is_measured(plan):
@@ -90,9 +107,26 @@ class Calibration:
 
     def _model(self, plan: Plan) -> _Model:
         if plan.loaded.model not in self._models:
-            maker = FeedMaker(plan.loaded.model, plan.loaded.folder)
-            self._models[plan.loaded.model] = _Model(len(self._models), maker, data.load_batches(plan, maker))
+            self._models[plan.loaded.model] = self._read(plan)
         return self._models[plan.loaded.model]
+
+    def _read(self, plan: Plan) -> _Model:
+        maker, embedder, settings = FeedMaker(plan.loaded.model, plan.loaded.folder), None, plan.settings
+        if maker.ids_name is None and plan.layers and data.is_text(settings.calibration):
+            embedder = find_embedder(plan.loaded, self._beside)
+        most = most_tokens(plan, self._device)
+        attempts = data.load_batches(plan, embedder.maker if embedder else maker, most)
+        model = _Model(len(self._models), maker, attempts, embedder, sampling.SAMPLED_TOKENS * _is_calibrated(plan))
+        if not attempts:
+            return model._replace(embedder=None)
+        tokens = sum(map(model.reader.token_count, attempts[0].feeds))
+        if settings.effort.samples and settings.calibration == "auto" and self._device.gpu is not None and not embedder:
+            tokens = data.enough_tokens(plan, most)
+        return model._replace(tokens=tokens)
+
+    def announcements(self, plans: Sequence[Plan]) -> list[str]:
+        """Says how long each model's calibration will take."""
+        return [announcement(plan, self._model(plan).tokens, self._device) for plan in plans if _is_calibrated(plan)]
 
     @functools.cached_property
     def _providers(self) -> list[Provider]:
@@ -105,16 +139,13 @@ class Calibration:
     def estimate_memory(self, plan: Plan) -> list[MemoryEstimate]:
         if not plan.may_round and not _is_measured(plan):
             return []
-        _, maker, attempts = self._model(plan)
-        tokens, probed, longest_run = 0, data.SAMPLED_RUN, data.SAMPLED_RUN
+        model = self._model(plan)
+        maker, attempts, probed, longest_run = model.reader, model.attempts, sampling.SAMPLED_RUN, sampling.SAMPLED_RUN
         if attempts:
-            counts, probed = list(map(maker.token_count, attempts[0].feeds)), maker.token_count(attempts[0].probe)
-            tokens, longest_run = sum(counts), max([probed, *counts])
-        elif _is_calibrated(plan):
-            tokens = data.SAMPLED_TOKENS
-        if _is_measured(plan):
-            tokens += probed * (data.most_measured_sites(plan) + 1)
-        tokens = max(tokens, probed + SCREENED_COPIES)
+            probed = maker.token_count(attempts[0].probe)
+            longest_run = max([probed, *map(maker.token_count, attempts[0].feeds)])
+        forked = probed * (data.most_measured_sites(plan) + 1) * _is_measured(plan)
+        tokens = max(model.tokens, forked, probed + SCREENED_COPIES)
         fitting = max(fitting_bytes(each, tokens, self._device) for each in plan.replacements)
         activations = longest_run * ATTENTION_BYTES_A_TOKEN + probed * BYTES_A_LOGIT * (maker.vocabulary or 0)
         provider = self._providers[0]
@@ -178,7 +209,7 @@ class Calibration:
     def _probe(self, budget: Budget, resources: Resources) -> Calibrated:
         """Spends the budget by a short probe."""
         Phase(resources.progress, "measuring: preparing the model")
-        plan = budget.trial
+        plan = budget.plan
         try:
             success = self._first_that_runs(plan, resources, functools.partial(measure_sensitivity, budget))
         except (RuntimeFailure, CannotMakeInput) as failure:
@@ -186,12 +217,13 @@ class Calibration:
             return Calibrated(budget.spend({}), [f"{note}; --calibration FEEDS.npz gives it inputs"])
         count = self._model(plan).maker.token_count(success.attempt.probe)
         note = f"the formats follow each site's sensitivity on {count} tokens of {success.attempt.origin}"
-        return Calibrated(budget.spend(success.result), [f"{note}; --calibration does better still"])
+        return Calibrated(budget.spend(success.result), [f"{note}; --effort default does better still"])
 
     def _calibrate(self, budget: Budget, resources: Resources) -> Calibrated:
         """Fits every site to the data, and spends the budget by it."""
         Phase(resources.progress, "calibrating: preparing the model")
-        plan = budget.trial
+        plan = budget.plan
+        way_out = "; --effort fast does without calibration" * plan.settings.calibration_is_implied
 
         def fit(setup: Setup) -> Calibrated:
             return Calibrator(budget, self._store(plan, setup), setup).run()
@@ -199,13 +231,12 @@ class Calibration:
         try:
             success = self._first_that_runs(plan, resources, fit, needs_data=True)
         except TooLarge as failure:
-            raise UsageError(f"calibration has not enough memory to run the model: {failure}") from None
+            raise UsageError(f"calibration has not enough memory to run the model: {failure}{way_out}") from None
         except LoadFailure as failure:
-            raise InputError(f"calibration has to run the model, which does not load: {failure}") from None
+            raise InputError(f"calibration has to run the model, which does not load: {failure}{way_out}") from None
         except (RuntimeFailure, CannotMakeInput) as failure:
-            raise InputError(
-                f"the model fails on the calibration data: {failure}; give valid feeds as an .npz"
-            ) from None
+            remedy = way_out or "; give valid feeds as an .npz"
+            raise InputError(f"the model fails on the calibration data: {failure}{remedy}") from None
         if not success.failures:
             return success.result
         how = f"on {success.provider.label}, in {len(success.attempt.feeds)} runs"
@@ -214,7 +245,7 @@ class Calibration:
     def _first_that_runs(
         self, plan: Plan, resources: Resources, work: Callable[[Setup], Result], needs_data: bool = False
     ) -> Success[Batches, Result]:
-        _, maker, attempts = self._model(plan)
+        _, maker, attempts, embedder, tokens = model = self._model(plan)
         budget = resources.memory.budget(*self.estimate_memory(plan))
 
         def run(partitioned: PartitionedGraph, batches: Batches) -> Result:
@@ -224,10 +255,20 @@ class Calibration:
         def place(provider: Provider) -> Callable[[Batches], Result]:
             return functools.partial(run, PartitionedGraph(plan, provider))
 
+        def embedded(batches: Batches) -> Batches:
+            if embedder is None:
+                return batches
+            if not needs_data:
+                batches = batches._replace(feeds=[])
+            return embedder.embedded(batches, maker, executor, self._providers[0])
+
         with Executor(resources.runtime, budget, resources.scratch) as executor:
-            if not attempts and needs_data:
-                attempts = [data.made_up_batches(plan, maker, self._providers[0], executor, resources)]
-            return first_that_runs(self._providers, lambda: attempts or [data.drawn_probe(maker)], place)
+            sampler = sampling.Sampler(plan, maker, self._providers[0], executor, resources)
+            if needs_data and not attempts:
+                attempts = [sampler.without_text()]
+            elif needs_data and tokens > sum(map(model.reader.token_count, attempts[0].feeds)):
+                attempts = [sampler.extended(attempts[0], tokens), *attempts[1:]]
+            return first_that_runs(self._providers, lambda: map(embedded, attempts or [data.drawn_probe(maker)]), place)
 
     def _store(self, plan: Plan, setup: Setup) -> Store:
         """Opens the store of one attempt, with one set of formats to start from."""

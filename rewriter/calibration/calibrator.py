@@ -1,4 +1,4 @@
-"""Calibration's steps for one model: fit and measure every site in one pass, spend the budget, fit what it changed."""
+"""Calibration's steps for one model: measure the sites, spend the budget, and fit each site in one pass."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from onnx_qmoe.calibration.experts import Outcome, Tokens
+from onnx_qmoe.calibration.experts import Method, Outcome, Tokens
 from onnx_qmoe.calibration.lookups import look_up
+from onnx_qmoe.calibration.measuring import measure_sensitivity
 from onnx_qmoe.calibration.sequential import Setup
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.ops.site import Replacement, Site
@@ -17,12 +18,13 @@ from onnx_qmoe.ops.splice import Ready, sharing_weights
 from onnx_qmoe.planning.budget import Budget
 from onnx_qmoe.planning.describing import describe_plan
 from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.planning.settings import Settings
 from onnx_qmoe.progress import Phase
 from onnx_qmoe.report.records import LayerCalibration, Report
 from onnx_qmoe.text import plural
 
 PHASE = "calibrating: quantizing"
-_SENSITIVITY = "sensitivity"
+_SENSITIVITY, _PASSED = "sensitivity", "passed"  # records
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,75 +52,68 @@ class Calibrator:
 
     def __init__(self, budget: Budget, store: Store, setup: Setup) -> None:
         self._budget, self._store, self._setup = budget, store, setup
-        trial = budget.trial
-        self._method = trial.settings.method
-        # Sites that share their weights are calibrated as one, which goes by the first.
-        self._first = {each.site: group[0] for group in sharing_weights(trial.replacements) for each in group}
-        self._usual = list(dict.fromkeys(self._first.values()))
 
     def run(self) -> Calibrated:
-        store, batches = self._store, self._setup.batches
-        resumed = [each for each in self._usual if store.finished(each)]
-        sensitivity = self._fit_and_measure(resumed)
-        plan = self._budget.spend(sensitivity)
-        final = {each.site: each for each in plan.replacements}
-        reached = [final[each.site] for each in self._usual if each.site in final and store.finished(each)]
-        self._fit_again([each for each in reached if not store.finished(each)])
+        store, batches, sensitivity = self._store, self._setup.batches, self._sensitivity()
+        plan, by_first = self._budget.spend(sensitivity), self._budget.together(sensitivity)
+        # Sites that share their weights are calibrated as one, which goes by the first.
+        firsts = {each.site: group[0] for group in sharing_weights(plan.replacements) for each in group}
+        resumed = {each for each in firsts.values() if store.finished(each)}
+        if not store.recorded(_PASSED):
+            self._fit_all(plan, firsts, resumed)
 
-        sites, ready, by_first = {}, {}, self._budget.together(sensitivity)
-        for site, first in self._first.items():
-            found = first.site in final and store.finished(final[first.site])
+        sites, ready = {}, {}
+        for site, first in firsts.items():
+            found = store.finished(first)
             if found:
                 sites[site] = dataclasses.replace(found, damage=by_first.get(first.site))
-                ready[site] = functools.partial(store.packed, final[first.site])
+                ready[site] = functools.partial(store.packed, first)
         data = f"{sum(map(self._setup.maker.token_count, batches.feeds))} tokens of {batches.origin}"
-        notes = _notes([sites[each.site] for each in reached], data)
+        notes = _notes([found for site, found in sites.items() if firsts[site].site is site], data)
         if resumed:
             notes.append(f"continued from the checkpoint, which had {plural(len(resumed), 'site')} finished")
         return Calibrated(plan, notes, ready, sites)
 
-    def _fit_and_measure(self, resumed: Collection[Replacement]) -> dict[Site, float]:
+    def _sensitivity(self) -> dict[Site, float]:
+        """It is recorded, since a GPU may not measure the same twice, and the formats follow from it."""
+        by_name = self._store.recorded(_SENSITIVITY)
+        if by_name is None:
+            measured = measure_sensitivity(self._budget, self._setup) if self._budget.has_a_choice else {}
+            by_name = {site.name: value for site, value in measured.items()}
+            self._store.record(_SENSITIVITY, by_name)
+        return {site: by_name[site.name] for site in self._budget.measured if site.name in by_name}
+
+    def _fit_all(self, plan: Plan, firsts: Mapping[Site, Replacement], resumed: Collection[Replacement]) -> None:
         store, setup = self._store, self._setup
-        recorded = store.recorded(_SENSITIVITY)
-        if recorded is not None:
-            return {site: recorded[site.name] for site in self._first if site.name in recorded}
-        fitted = [each for each in self._usual if each not in resumed and not each.site.looks_up]
+        fitted = {each for each in firsts.values() if each not in resumed and not each.site.looks_up}
         phase = Phase(setup.progress, PHASE, sum(each.experts for each in fitted), "experts")
-        measured = set(self._budget.measured)
+
+        def in_float(site: Site, tokens: Tokens) -> Outcome:
+            every, usual = tokens._replace(exact=tokens.quantized), self._budget.plan.planned(site)
+            exact = (look_up(usual, every) if site.looks_up else setup.fitter(usual, every).run(None)).exact
+            return Outcome(exact, exact[:0], 0)
 
         def fit(site: Site, tokens: Tokens) -> Outcome:
-            first = self._first[site]
+            first = firsts.get(site)
+            if first is None:
+                return in_float(site, tokens)
             if site.looks_up:
                 return look_up(first, tokens)
             fitted_at = f"{first.site.name}-fitted-at"
             if store.recorded(fitted_at) not in (None, site.name):  # its weights have their codes
-                exact = setup.fitter(first, tokens._replace(exact=tokens.quantized)).run(None, lambda _: None).exact
-                return Outcome(exact, exact[tokens.exact[tokens.quantized]], 0)
+                return in_float(site, tokens)
             store.record(fitted_at, site.name)
-            if site in measured:
-                return self._fit(first, tokens, phase, keep_as=setup.partitioned.result_type(site))
-            return self._fit(first, tokens, phase)
+            return self._fit(first, tokens, plan.settings, phase)
 
-        sensitivity = setup.run(fit, measured, store)
-        store.record(_SENSITIVITY, {site.name: value for site, value in sensitivity.items()})
+        setup.run(fit, store=store)
+        store.record(_PASSED, True)
         store.drop_snapshots()
-        return sensitivity
 
-    def _fit_again(self, changed: Sequence[Replacement]) -> None:
-        if not changed:
-            return
-        experts = sum(each.experts for each in changed)
-        phase = Phase(self._setup.progress, f"{PHASE} in other formats", experts, "experts")
-        for each in changed:
-            self._fit(each, self._store.tokens(each.site), phase)
-
-    def _fit(self, replacement: Replacement, tokens: Tokens, phase: Phase, keep_as: np.dtype | None = None) -> Outcome:
-        """Fits a site and stores its codes. With `keep_as`, its tokens are stored in that type, to fit it again."""
+    def _fit(self, replacement: Replacement, tokens: Tokens, settings: Settings, phase: Phase) -> Outcome:
+        """Fits a site and stores its codes."""
         store = self._store
         with store.in_background() as later:
-            if keep_as is not None:
-                later(store.keep_tokens, replacement.site, tokens, keep_as)
-            fitter = self._setup.fitter(replacement, tokens, self._method)
+            fitter = self._setup.fitter(replacement, tokens, Method(settings.method, settings.effort.tuning_rounds))
             outcome = fitter.run(functools.partial(later, store.write_codes, replacement), phase.advance)
         counts = np.count_nonzero(tokens.mixing[tokens.fitted | tokens.held_out], axis=0).tolist()
         matrices = len(replacement.projections) * replacement.experts

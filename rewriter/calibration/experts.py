@@ -42,6 +42,14 @@ class Tokens(NamedTuple):
     input_blocks: np.ndarray | None = None  # in which each projection takes a token rounded to int8; 0 for as it is
 
 
+class Method(NamedTuple):
+    name: str  # as --method has it
+    tuning_rounds: int = 0
+
+
+PLAIN = Method("rtn")
+
+
 class Outcome(NamedTuple):
     quantized: np.ndarray  # a row for each token that wants it
     exact: np.ndarray
@@ -54,7 +62,7 @@ class _Total:
     def __init__(self, wanted: np.ndarray, mixing: np.ndarray, width: int, workspace: Workspace, folder: Path) -> None:
         self._rows, self._mixing, self._xp = np.cumsum(wanted) - 1, mixing, workspace.xp
         shape = int(wanted.sum()), width
-        if mixing.shape[1] == 1 and 4 * shape[0] * width > LARGEST_RESULT:
+        if len(mixing) == 1 and 4 * shape[0] * width > LARGEST_RESULT:
             with tempfile.TemporaryFile(dir=folder) as file:
                 for _ in range(shape[0]):  # a hole in a mapped file would be a crash once the disk is full
                     file.write(bytes(4 * width))
@@ -65,7 +73,7 @@ class _Total:
 
     def add(self, expert: int, tokens: np.ndarray, first_column: int, values: Array) -> None:
         columns = self.array[:, first_column : first_column + values.shape[1]]
-        values *= self._xp.asarray(self._mixing[tokens, expert, None])
+        values *= self._xp.asarray(self._mixing[expert, tokens, None])
         values, rows = values[:, : columns.shape[1]], self._rows[tokens]
         if not isinstance(columns, np.ndarray):
             columns[self._xp.asarray(rows)] += values
@@ -98,7 +106,7 @@ class SiteFitter:
     """Fits one site. Each projection is fitted to, and judged on, what the quantized ones before it really give it."""
 
     def __init__(
-        self, replacement: Replacement, tokens: Tokens, method: str, workspace: Workspace, folder: Path
+        self, replacement: Replacement, tokens: Tokens, method: Method, workspace: Workspace, folder: Path
     ) -> None:
         self._replacement, self._tokens, self._method, self._workspace = replacement, tokens, method, workspace
         self._xp = xp = workspace.xp
@@ -106,16 +114,17 @@ class SiteFitter:
         self._x = xp.asarray(tokens.x)
         if padding:
             self._x = xp.pad(self._x, ((0, 0), (0, padding)))
-        self._quantized = _Total(tokens.quantized, tokens.mixing, replacement.width, workspace, folder)
-        self._exact = _Total(tokens.exact, tokens.mixing, replacement.width, workspace, folder)
+        self._mixing = np.ascontiguousarray(tokens.mixing.T)  # [E, T]
+        self._quantized = _Total(tokens.quantized, self._mixing, replacement.width, workspace, folder)
+        self._exact = _Total(tokens.exact, self._mixing, replacement.width, workspace, folder)
         self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
         can_learn = replacement.projections[0].scheme.codec.can_be_calibrated and not replacement.keeps_codes
-        self._learns = method != "rtn" and can_learn and tokens.fitted.any()
+        self._learns = method.name != "rtn" and can_learn and tokens.fitted.any()
         # Kept codes are rounded again only to measure how sensitive their site is.
         self._is_exact = replacement.keeps_codes and not tokens.exact.any()
 
         weights = tokens.mixing[tokens.fitted]
-        self._typical_weight = float(np.square(weights).sum() / max(1, np.count_nonzero(weights))) ** 0.5
+        self._typical_weight = float(np.abs(weights).sum() / max(1, np.count_nonzero(weights))) ** 0.5
         # A sample of the layer's tokens makes up for those that an expert has not seen.
         self._sample = self._judges = np.zeros(0, int)
         self._prior: Array | None = None
@@ -135,9 +144,9 @@ class SiteFitter:
             total = rows.T @ rows + total
         return total
 
-    def run(self, sink: CodeSink | None, advance: Callable[[int], None]) -> Outcome:
+    def run(self, sink: CodeSink | None, advance: Callable[[int], None] = lambda _: None) -> Outcome:
         """Fits every expert. Without a `sink` nothing is quantized, and only the exact result is computed."""
-        loads = np.count_nonzero(self._tokens.mixing, axis=0) + len(self._sample) + len(self._judges)
+        loads = np.count_nonzero(self._mixing, axis=1) + len(self._sample) + len(self._judges)
         groups, threads = self._workspace.share_out(self._replacement, len(self._x), loads.tolist())
         if threads == 1:
             with threadpool_limits(thread_count(), "blas"):
@@ -167,7 +176,7 @@ class SiteFitter:
 
     def _flow(self, expert: int, wanted: np.ndarray, with_samples: bool = False) -> _Flow:
         """Gathers an expert's tokens: the layer's sample, the fitted tokens, the others, and the layer's judges."""
-        routed = wanted & (self._tokens.mixing[:, expert] != 0)
+        routed = wanted & (self._mixing[expert] != 0)
         parts = [np.flatnonzero(routed & self._tokens.fitted), np.flatnonzero(routed & ~self._tokens.fitted)]
         if with_samples:
             parts = [self._sample, *parts, self._judges]
@@ -192,12 +201,12 @@ class SiteFitter:
             flows = [self._flow(expert, wanted, with_samples=True) for expert in experts]
         exact = [self._flow(expert, tokens.exact) for expert in experts]
         for which in inner:
-            statistics = self._statistics(flows, is_first=which == 0)
+            statistics = self._statistics(flows, which)
             by_piece = [products for _, products in self._project(experts, which, flows, exact, statistics, sink)]
             for flow, products in zip([*flows, *exact], zip(*by_piece, strict=True), strict=True):
                 flow.rows = self._as_taken(self._activate(products), flow.tokens)
             del by_piece
-        statistics = self._statistics(flows, is_first=not inner)
+        statistics = self._statistics(flows, len(inner))
         flows = list(map(self._only_wanted, flows))
         totals = [self._quantized] * len(flows) + [self._exact] * len(exact)
         for piece, results in self._project(experts, len(inner), flows, exact, statistics, sink):
@@ -251,8 +260,11 @@ class SiteFitter:
             return self._replacement.activate(product)
         return np.concatenate([self._replacement.activate(product[n : n + step]) for n in range(0, len(product), step)])
 
-    def _statistics(self, flows: Sequence[_Flow], is_first: bool) -> fitting.Statistics | None:
-        """Collects each expert's Hessian and held-out rows, in which tokens count by their routing weight."""
+    def _statistics(self, flows: Sequence[_Flow], which: int) -> fitting.Statistics | None:
+        """Collects each expert's Hessian and held-out rows.
+
+        A token counts by its routing weight. Its error does by the square, but then too few tokens would decide.
+        """
         if not self._learns or not flows:
             return None
         xp, tokens, sampled = self._xp, self._tokens, len(self._sample)
@@ -260,11 +272,11 @@ class SiteFitter:
         hessians, counts, judges = xp.empty((len(flows), columns, columns), np.float32), [], []
         for member, flow in enumerate(flows):
             own = np.arange(sampled, len(flow.tokens) - len(self._judges))
-            weights = tokens.mixing[flow.tokens, flow.expert]
+            weights = np.sqrt(np.abs(self._mixing[flow.expert, flow.tokens]))
             weights[:sampled] = self._typical_weight * (_PRIOR_TOKENS / max(1, sampled)) ** 0.5
             weights[sampled + len(own) :] = self._typical_weight * 0.5**0.5
             fitted = slice(0, sampled + np.count_nonzero(tokens.fitted[flow.tokens[own]]))
-            if is_first:  # the prior holds the sample
+            if which == 0:  # the prior holds the sample
                 fitted = slice(sampled, fitted.stop)
             rows = fitting.weighted(flow.rows[fitted], xp.asarray(weights[fitted]))
             hessians[member] = rows.T @ rows
@@ -273,9 +285,10 @@ class SiteFitter:
             spread = held_out[:: max(1, -(-len(held_out) // _JUDGES))]
             chosen = np.concatenate([spread, np.arange(sampled + len(own), len(flow.tokens))])
             judges.append(fitting.weighted(flow.rows[xp.asarray(chosen)], xp.asarray(weights[chosen])))
-        if is_first and self._prior is not None:
+        if which == 0 and self._prior is not None:
             hessians += self._prior
-        return fitting.learn(hessians, counts, judges, with_feedback=self._method == "gptq")
+        scheme = self._replacement.projections[which].scheme
+        return fitting.learn(hessians, counts, judges, scheme if self._method.name == "gptq" else None)
 
     def _round(
         self, weights: Array, which: int, statistics: fitting.Statistics | None
@@ -289,5 +302,5 @@ class SiteFitter:
         if statistics is None:
             fitted = fitting.plain_rounding(weights, scheme)
         else:
-            fitted = fitting.best_rounding(weights, scheme, statistics)
+            fitted = fitting.best_rounding(weights, scheme, statistics, self._method.tuning_rounds)
         return fitted.rounded.packed(scheme), fitted.decoded, fitted.beats_plain_search

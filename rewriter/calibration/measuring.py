@@ -10,6 +10,7 @@ import numpy as np
 from onnx_qmoe.calibration.experts import Outcome, Tokens
 from onnx_qmoe.calibration.lookups import look_up
 from onnx_qmoe.calibration.sequential import Setup
+from onnx_qmoe.cupy_kernels.fitting import MOST_TOKEN_ENERGY
 from onnx_qmoe.execution.metrics import channel_error
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.planning.budget import Budget
@@ -19,6 +20,7 @@ from onnx_qmoe.progress import Phase
 
 SCREENING_PHASE, PROBE_PHASE = "measuring what rounding costs", "measuring each site's sensitivity"
 _MOST_JUDGED = 32  # tokens
+_WELL_WITHIN_FLOAT16 = 2.0**-10, 2.0**13
 SCREENED_COPIES = _MOST_JUDGED * (1 + len(INPUT_BLOCKS))  # each goes through a site as it is, and once for every block
 
 
@@ -39,11 +41,23 @@ def measure_sensitivity(budget: Budget, setup: Setup) -> dict[Site, float]:
         if site.looks_up:
             outcome = look_up(planned[site], tokens)
         else:
-            outcome = setup.fitter(planned[site], tokens).run(_discard, _discard)
+            outcome = setup.fitter(planned[site], tokens).run(_discard)
+        if budget.plan.settings.method == "gptq":
+            _spare_the_sinks(outcome)
         phase.advance(planned[site].nbytes)
         return outcome
 
-    return setup.run(fit, set(budget.measured))
+    return dataclasses.replace(setup, batches=setup.batches._replace(feeds=[])).run(fit, set(budget.measured))
+
+
+def _spare_the_sinks(outcome: Outcome) -> None:
+    """Error feedback all but clears the error of an attention sink's few tokens, which plain rounding makes large."""
+    exact, runs = outcome.exact, outcome.quantized
+    if not len(exact) or len(runs) % len(exact):
+        return
+    energy = np.square(exact).sum(axis=1)
+    sinks = np.flatnonzero(energy > MOST_TOKEN_ENERGY * np.quantile(energy, 0.9))
+    runs.reshape(-1, *exact.shape)[:, sinks] = exact[sinks]
 
 
 def measure_rounding(plan: Plan, setup: Setup) -> dict[Site, SiteErrors]:
@@ -80,15 +94,19 @@ def _site_errors(replacement: Replacement, tokens: Tokens, setup: Setup) -> tupl
         with_codes[len(wanted) : len(wanted) + len(judged)] = True
         write_codes = _discard
     copied = Tokens(tokens.x[order], tokens.mixing[order], nobody, nobody, with_codes, ~nobody, blocks)
-    outcome = setup.fitter(replacement, copied).run(write_codes, _discard)
+    outcome = setup.fitter(replacement, copied).run(write_codes)
     result = outcome.exact[: len(wanted)]
     if not len(judged):
         return result, None
     exact, *rounded = np.split(outcome.exact[len(wanted) :], copies)
     inputs = {block: channel_error(each, exact) for block, each in zip(INPUT_BLOCKS, rounded, strict=True)}
-    if write_codes is None:
-        return result, SiteErrors(inputs, 0.0)
-    return result, SiteErrors(inputs, channel_error(outcome.quantized, exact))
+    weights = 0.0 if write_codes is None else channel_error(outcome.quantized, exact)
+    return result, SiteErrors(inputs, weights, _fits_float16(tokens.x[usable]) and _fits_float16(outcome.exact))
+
+
+def _fits_float16(rows: np.ndarray) -> bool:
+    sizes = np.abs(rows)
+    return bool(_WELL_WITHIN_FLOAT16[0] < np.median(sizes) and sizes.max() < _WELL_WITHIN_FLOAT16[1])
 
 
 def _discard(*_: object) -> None:

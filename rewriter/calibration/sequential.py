@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, is_held_out
-from onnx_qmoe.calibration.experts import Outcome, SiteFitter, Tokens
+from onnx_qmoe.calibration.experts import PLAIN, Method, Outcome, SiteFitter, Tokens
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
@@ -85,7 +85,7 @@ class Setup:
     workspace: Workspace
     progress: ProgressCallback | None
 
-    def fitter(self, replacement: Replacement, tokens: Tokens, method: str = "rtn") -> SiteFitter:
+    def fitter(self, replacement: Replacement, tokens: Tokens, method: Method = PLAIN) -> SiteFitter:
         return SiteFitter(replacement, tokens, method, self.workspace, self.executor.scratch)
 
     def run(
@@ -137,8 +137,6 @@ class _SequentialPass:
             return
         holes = {site.name: node for node, site in self.partitioned.holes.items()}
         self.resumes_after = holes[snapshot.after]
-        for name in snapshot.forks:
-            self.probes.fork(self.partitioned.holes[holes[name]])
         for run, values in zip(self.runs(), snapshot.values, strict=True):
             run.values = dict(values)
 
@@ -168,8 +166,7 @@ class _SequentialPass:
     def passed(self, node: ir.Node) -> None:
         if not self.partitioned.holes[node].has_experts:  # the others take less time than saving every run
             return
-        forks = [site.name for site in self.probes.forks.values()]
-        self.store.save_snapshot(self.partitioned.holes[node], forks, self.runs(), self.partitioned.values)
+        self.store.save_snapshot(self.partitioned.holes[node], self.runs(), self.partitioned.values)
 
     def _tokens(self, site: Site, visits: Sequence[Visit], arrays: Sequence[Mapping]) -> tuple[Tokens, list[int]]:
         """Puts the tokens of all visits in one row, and counts how many each brought."""

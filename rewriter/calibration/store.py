@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_qmoe.calibration.experts import Tokens
 from onnx_qmoe.calibration.ledger import Ledger, reading, writing
 from onnx_qmoe.cupy_kernels.arrays import Packed
 from onnx_qmoe.execution.segments import Run
@@ -32,7 +31,6 @@ class Snapshot(NamedTuple):
     """The runs as they left a site."""
 
     after: str
-    forks: list[str]  # the sites at which the probe has forked
     values: Sequence[Mapping[ir.Value, Held]]  # of each run
 
 
@@ -152,25 +150,7 @@ class Store:
             return None
         return LayerCalibration(**fields)
 
-    def keep_tokens(self, site: Site, tokens: Tokens, dtype: np.dtype) -> None:
-        """Keeps the tokens that fitting the site in another format would need. x was computed in `dtype`."""
-        count = int(np.flatnonzero(tokens.fitted | tokens.held_out).max(initial=-1)) + 1
-        x = tokens.x[:count]
-        if not site.scales_input:  # else the weights have made other numbers of it
-            x = x.astype(dtype, copy=False)
-        arrays = [x, tokens.mixing[:count], tokens.fitted[:count], tokens.held_out[:count]]
-        name = f"{site.name}-tokens"
-        saved = [self._save(f"{name}.{number}", array) for number, array in enumerate(arrays)]
-        self.record(name, saved, [self._folder / each.name for each in saved])
-
-    def tokens(self, site: Site) -> Tokens:
-        x, mixing, fitted, held_out = (self._load(*each) for each in self.recorded(f"{site.name}-tokens"))
-        nobody = np.zeros(len(x), bool)
-        return Tokens(x.astype(np.float32, copy=False), mixing, fitted, held_out, nobody, nobody)
-
-    def save_snapshot(
-        self, after: Site, forks: list[str], runs: Sequence[Run], values: Callable[[], Sequence[ir.Value]]
-    ) -> None:
+    def save_snapshot(self, after: Site, runs: Sequence[Run], values: Callable[[], Sequence[ir.Value]]) -> None:
         """Saves the runs as they leave a site. `values` lists all of the model's, in a fixed order."""
         if self._ledger is None:
             return
@@ -182,7 +162,7 @@ class Store:
             arrays = {numbers[value]: array for value, array in run.values.items()}
             saved.append({n: self._save(f"{folder.name}/{index}-{n}", np.asarray(each)) for n, each in arrays.items()})
         files = [self._folder / each.name for run in saved for each in run.values()]
-        self.record(_SNAPSHOT, [after.name, forks, saved], files)
+        self.record(_SNAPSHOT, [after.name, saved], files)
         self._remove_snapshots(but=folder)
 
     def drop_snapshots(self) -> None:
@@ -198,9 +178,9 @@ class Store:
         recorded = self.recorded(_SNAPSHOT)
         if recorded is None:
             return None
-        after, forks, saved = recorded
+        after, saved = recorded
         runs = [{values[int(n)]: spill(self._load(*each), scratch) for n, each in run.items()} for run in saved]
-        return Snapshot(after, forks, runs)
+        return Snapshot(after, runs)
 
 
 def _name(replacement: Replacement) -> str:

@@ -12,13 +12,16 @@ import numpy as np
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Projection, Replacement
+from onnx_qmoe.planning.effort import FAST
+from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.quantization.device import Device
 
 LARGEST_RESULT = 256 << 20  # bytes; a larger one, such as a head's, is gathered in a file
 _PIECE_WEIGHTS = 1 << 23  # a larger matrix is cut by rows. It is fixed, since each piece is judged by itself.
 _ROW_MULTIPLE = 128
-_COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 3
+_COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 4
 _THREAD_BYTES, _GPU_BYTES = 400 << 20, 5 << 30  # larger groups are no faster
+_GPU_ACTIVATION_BYTES = 8 << 30
 
 
 def pieces(projection: Projection) -> list[range]:
@@ -57,6 +60,18 @@ def fitting_bytes(replacement: Replacement, tokens: int, device: Device) -> int:
     if device.gpu is None:
         return max(shared + expert_bytes(replacement, tokens), 2 * codes)
     return 2 * max(shared, codes)
+
+
+def most_tokens(plan: Plan, device: Device) -> int:
+    """On a GPU, the widest site's activations must fit half of the card. Its size is the same in every run."""
+    effort = plan.settings.effort
+    if device.gpu is None or effort.most_tokens == effort.most_tokens_on_a_gpu:
+        return effort.most_tokens
+    import cupy
+
+    card = min(cupy.cuda.Device(device.gpu).mem_info[1] // 2, _GPU_ACTIVATION_BYTES)
+    widest = max((4 * 4 * each.projections[0].shape[1] for each in plan.replacements), default=1)  # four copies
+    return min(effort.most_tokens_on_a_gpu, max(FAST.most_tokens, card // widest))
 
 
 @dataclasses.dataclass(frozen=True)

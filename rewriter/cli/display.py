@@ -101,6 +101,9 @@ def _bar() -> Iterator[ProgressCallback]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
 
         def show(state: Progress) -> None:
+            if state.is_notice:
+                bar.console.print(state.phase, markup=False, highlight=False)
+                return
             if not state.done:
                 for finished in bar.task_ids:
                     bar.remove_task(finished)

@@ -48,7 +48,7 @@ def _flags(names: Iterable[str], **defaults: Any) -> list[Option]:
             settings["is_flag"] = True
         elif default:
             settings |= {"default": default, "show_default": True}
-        if name in defaults:
+        if name in defaults and option.default is None:
             settings |= {"type": Choice([*CHOICES[name], OFF]), "callback": _off_as_none}
         elif CHOICES[name]:
             settings["type"] = Choice(CHOICES[name])
@@ -84,7 +84,7 @@ class _Command:
         return click.Command(self.name, callback=self._run, params=self.parameters, help=self.help, epilog=epilog)
 
     def _run(self, quiet: bool = False, as_json: bool = False, **options: Any) -> NoReturn:
-        for name in ("format", "dense"):  # their defaults depend on the model
+        for name in ("format", *CONVERT_DEFAULTS):  # their defaults depend on the model
             if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
                 del options[name]
         report = self._call(options, quiet)
@@ -122,7 +122,7 @@ _COMMANDS = (
         [
             "rewrite model.onnx                          # writes model.qmoe.onnx",
             "rewrite export --target cpu --dense auto    # writes the folder export-qmoe",
-            "rewrite export --calibration auto --report report.html",
+            "rewrite export --effort default --report report.html",
         ],
         _STATUSES,
     ),
@@ -147,7 +147,7 @@ _COMMANDS = (
         ],
         [
             "convert ibm-granite/granite-3.1-1b-a400m-instruct -o granite",
-            "convert ./checkpoint -o model --target cuda --calibration auto --keep-export export",
+            "convert ./checkpoint -o model --effort best --max-size 12GB",
         ],
         f"{_STATUSES} A family that is not supported gives 3 too.",
     ),

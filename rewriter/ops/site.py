@@ -49,6 +49,11 @@ class Site(abc.ABC):
     def name(self) -> str:
         return f"{self.kind}{self.index}"
 
+    @property
+    def k(self) -> int:
+        """The experts that a token reaches."""
+        return 1
+
     @functools.cached_property
     def stored_grid(self) -> StoredGrid | None:
         """The format of its weights, if they are quantized to one of ours already."""
@@ -177,6 +182,11 @@ class Replacement(Chain, abc.ABC):
     def nbytes(self) -> int:
         return sum(each.scheme.nbytes(self.experts, each.shape) for each in self.projections)
 
+    @property
+    def weight_count(self) -> int:
+        """With padding."""
+        return self.experts * sum(math.prod(each.shape) for each in self.projections)
+
     def tensor_sizes(self) -> dict[str, int]:
         """Return the bytes of its codes, scales and zero points."""
         return {
@@ -209,7 +219,7 @@ class Replacement(Chain, abc.ABC):
         return packed_as_stored([linear.matrix for linear in linears[expert]], shape, scheme)
 
     def can_take_the_place_of(self, usual: Replacement) -> bool:
-        """Whether it computes the same function in the same type, and is not known to be slower."""
+        """Whether it computes the same function, and is not known to decode more slowly."""
         return True
 
     @property

@@ -19,12 +19,14 @@ from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.targets.formats import FORMATS, Precision
 
 _SAMPLED_ROWS = 16
+# Error feedback leaves a linear that every token reaches about half as much of its error as it leaves an expert.
+_LEFT_BY_FEEDBACK = 0.5
 
 
 class Choice(NamedTuple):
     precision: Precision
     nbytes: int  # in the file
-    harm: float  # the sensitivity as a multiple of the first choice's: the square of their rounding errors' ratio
+    harm: float  # the sensitivity, as a multiple of what the probe measures in the first choice
     rounding: float  # what the kernel's rounding of its input adds, in the same unit
     keeps_codes: bool = False  # then `harm` is only what a measurement sees, which rounds the weights again
 
@@ -36,7 +38,7 @@ class Choice(NamedTuple):
 
 
 def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[Choice]:
-    """Lists the choices for sites that share their weights, the usual one first."""
+    """Lists the choices for sites that share their weights, first the one to measure them in: a layer's usual one."""
     first = group[0]
     options = [first]
     is_kept = first.keeps_codes and plan.settings.max_size is None
@@ -48,16 +50,18 @@ def choices(plan: Plan, group: Sequence[Replacement], may_change: bool) -> list[
     gain = measured.weights**2 / _squared_error(sample, first)  # from the weights' squared error to the result's
     if not gain:  # an expert's result passes through two or three rounded matrices
         gain = sum(len(each.linears[0]) for each in first.projections)
-    found = []
+    left, found = 1.0, []
+    if plan.settings.method == "gptq" and not first.site.has_experts and not all(each.site.looks_up for each in group):
+        left = _LEFT_BY_FEEDBACK
     for each, error in zip(options, errors, strict=True):
         nbytes = sum(map(aligned, each.tensor_sizes().values()))
         rounding = measured.inputs.get(each.input_block() or 0, 0.0) ** 2 / (gain * errors[0])
-        found.append(Choice(each.precision, nbytes, error / errors[0], rounding, each.keeps_codes))
+        found.append(Choice(each.precision, nbytes, left * error / errors[0], rounding, each.keeps_codes))
     return found
 
 
 def _alternatives(plan: Plan, group: Sequence[Replacement]) -> list[Replacement]:
-    """Plans the first site in each precision that all of the group run as fast as their usual one."""
+    """Plans the first site in each precision that all of the group decode as fast as their usual one."""
     usual = group[0]
     precisions = usual.target.matmul_precisions()
     if usual.site.has_experts:
@@ -70,9 +74,18 @@ def _alternatives(plan: Plan, group: Sequence[Replacement]) -> list[Replacement]
     for precision in precisions:
         with contextlib.suppress(Mismatch):
             option, *_ = [plan.replacement(each.site, precision) for each in group]
-            if option.can_take_the_place_of(usual) and (option.may_round or not usual.may_round):
+            if _may_replace(option, usual, plan):
                 found[option.precision] = option
     return list(found.values())
+
+
+def _may_replace(option: Replacement, usual: Replacement, plan: Plan) -> bool:
+    if not option.can_take_the_place_of(usual) or (usual.may_round and not option.may_round):
+        return False
+    if option.dtype != usual.dtype and not plan.errors.get(usual.site, UNMEASURED).fits_float16:
+        return False
+    # Whoever names a size wants the best model for it, even if that reads a prompt more slowly.
+    return plan.settings.max_size is not None or set(option.warnings()) <= set(usual.warnings())
 
 
 def _layer_precisions(usual: Replacement) -> list[Precision]:
@@ -92,5 +105,5 @@ def _layer_precisions(usual: Replacement) -> list[Precision]:
 def _squared_error(sample: np.ndarray, option: Replacement) -> float:
     """Averages the squared rounding errors of the projections by their sizes, since each row passes its error on."""
     sizes = [projection.shape[0] * projection.shape[1] for projection in option.projections]
-    costs = {scheme: max(rounding_cost(sample, scheme), 1e-4) for _, _, _, scheme in option.projections}
+    costs = {scheme: max(rounding_cost(sample, scheme, scheme.search), 1e-4) for _, _, _, scheme in option.projections}
     return float(np.average([costs[projection.scheme] ** 2 for projection in option.projections], weights=sizes))

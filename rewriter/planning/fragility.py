@@ -20,6 +20,7 @@ class SiteErrors(NamedTuple):
 
     inputs: Mapping[int, float]  # from rounding its input to int8, by the block; empty if that is not known
     weights: float  # from rounding its weights to the planned format; 0 for experts
+    fits_float16: bool = False  # whether its input and its result lie well within that type
 
     def bears(self, kernel: Kernel, target: Target) -> bool:
         """Whether it bears what the kernel does to its input. Below four bits the weights' own error drowns that."""
@@ -39,7 +40,7 @@ UNMEASURED = SiteErrors({}, 0.0)
 def worst_of(errors: Sequence[SiteErrors]) -> SiteErrors:
     """For sites that share their weights."""
     inputs = {block: max(each.inputs[block] for each in errors) for block in errors[0].inputs}
-    return SiteErrors(inputs, max(each.weights for each in errors))
+    return SiteErrors(inputs, max(each.weights for each in errors), all(each.fits_float16 for each in errors))
 
 
 def fastest_borne(planned: Replacement, errors: SiteErrors, plan_in: Callable[[Precision], Replacement]) -> Replacement:

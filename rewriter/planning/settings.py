@@ -11,6 +11,7 @@ from typing import Any
 
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.options import CHOICES, OPTIONS, PathLike, flag
+from onnx_qmoe.planning.effort import EFFORTS, Effort
 from onnx_qmoe.quantization.device import gpu_asked_for
 from onnx_qmoe.targets import TARGETS, default_target, objection, plain_target
 from onnx_qmoe.targets.formats import FORMATS, Block, Precision, block_name
@@ -18,7 +19,7 @@ from onnx_qmoe.targets.target import Target
 from onnx_qmoe.text import parse_size
 
 EVERY_SCOPE = ("plan", "run", "files")
-_MOST_FEEDS = 1 << 14  # more than calibration has tokens for
+_MOST_FEEDS = 1 << 17  # more than calibration has tokens for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Settings:
     device: str
     precision: Precision
     asked: frozenset[str]  # which of format, block_size and zero_points the user gave
+    effort: Effort
     method: str
     calibration: Any
+    calibration_is_implied: bool  # by --effort alone
     text_column: str | None
     checkpoint: Path | None
     max_size: int | None
@@ -55,6 +58,13 @@ class Settings:
     def keeps_experts_movable(self) -> bool:
         """Whether a budget buys only formats that can leave the GPU. A --max-size alone is meant to fit it whole."""
         return self.may_offload and (self.max_size is None or self.gpu_memory is not None)
+
+    @property
+    def mixes_layers(self) -> bool:
+        """Whether layers may get other formats than the usual one. --effort alone leaves an asked format as it is."""
+        if self.max_size is not None:
+            return True
+        return self.calibration is not None and not (self.calibration_is_implied and self.asked)
 
     @property
     def measures(self) -> bool:
@@ -84,6 +94,7 @@ class Settings:
             "format": self.precision.format.name,
             "block_size": self.precision.block or "channel",
             "zero_points": self.precision.zero_points,
+            "effort": self.effort.name,
             "method": self.method,
             "calibration": calibration,
             "max_size": self.max_size,
@@ -187,6 +198,10 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
     gpu_asked_for(str(values["device"]))
     if values["text_column"] is not None and values["calibration"] is None:
         raise UsageError("--text-column names a column of the calibration file; add --calibration FILE")
+    effort = EFFORTS[values["effort"]]
+    # The other two methods have always meant their uncalibrated selves, unless there is a --calibration.
+    is_implied = effort.calibrates and values["calibration"] is None and values["method"] in (None, "gptq")
+    calibration = "auto" if is_implied else _calibration(values["calibration"])
     matmul_precision = None
     if values["dense"] in FORMATS:
         matmul_precision = Precision(FORMATS[values["dense"]], dense_block)
@@ -196,8 +211,10 @@ def resolve_options(given: Mapping[str, Any], scopes: Collection[str] = EVERY_SC
         device=values["device"],
         precision=precision,
         asked=frozenset(filter(given.get, ("format", "block_size", "zero_points"))),
-        method=_method(values["method"], values["calibration"] is not None, precision),
-        calibration=_calibration(values["calibration"]),
+        effort=effort,
+        method=_method(values["method"], calibration is not None, precision),
+        calibration=calibration,
+        calibration_is_implied=is_implied,
         text_column=values["text_column"],
         checkpoint=_path(values["checkpoint"]),
         max_size=size_option("max_size", values["max_size"]),

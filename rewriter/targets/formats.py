@@ -20,7 +20,7 @@ class Format:
     grid: str  # a key of cupy_kernels' GRIDS; ask `codec` for its properties
     bits: int
     default_block: Block = 32
-    budget_blocks: tuple[int, ...] = ()  # what a budget may choose from: they run as fast as each other
+    budget_blocks: tuple[int, ...] = ()  # what a budget may choose from: they decode as fast as each other
     in_pypi_builds: bool = True
     gated_only: bool = False  # whether its kernels have no activation but SwiGLU
 
@@ -36,10 +36,10 @@ FORMATS: dict[str, Format] = {
     for each in (
         Format("int4", "int", "int", 4, budget_blocks=(32, 64, 128)),
         Format("int8", "int", "int", 8, budget_blocks=(128, 64)),
-        Format("int3", "int", "int", 3, budget_blocks=(32, 128), gated_only=True),
-        Format("int2", "int", "int", 2, budget_blocks=(32, 128)),
+        Format("int3", "int", "int", 3, budget_blocks=(32, 64, 128), gated_only=True),
+        Format("int2", "int", "int", 2, budget_blocks=(32, 64, 128)),
         Format("mxfp4", "fp4", "mxfp4", 4),
-        Format("nvfp4", "nvfp4", "nvfp4", 4, default_block=16),
+        Format("nvfp4", "nvfp4", "nvfp4", 4, default_block=16, budget_blocks=(16,)),
         Format("fp8", "fp8", "fp8", 8, default_block=128, in_pypi_builds=False),
         Format("wfp4afp8", "wfp4afp8", "mxfp4", 4, in_pypi_builds=False),
     )

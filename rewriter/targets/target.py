@@ -262,6 +262,11 @@ class Target:
     def keeps_pace(self, chosen: Format) -> bool:
         return all(support.keeps_pace for support in self._supports(chosen))
 
+    def slows_decoding(self, precision: Precision) -> bool:
+        if precision.zero_points and any(each.slow_with_zero_points for each in self._supports(precision.format)):
+            return True
+        return not self.keeps_pace(precision.format)
+
     @property
     def can_offload(self) -> bool:
         return all(any(each.offloaded_blocks for each in provider.formats.values()) for provider in self.providers)

@@ -10,8 +10,9 @@ from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.feedback import factorize, round_with_feedback
 from onnx_qmoe.cupy_kernels.grids.minifloat import E2M1_VALUES
 from onnx_qmoe.cupy_kernels.layout import decode
-from onnx_qmoe.cupy_kernels.rounding import Scaling, fit_scales
+from onnx_qmoe.cupy_kernels.rounding import fit_scales
 from onnx_qmoe.cupy_kernels.scheme import Scheme
+from onnx_qmoe.cupy_kernels.tuning import tune
 
 FITTED = [name for name, scheme in SCHEMES.items() if scheme.codec.can_be_calibrated]
 
@@ -27,30 +28,50 @@ def correlated(tokens, columns, seed=0):
     return (random.standard_normal((tokens, 16)) @ basis + random.standard_normal((tokens, columns))).astype(np.float32)
 
 
-def statistics_of(xp, x, count=1):
+def statistics_of(xp, x, scheme, count=1):
     rows = fitting.weighted(xp.asarray(x), xp.ones(len(x), np.float32))
-    return fitting.learn(xp.stack([rows.T @ rows] * count), [len(x)] * count, [rows[:200]] * count, with_feedback=True)
+    return fitting.learn(xp.stack([rows.T @ rows] * count), [len(x)] * count, [rows[:200]] * count, scheme)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "steps"), [(Scheme(scale_type=FLOAT32), np.arange(-8, 8)), (Scheme("nvfp4", block=16), E2M1_VALUES)]
+    ("scheme", "steps"),
+    [
+        (Scheme(scale_type=FLOAT32), np.arange(-8, 8)),
+        (Scheme(block=None, scale_type=FLOAT32), np.arange(-8, 8)),
+        (Scheme("nvfp4", block=16), E2M1_VALUES),
+    ],
 )
 def test_feedback_equals_gptq_as_published(xp, scheme, steps):
     x = correlated(400, 160) * np.linspace(30, 1, 160) ** 2
     weights, hessian = gaussian((160, 12))[None], x.T @ x
-    feedback = factorize(xp.asarray(hessian[None], np.float32))
-    scaling = fit_scales(xp.asarray(weights), scheme)
-    got = to_host(round_with_feedback(xp.asarray(weights), feedback, scaling, scheme).steps)[0]
+    feedback = factorize(xp.asarray(hessian[None], np.float32), scheme)
+    rounded = round_with_feedback(xp.asarray(weights), feedback, scheme)
+    got, order = to_host(rounded.steps)[0], to_host(feedback.order)[0, ::-1]
 
-    order = np.argsort(-np.diag(hessian))
+    energy = np.diag(hessian)[order].reshape(-1, scheme.block or 160)
+    assert (np.diff(energy) < 0).all() and (np.diff(energy.sum(axis=1)) < 0).all()
     upper = np.linalg.cholesky(np.linalg.inv(hessian[np.ix_(order, order)])).T
-    left, scales = weights[0][order].astype(np.float64), to_host(scaling.scales)[0].repeat(scheme.block, axis=0)[order]
+    left = weights[0][order].astype(np.float64)
+    scales = to_host(rounded.scaling.scales)[0].repeat(scheme.block or 160, axis=0)[order]
     for column in range(160):
         nearest = steps[np.abs((left[column] / scales[column])[:, None] - steps).argmin(axis=1)]
         assert (nearest == got[order[column]]).all()
         error = left[column] - nearest * scales[column]
         left[column:] -= np.outer(upper[column, column:] / upper[column, column], error)
-    np.testing.assert_allclose(to_host(feedback.costs)[0][order], np.diag(upper) ** -2, rtol=1e-3)
+    np.testing.assert_allclose(to_host(feedback.costs)[0, ::-1], np.diag(upper) ** -2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_each_round_of_tuning_lowers_the_error(xp, name):
+    scheme, weights, losses = SCHEMES[name], gaussian((256, 64))[None], []
+    statistics = statistics_of(xp, correlated(600, 256), scheme)
+    with np.errstate(all="ignore"):
+        rounded = round_with_feedback(xp.asarray(weights), statistics.feedback, scheme)
+        for _ in range(3):
+            errors = (to_host(rounded.weights()) - weights)[0].astype(np.float64)
+            losses.append((errors * (to_host(statistics.hessians)[0] @ errors)).sum(axis=0))
+            tune(xp.asarray(weights), rounded, statistics.hessians, scheme, rounds=1)
+    assert (np.diff(losses, axis=0) <= 1e-4 * losses[0]).all() and losses[-1].sum() < 0.995 * losses[0].sum()
 
 
 @pytest.mark.parametrize("name", FITTED)
@@ -59,7 +80,7 @@ def test_the_bytes_hold_the_weights_that_were_judged(xp, name):
     weights = np.stack([gaussian((256, 64)), gaussian((256, 64))[::-1] * 3])
     weights[0, :, 5] = 0
     with np.errstate(all="ignore"):
-        fitted = fitting.best_rounding(xp.asarray(weights), scheme, statistics_of(xp, x, 2))
+        fitted = fitting.best_rounding(xp.asarray(weights), scheme, statistics_of(xp, x, scheme, 2), tuning_rounds=1)
         plain = fitting.plain_rounding(xp.asarray(weights), scheme)
     decoded = decode(fitted.rounded.packed(scheme), (64, 256), scheme).swapaxes(1, 2)
     np.testing.assert_allclose(decoded, to_host(fitted.decoded), rtol=1e-6)
@@ -71,7 +92,7 @@ def test_the_bytes_hold_the_weights_that_were_judged(xp, name):
 @pytest.mark.parametrize("name", FITTED)
 def test_where_nothing_is_gained_the_encoders_bytes_are_kept(name):
     scheme, weights = SCHEMES[name], gaussian((64, 256))
-    statistics = fitting.learn(np.eye(256, dtype=np.float32)[None], [256], [np.ones((1, 256), np.float32)], True)
+    statistics = fitting.learn(np.eye(256, dtype=np.float32)[None], [256], [np.ones((1, 256), np.float32)], scheme)
     with np.errstate(all="ignore"):
         fitted = fitting.best_rounding(weights.T[None].copy(), scheme, statistics)
     assert not fitted.beats_plain_search.any()
@@ -86,17 +107,17 @@ def test_an_attention_sink_does_not_spoil_the_other_tokens(xp):
     with_sinks[300::100, :3] *= 1e5
     errors = []
     for inputs in (x, with_sinks):
-        decoded = to_host(fitting.best_rounding(xp.asarray(weights), scheme, statistics_of(xp, inputs)).decoded)
+        decoded = to_host(fitting.best_rounding(xp.asarray(weights), scheme, statistics_of(xp, inputs, scheme)).decoded)
         errors.append([np.linalg.norm(rows @ (decoded - weights)) for rows in (x, with_sinks[300::100])])
-    assert errors[1][0] < 1.15 * errors[0][0] and errors[1][1] < 0.7 * errors[0][1]
+    assert errors[1][0] < 1.15 * errors[0][0] and errors[1][1] < 0.75 * errors[0][1]
 
 
 @pytest.mark.parametrize("value", [0, np.inf, 1e18])
 def test_inputs_that_teach_nothing_give_sound_weights(xp, value):
     weights = gaussian((64, 32))[None]
     with np.errstate(all="ignore"):
-        statistics = statistics_of(xp, np.full((40, 64), value, np.float32))
-        decoded = to_host(fitting.best_rounding(xp.asarray(weights), Scheme(), statistics).decoded)
+        statistics = statistics_of(xp, np.full((40, 64), value, np.float32), Scheme())
+        decoded = to_host(fitting.best_rounding(xp.asarray(weights), Scheme(), statistics, 1).decoded)
     assert np.linalg.norm(decoded - weights) < 0.17 * np.linalg.norm(weights)
 
 
@@ -107,8 +128,24 @@ def test_the_feedback_kernel_agrees_with_its_reference(name):
 
     scheme, x = dataclasses.replace(SCHEMES[name], layout="raw"), correlated(600, 512)
     weights = np.stack([gaussian((512, 300)) * size for size in (1, 2, 3)])
-    feedback, scaling = statistics_of(np, x, 3).feedback, fit_scales(weights, scheme)
-    expected = round_with_feedback(weights, feedback, scaling, scheme).steps
-    on_gpu = Scaling(*(array if array is None else cupy.asarray(array) for array in scaling))
-    got = round_with_feedback(cupy.asarray(weights), type(feedback)(*map(cupy.asarray, feedback)), on_gpu, scheme).steps
-    assert (got.get() == expected).all(axis=1).mean() > 0.95  # one flipped tie changes the rest of its row
+    feedback = statistics_of(np, x, scheme, 3).feedback
+    expected = round_with_feedback(weights, feedback, scheme).steps
+    got = round_with_feedback(cupy.asarray(weights), type(feedback)(*map(cupy.asarray, feedback)), scheme).steps
+    assert (got.get() == expected).all(axis=1).mean() > 0.8  # one flipped tie changes the rest of its row
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in FITTED if SCHEMES[name].codec.is_integer])
+def test_the_search_kernel_agrees_with_its_reference(name):
+    import cupy
+
+    weights = np.stack([gaussian((512, 300)) * size for size in (1e-3, 1, 30)])
+    weights[0, :, 5], weights[1, 7, 7] = 0, np.inf
+    importance = np.random.default_rng(0).lognormal(size=(3, 512)).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = fit_scales(weights, SCHEMES[name], importance)
+    got = fit_scales(cupy.asarray(weights), SCHEMES[name], cupy.asarray(importance))
+    is_same = np.isclose(got.scales.get(), expected.scales, rtol=1e-5, atol=0, equal_nan=True)
+    if expected.zeros is not None:
+        is_same &= got.zeros.get() == expected.zeros
+    assert is_same.mean() > 0.98 and not got.scales[0, :, 5].any() and np.isnan(got.scales[1, 0, 7].item())

@@ -67,7 +67,7 @@ def test_it_is_encoded_decoded_and_repacked():
 
 def test_it_is_calibrated():
     x = gaussian((400, 8), seed=1) @ gaussian((8, 128), seed=2)
-    statistics = fitting.learn((x.T @ x)[None], [len(x)], [x], with_feedback=True)
+    statistics = fitting.learn((x.T @ x)[None], [len(x)], [x], SCHEME)
     fitted = fitting.best_rounding(WEIGHTS.T[None].copy(), SCHEME, statistics)
     assert fitted.beats_plain_search.all()
     assert (decode(fitted.rounded.packed(SCHEME), SHAPE, SCHEME)[0] == fitted.decoded[0].T).all()

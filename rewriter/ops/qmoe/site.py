@@ -50,6 +50,10 @@ class MoeSite(Site):
         super().__init__(index, match, match.x, match.y, match.dtype, match.routing.scales_input)
         self.proof = proof
 
+    @property
+    def k(self) -> int:
+        return self.match.routing.k
+
     @functools.cached_property
     def stored_grid(self) -> StoredGrid | None:
         return stored_grid(linear.matrix for expert in self.match.experts for linear in expert.linears)
@@ -199,8 +203,7 @@ class QmoeReplacement(Replacement):
 
     @property
     def _size(self) -> LayerSize:
-        weights = self.experts * sum(math.prod(projection.shape) for projection in self.projections)
-        return LayerSize(self.experts, weights, self.activation.is_swiglu)
+        return LayerSize(self.experts, self.weight_count, self.activation.is_swiglu)
 
     def _attributes(self) -> dict[str, Any]:
         fc1, fc2 = self.projections
@@ -232,8 +235,11 @@ class QmoeReplacement(Replacement):
 
     def can_take_the_place_of(self, usual: Replacement) -> bool:
         assert isinstance(usual, QmoeReplacement)
-        is_same_function = (self.activation, self.dtype) == (usual.activation, usual.dtype)
-        return is_same_function and set(self.warnings()) <= set(usual.warnings())
+        return self.activation == usual.activation and self._decodes_slowly <= usual._decodes_slowly
+
+    @property
+    def _decodes_slowly(self) -> bool:
+        return self.target.slows_decoding(self.precision) or bool(self.detours())
 
     def misreaders(self) -> list[Provider]:
         layout, columns = self.projections[0].scheme.layout, tuple(each.shape[1] for each in self.projections)

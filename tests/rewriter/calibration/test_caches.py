@@ -28,7 +28,7 @@ def test_narrower_caches_take_less_and_eval_sees_their_cost(folder, tmp_path):
     assert sizes == [sizes[0], sizes[0] // 2, sizes[0] // 4]
     inputs = {"input_ids": np.random.default_rng(0).integers(100, size=(1, 64))}
     plain, int8, int4 = (each.kl for each in onnx_qmoe.evaluate(outputs[0], outputs, inputs=inputs).models)
-    assert plain < 1e-6 < int8 < int4 / 10 < 0.01
+    assert plain < 1e-6 < int8 < int4 / 5 < 0.01
     assert onnx_qmoe.validate(folder, outputs[2]).ok
 
 

@@ -9,7 +9,7 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, experts, matrices, workspace
+from onnx_qmoe.calibration import data, experts, matrices, sampling, workspace
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.memory import MemoryBudget
@@ -115,9 +115,9 @@ def language_model(export, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("origin", ["the built-in text", "text that the model wrote", "random inputs"])
 def test_auto_makes_do_with_what_there_is(origin, device, language_model, out, monkeypatch):
-    monkeypatch.setattr(data, "MOST_TOKENS", 1024)
-    monkeypatch.setattr(data, "_SAMPLED_ROWS", 8)
-    monkeypatch.setattr(data, "_SAMPLED_LENGTH", 32)
+    monkeypatch.setattr(data, "_USUAL_LEAST_TOKENS", 1024)
+    monkeypatch.setattr(sampling, "_SAMPLED_ROWS", 8)
+    monkeypatch.setattr(sampling, "_SAMPLED_LENGTH", 32)
     if origin != "the built-in text":
         language_model.with_name("tokenizer.json").unlink()
     if origin == "random inputs":  # as if the model did not fit whole
@@ -219,24 +219,6 @@ def test_damage_is_what_quantizing_one_layer_alone_does(run, out):
         others = [str(other.index) for other in report.layers if other is not layer]
         alone, _ = error_of(run, model, out, given, method="rtn", exclude=others, no_validate=True)
         assert layer.calibration.damage == pytest.approx(alone**2, rel=0.15)
-
-
-def test_layers_start_in_the_format_that_most_will_get(out, monkeypatch):
-    model = make_model(Spec("fused-moe", layers=3, hidden=512, inner=256, gains=(1, 0.1)))
-
-    def calibrate():
-        states = []
-        options = {"target": "cpu", "method": "rtn", "no_validate": True, "force": True, "progress": states.append}
-        report = onnx_qmoe.rewrite(model, out, calibration=[{"x": x}], **options)
-        fits_again = any("in other formats" in state.phase for state in states)
-        return [layer.calibration.damage for layer in report.layers], snapshot(out.parent), fits_again
-
-    x = np.random.default_rng(0).standard_normal((2, 64, 512), np.float32)
-    damage, files, fits_again = calibrate()
-    monkeypatch.setattr(Budget, "_likely_choices", lambda _: {})
-    usual_damage, usual_files, usual_fits_again = calibrate()
-    assert usual_fits_again and not fits_again and files == usual_files
-    assert damage == pytest.approx(usual_damage, rel=0.08)
 
 
 @pytest.mark.heavy

@@ -15,7 +15,7 @@ from onnx_qmoe.calibration.store import Store
 SPEC = Spec("fused-moe", layers=3, hidden=64, inner=64)
 FEEDS = [{"x": np.random.default_rng(0).standard_normal((8, 32, 64), np.float32)}]
 EXTERNAL = {"save_as_external_data": True, "location": "m.data"}
-# With bytes to spare, the probes and the second fitting take part.
+# With bytes to spare, the probe takes part.
 OPTIONS = {"calibration": FEEDS, "target": "cpu", "device": "cpu", "no_validate": True, "max_size": "1MB"}
 
 
@@ -40,11 +40,11 @@ def rewrite(model, out, stop_at=None, **options):
 def unbroken(tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken") / "model.onnx"
     report, steps = rewrite(make_model(SPEC), out)
-    assert steps > SPEC.layers and report.layers[0].format == "int8"
+    assert steps == SPEC.layers and report.layers[0].format == "int8"
     return snapshot(out.parent), [layer.calibration for layer in report.layers], steps
 
 
-@pytest.mark.parametrize("stop_at", [0, 2, 3])
+@pytest.mark.parametrize("stop_at", [0, 2])
 def test_a_stopped_run_continues_to_the_same_bytes(stop_at, unbroken, tmp_path, out):
     with pytest.raises(Stop):
         rewrite(make_model(SPEC), out, stop_at, checkpoint=tmp_path / "kept")
@@ -70,7 +70,7 @@ def test_a_full_disk_leaves_only_the_checkpoint(kept, unbroken, tmp_path, out, m
 
     def fill_up(store, path, *arguments):
         write(store, path, *arguments)
-        if path.name.startswith("layer1-int4"):
+        if path.name.startswith("layer1-int8"):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(onnx_qmoe.OutputError) as raised:
@@ -103,7 +103,7 @@ def test_a_folder_from_other_work_is_refused_and_kept(tmp_path, out):
 
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
-    """A checkpoint with a manifest, records, codes, tokens and a snapshot. Tests must not change it."""
+    """A checkpoint with a manifest, records, codes and a snapshot. Tests must not change it."""
     root = tmp_path_factory.mktemp("stopped")
     with pytest.raises(Stop):
         rewrite(make_model(SPEC), root / "model.onnx", 1, checkpoint=root / "kept")
@@ -132,9 +132,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize(
-    "files", ["checkpoint.json", "*/records.json", "*/layer0-int4*", "*/layer0-tokens.0", "*/snapshot-*/*"]
-)
+@pytest.mark.parametrize("files", ["checkpoint.json", "*/records.json", "*/layer0-int8*", "*/snapshot-*/*"])
 def test_a_damaged_checkpoint_is_named_and_kept(files, damage, stopped, tmp_path, out):
     folder = shutil.copytree(stopped, tmp_path / "kept")
     DAMAGE[damage](min(folder.glob(files)))
@@ -143,7 +141,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(files, damage, stopped, tmp_path
 
 def test_a_moved_checkpoint_continues_despite_damage_to_unfinished_work(stopped, unbroken, tmp_path, out):
     folder = shutil.copytree(stopped, tmp_path / "moved")
-    unfinished = list(folder.glob("*/layer1-int4*"))
+    unfinished = list(folder.glob("*/layer1-int8*"))
     for file in unfinished:
         flip_a_bit(file)
     rewrite(make_model(SPEC), out, checkpoint=folder)

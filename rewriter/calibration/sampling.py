@@ -1,0 +1,138 @@
+"""Text that a quick int4 rewrite of the model writes: without a tokenizer, or to add to the built-in text."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, of_feeds
+from onnx_qmoe.errors import UsageError
+from onnx_qmoe.execution.decoding import Decoder
+from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
+from onnx_qmoe.execution.memory import Resources, TooLarge
+from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
+from onnx_qmoe.execution.samples import drawn_feeds
+from onnx_qmoe.execution.segments import Executor
+from onnx_qmoe.ops.qmoe.fallbacks import adapt
+from onnx_qmoe.ops.splice import Splice
+from onnx_qmoe.planning.offload import Use, plan_offload
+from onnx_qmoe.planning.plan import Plan
+from onnx_qmoe.progress import Phase
+from onnx_qmoe.quantization.writer import write_model
+from onnx_qmoe.rules.graph.mismatch import Mismatch
+from onnx_qmoe.targets import TARGETS
+from onnx_qmoe.targets.formats import FORMATS, Precision
+from onnx_qmoe.targets.target import Provider
+
+# Without text. Many short sequences sample quickly, and cover more topics.
+_SAMPLED_ROWS, _SAMPLED_LENGTH, _ROWS_A_BATCH = 96, 128, 2
+SAMPLED_TOKENS, SAMPLED_RUN = _SAMPLED_ROWS * _SAMPLED_LENGTH, _ROWS_A_BATCH * _SAMPLED_LENGTH
+_MOST_STEPS = 1024
+_PROMPT_LENGTH, _PROMPTS_AT_ONCE = 16, 64
+_MOST_GPU_BYTES = 14 << 30  # with experts on the host
+_QUICK = Precision(FORMATS["int4"], 32)
+
+
+@dataclasses.dataclass
+class Sampler:
+    plan: Plan
+    maker: FeedMaker
+    provider: Provider
+    executor: Executor
+    resources: Resources
+
+    def without_text(self) -> Batches:
+        """Lets the model write from drawn first tokens, and draws all the inputs if it cannot."""
+        maker, random = self.maker, np.random.default_rng(0)
+        rows, together = (maker.batch_shape(count, 1)[0] for count in (_ROWS_A_BATCH, _SAMPLED_ROWS))
+        groups = min(_SAMPLED_ROWS // together, _MOST_STEPS // _SAMPLED_LENGTH)
+        texts = self._continued([maker.draw_ids(together, 1, random) for _ in range(groups)], _SAMPLED_LENGTH)
+        if texts:
+            feeds = [maker.make(ids[row : row + rows]) for ids in texts for row in range(0, len(ids), rows)]
+            return of_feeds(feeds, "text that the model wrote")
+        runs = max(HELD_OUT_EVERY, _SAMPLED_ROWS // rows)
+        return of_feeds(drawn_feeds(maker, rows, _SAMPLED_LENGTH, runs), "random inputs")
+
+    def extended(self, batches: Batches, tokens: int) -> Batches:
+        """Makes the text up to that many tokens. The model goes on from evenly spread pieces of it, if it can."""
+        text = np.concatenate([self.maker.leading(feeds) for feeds in batches.feeds])
+        count, length = (tokens - text.size) // text.shape[-1], text.shape[-1]
+        if count < 1 or length <= _PROMPT_LENGTH or self.maker.batch_shape(0, 0) != (0, 0):
+            return batches
+        firsts = np.linspace(0, text.size - _PROMPT_LENGTH, count).astype(int)
+        prompts = text.ravel()[firsts[:, None] + np.arange(_PROMPT_LENGTH)]
+        if (text[:, 0] == text[0, 0]).all():  # the special token that begins every sequence
+            prompts[:, 0] = text[0, 0]
+        texts = self._continued(np.array_split(prompts, -(-count // _PROMPTS_AT_ONCE)), length)
+        if not texts:
+            return batches
+        feeds = [*batches.feeds, *(self.maker.make(row[None]) for ids in texts for row in ids)]
+        return Batches(feeds, f"{batches.origin} and the model's own sequels to it", batches.probe)
+
+    def _continued(self, prompts: Sequence[np.ndarray], length: int) -> list[np.ndarray]:
+        """Makes each [B, S] group of prompts that long. Returns none if the model cannot decode here."""
+        maker, executor, random = self.maker, self.executor, np.random.default_rng(1)
+        if not (prompts and maker.has_cache and maker.ids_name and maker.batch_shape(1, 1)[1] == 1):
+            return []
+        total = sum(len(ids) * length - ids.size for ids in prompts)
+        phase = Phase(self.resources.progress, "calibrating: sampling text", total, "tokens")
+        with (
+            contextlib.suppress(RuntimeFailure, Mismatch, CannotMakeInput, IndexError, ValueError),
+            tempfile.TemporaryDirectory(dir=executor.scratch, ignore_cleanup_errors=True) as folder,
+            Executor(executor.runtime, executor.budget, Path(folder)) as whole,
+        ):
+            quick = self._open_quick_rewrite(whole, len(prompts[0]) * length)
+            return [_sampled(whole.runtime, quick, ids, length, phase, random) for ids in prompts]
+        return []
+
+    def _open_quick_rewrite(self, executor: Executor, cached_tokens: int) -> FeedMaker:
+        """Loads it whole, and returns the maker of its inputs."""
+        plan, target, layers = self.plan, TARGETS[self.provider.name], []
+        for each in plan.layers:
+            quick = each.site.plan(target, _QUICK, search=False, wide=each.site.index in plan.wide)
+            layers.append(dataclasses.replace(quick, may_round=each.may_round))
+        device = dataclasses.replace(self.resources.device, memory_budget=executor.budget.host)
+        splice = Splice(plan.loaded.model, layers, device)
+        splice.apply(plan.analysis.memos)
+        options = {}
+        if not executor.budget.holds_whole(self.provider, splice.model):
+            options = self._offload_options(splice.model, cached_tokens)
+        write_model(splice.model, splice.jobs, executor.scratch / "quick.onnx", device, None)
+        adapt(splice.model, self.provider)
+        executor.open_whole(splice.model, None, self.provider, options)
+        return FeedMaker(splice.model, plan.loaded.folder)
+
+    def _offload_options(self, model: ir.Model, cached_tokens: int) -> dict[str, str]:
+        """Raises TooLarge unless the model fits with some of its experts on the host."""
+        target, free_memory = TARGETS[self.provider.name], self.provider.free_memory
+        if target.can_offload and free_memory is not None:
+            use = Use(2 * cached_tokens, min(free_memory(), _MOST_GPU_BYTES), all_logits=False)  # past and present
+            with contextlib.suppress(UsageError):
+                return plan_offload(model, target, use).session_options
+        raise TooLarge("the model does not fit whole")
+
+
+def _sampled(
+    runtime: Runtime, maker: FeedMaker, ids: np.ndarray, length: int, phase: Phase, random: np.random.Generator
+) -> np.ndarray:
+    """Samples at temperature 1."""
+    decoder = Decoder(maker)
+    while ids.shape[1] < length:
+        try:
+            logits = decoder.step(runtime, ids[:, decoder.past :])[:, : maker.vocabulary]
+        except RuntimeFailure:
+            if ids.shape[1] <= length // 8:
+                raise
+            break  # a model with a short context
+        logits = np.nan_to_num(logits, nan=-np.inf)
+        cumulated = np.exp(logits - logits.max(axis=1, keepdims=True)).cumsum(axis=1)
+        chosen = (cumulated < random.random((len(ids), 1), np.float32) * cumulated[:, -1:]).sum(axis=1)
+        ids = np.hstack([ids, chosen[:, None]])
+        phase.advance(len(ids))
+    return ids
