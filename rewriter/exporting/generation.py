@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx_qmoe.exporting.checkpoint import CONFIG, GENERATION, Checkpoint
+from onnx_qmoe.genai.config import token_ids
 from onnx_qmoe.genai.samples import Expected
 
 # transformers' defaults.
@@ -40,9 +41,8 @@ def special_tokens(
     sources = [config, _settings(checkpoint), tokenizer.ids if tokenizer else {}]
 
     def ids(name: str) -> list[int]:
-        values = [source.get(name) for source in sources]
-        listed = [each for value in values for each in (value if isinstance(value, list) else [value])]
-        return list(dict.fromkeys(each for each in listed if isinstance(each, int) and 0 <= each < vocabulary))
+        listed = [each for source in sources for each in token_ids(source.get(name))]
+        return list(dict.fromkeys(each for each in listed if 0 <= each < vocabulary))
 
     stops, spare = ids("eos_token_id"), list[int]()
     if tokenizer is not None and tokenizer.size < vocabulary:

@@ -18,6 +18,13 @@ def provider_name(spelling: str) -> str:
     return spelling.lower().removesuffix("executionprovider")
 
 
+def token_ids(setting: Any) -> list[int]:
+    """Lists the tokens of a setting such as eos_token_id, which may hold one, several or none."""
+    if not isinstance(setting, list):
+        setting = [setting]
+    return [each for each in setting if isinstance(each, int)]
+
+
 class GenaiConfig:
     """A folder's config. Loading raises ValueError for a file that onnxruntime-genai would not read either."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime_genai as genai
 
-from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.config import GenaiConfig, token_ids
 from onnx_qmoe.genai.tuning import selected_provider
 from onnx_qmoe.genai.worker import load_gpu_libraries
 from onnx_qmoe.targets import PROVIDERS
@@ -38,7 +38,7 @@ class Conversation:
         self._limit = search["max_length"]
         # Keys and values go back to any token, and a recurrent state only to a snapshot.
         self._is_recurrent = any(word in json.dumps(config.decoder) for word in ("conv", "recurrent"))
-        self._stops = np.ravel(config.model.get("eos_token_id", [])).tolist()
+        self._stops = token_ids(config.model.get("eos_token_id"))
         self._generator: Any = None
         self._snapshot = 0
         self._is_behind = False  # whether its last token has not gone through the model

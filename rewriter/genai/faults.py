@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_qmoe.execution.text import find_tokenizer, start_of_text
-from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.genai.config import NAME, GenaiConfig, token_ids
 from onnx_qmoe.genai.tokenizer import SETTINGS, TEMPLATE, has_chat_template
 from onnx_qmoe.io.needed import read_settings
 
@@ -38,17 +38,13 @@ def _sampling(config: GenaiConfig, asked: dict[str, Any]) -> Iterator[str]:
         yield f"{NAME} does not sample as {_GENERATION} asks: {', '.join(others)}"
 
 
-def _listed(ids: Any) -> list[int]:
-    return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
-
-
 def _stopping(config: GenaiConfig, asked: dict[str, Any], settings: dict[str, Any], tokenizer: Any) -> Iterator[str]:
-    wanted, end = _listed(asked.get("eos_token_id")), settings.get("eos_token")
+    wanted, end = token_ids(asked.get("eos_token_id")), settings.get("eos_token")
     if isinstance(end, dict):
         end = end.get("content")
     if tokenizer is not None and isinstance(end, str):
-        wanted += _listed(tokenizer.token_to_id(end))
-    lost = sorted(set(wanted) - set(_listed(config.model.get("eos_token_id"))))
+        wanted += token_ids(tokenizer.token_to_id(end))
+    lost = sorted(set(wanted) - set(token_ids(config.model.get("eos_token_id"))))
     if lost:
         yield f"an answer may never stop: add {', '.join(map(str, lost))} to the eos_token_id of {NAME}"
 

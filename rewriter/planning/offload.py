@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.execution.memory import MIB
-from onnx_qmoe.ops.qmoe.node import QmoeNode, qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.node import QmoeNode, readable_nodes
 from onnx_qmoe.planning.sizes import loaded_bytes
 from onnx_qmoe.report.records import Offload
-from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.shapes import size_along, width
 from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Target
@@ -59,12 +56,6 @@ def usual_context(model: ir.Model) -> int:
     return max(1, int(tokens) // _SHORTEST_CONTEXT) * _SHORTEST_CONTEXT
 
 
-def _layers(model: ir.Model) -> Iterator[QmoeNode]:
-    for node in qmoe_nodes(model):
-        with contextlib.suppress(Mismatch):
-            yield read_qmoe(node, has_data=False)
-
-
 def _can_move(layer: QmoeNode, model: ir.Model, target: Target) -> bool:
     first, second = (each.scheme for each in layer.projections)
     is_in_its_layout = layer.layout == target.layout(layer.precision.format) and first.bits == second.bits
@@ -86,7 +77,7 @@ def _working_bytes(layer: QmoeNode, tokens: int) -> int:
 def plan_offload(model: ir.Model, target: Target, use: Use) -> Offload:
     """Estimates what lies where. Raises if the card is too small."""
     context, limit = use.context, use.gpu_memory
-    layers, prompt = list(_layers(model)), min(context, LONG_PROMPT)
+    layers, prompt = readable_nodes(model, has_data=False), min(context, LONG_PROMPT)
     movable = [layer for layer in layers if _can_move(layer, model, target)]
     movable_bytes = sum(layer.experts * _expert_bytes(layer) for layer in movable)
     fewest = sum(min(layer.experts, _FEWEST_SLOTS) * _expert_bytes(layer) for layer in movable)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -14,22 +13,12 @@ from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.execution.placement import why_unusable, with_fallbacks
 from onnx_qmoe.execution.runtime import Runtime
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
-from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, qmoe_nodes, read_qmoe
+from onnx_qmoe.ops.qmoe.node import ROUTER_WEIGHTS, QmoeNode, readable_nodes
 from onnx_qmoe.planning.candidates import Analysis
-from onnx_qmoe.rules.graph.mismatch import Mismatch
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, optional_operand
 from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets import default_target, plain_target, prepacking_target
 from onnx_qmoe.targets.target import Provider
-
-
-def _readable_nodes(subject: Subject) -> list[QmoeNode]:
-    nodes = []
-    with remembering():
-        for node in qmoe_nodes(subject.loaded.model):
-            with contextlib.suppress(Mismatch):  # the runtime will say what it makes of the node
-                nodes.append(read_qmoe(node))
-    return nodes
 
 
 def _faults(subject: Subject, nodes: Sequence[QmoeNode], provider: Provider) -> Iterator[str]:
@@ -82,7 +71,7 @@ class Placer:
 
     def _read_nodes(self, subject: Subject) -> list[QmoeNode]:
         """Reads the QMoE nodes. An unmarked one gets the layout in which its bytes resemble the original's weights."""
-        nodes = _readable_nodes(subject)
+        nodes = readable_nodes(subject.loaded.model)
         if not any(found.layout_is_unmarked for found in nodes) or not self._is_prepacked(subject, nodes):
             return nodes
         return [found.with_layout("sm80") if found.layout_is_unmarked else found for found in nodes]
@@ -134,7 +123,7 @@ class Placer:
                 found.marked(prepacked=True)
         fallbacks, nodes = adapt(subject.loaded.model, provider), self._nodes(subject)
         if fallbacks:
-            nodes = _readable_nodes(subject)
+            nodes = readable_nodes(subject.loaded.model)
         _require_no_fault(subject, nodes, provider)
         subject.provider, subject.figures.provider = provider, provider.name
         subject.figures.stand_ins += fallbacks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -25,6 +26,7 @@ from onnx_qmoe.rules.graph.naming import identify
 from onnx_qmoe.rules.graph.nodes import attribute, nodes_of, op_of, operand, operands, optional_operand
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.views import View, Weight
+from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.rules.moe.forms.fused import activation_of, routing_of
 from onnx_qmoe.rules.moe.layer import Activation, Expert, Linear, MoeLayer
 from onnx_qmoe.targets.formats import FORMATS, Format, Precision
@@ -207,6 +209,16 @@ def read_qmoe(node: ir.Node, has_data: bool = True) -> QmoeNode:
         dtype = dtype_of(operand(node, 3))
     precision, logits = Precision(chosen, fc1.scheme.block, fc1.scheme.zero_points), behind_guards(operand(node, 1))
     return QmoeNode(node, precision, dtype or ir.DataType.FLOAT16, (fc1, fc2), logits, activation)
+
+
+@remembering()
+def readable_nodes(model: ir.Model, has_data: bool = True) -> list[QmoeNode]:
+    """Read the QMoE nodes that hold together. The runtime will say what it makes of the others."""
+    found = []
+    for node in qmoe_nodes(model):
+        with contextlib.suppress(Mismatch):
+            found.append(read_qmoe(node, has_data))
+    return found
 
 
 def _read_format(node: ir.Node) -> Format:
