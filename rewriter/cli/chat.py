@@ -21,9 +21,9 @@ from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.execution.placement import clashing_runtimes
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.config import NAME, GenaiConfig
+from onnx_qmoe.genai.hosting import offload_options
 from onnx_qmoe.genai.prompts import Prompts
-from onnx_qmoe.genai.tuning import configured_options, selected_provider, use_in
-from onnx_qmoe.planning.offload import PREFIX, plan_offload
+from onnx_qmoe.genai.tuning import selected_provider, use_in
 from onnx_qmoe.planning.settings import size_option
 from onnx_qmoe.targets import PROVIDERS, TARGETS
 from onnx_qmoe.targets.target import Provider
@@ -93,9 +93,7 @@ def _plan(
         if card is not None:
             raise UsageError("--gpu-memory is for a folder that was made with --target cuda")
         return use.context, {}
-    if context is None and card is None and f"{PREFIX}mode" in configured_options(config.folder, provider):
-        return use.context, {}
-    return use.context, plan_offload(config.models["decoder"].model, target, use).session_options
+    return use.context, offload_options(config, target, context, card)
 
 
 def _gpu_meter(provider: Provider | None) -> Callable[[], int]:

@@ -11,15 +11,22 @@ from typing import Any
 import numpy as np
 import onnxruntime_genai as genai
 
+from onnx_qmoe.genai import popularity
 from onnx_qmoe.genai.config import GenaiConfig, token_ids
+from onnx_qmoe.genai.resident import has_resident_graph, resident_name
 from onnx_qmoe.genai.tuning import selected_provider
 from onnx_qmoe.genai.worker import load_gpu_libraries
+from onnx_qmoe.planning.offload import is_offload_option
 from onnx_qmoe.targets import PROVIDERS
 
 CHUNK = 1024  # tokens of a prompt that are read at once, which bounds their activations
 
 
 def load(config: GenaiConfig, session_options: Mapping[str, str]) -> Any:
+    """With any offload option, the graph that offloads stands in for the resident one, whose profile cannot be undone.
+
+    That also suits a conversation: the resident graph stops for seconds at each new size of prompt, to choose kernels.
+    """
     provider = PROVIDERS.get(selected_provider(config))
     if provider is not None and provider.plugin:
         library = importlib.import_module(provider.plugin).get_library_path()
@@ -27,7 +34,13 @@ def load(config: GenaiConfig, session_options: Mapping[str, str]) -> Any:
     elif provider is not None and provider.needs_device:
         load_gpu_libraries()
     settings = genai.Config(os.fspath(config.folder))
-    settings.overlay(json.dumps({"model": {"decoder": {"session_options": session_options}}}))
+    decoder, options = config.file(config.decoder), dict(session_options)
+    if decoder and has_resident_graph(config) and any(map(is_offload_option, options)):
+        graph = decoder.read_bytes()  # which has to outlive the loading
+        settings.add_model_data(resident_name(config), graph)
+        if popular := config.decoder["session_options"].get(popularity.KEY):  # bytes have no folder to look in
+            options[popularity.KEY] = os.fspath(decoder.parent / popular)
+    settings.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
     return genai.Model(settings)
 
 

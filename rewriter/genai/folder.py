@@ -13,6 +13,8 @@ from onnx_qmoe.genai.config import NAME, GenaiConfig
 from onnx_qmoe.genai.faults import faults_of
 from onnx_qmoe.genai.model_types import fix_model_type
 from onnx_qmoe.genai.package import Genai
+from onnx_qmoe.genai.popularity import add_popularity
+from onnx_qmoe.genai.resident import add_resident_graph, remove_resident_graph
 from onnx_qmoe.genai.tokenizer import fix_tokenizer, missing_tokenizer
 from onnx_qmoe.genai.tuning import Tuner, provider_warnings, use_in
 from onnx_qmoe.planning.offload import plan_offload
@@ -53,9 +55,12 @@ class GenaiFolder:
             use = use_in(config, context, gpu_memory)
             if context or gpu_memory:
                 config.put_search("max_length", use.context)
+            remove_resident_graph(config)
             if self.target.can_offload:
                 report.offload = plan_offload(config.models["decoder"].model, self.target, use)
                 tuner.offload(report.offload, self.target)
+                add_popularity(config, report.layers, report.offload)
+                add_resident_graph(config, report.offload, self.target)
             config.save()
             report.config_changes += config.changes + changes
             report.notes += tuner.notes

@@ -49,7 +49,7 @@ def test_cuda_gets_its_provider_a_graph_and_fast_matmuls(make):
     assert config["search"] == {"past_present_share_buffer": True, "chunk_size": 4096}
     assert config["model"]["type"] == "qwen3"
     changed = ("type", "provider_options", "enable_cuda_graph", "past_present_share_buffer", FAST_MATMULS)
-    changed += (*report.offload.session_options, "chunk_size")
+    changed += (*report.offload.session_options, "chunk_size", "runtime_profiles")
     assert all(key in line for key, line in zip(changed, report.config_changes, strict=True))
     assert snapshot(folder) == before
     assert report.bytes_after == sum(map(len, snapshot(folder.with_name("out")).values()))

@@ -9,6 +9,7 @@ from helpers import cli
 
 import onnx_qmoe
 from onnx_qmoe.cli import chat
+from onnx_qmoe.genai import hosting
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.planning.offload import PREFIX
 from onnx_qmoe.targets import PROVIDERS
@@ -104,8 +105,15 @@ def test_a_bare_model_gets_its_options_in_the_summary_and_the_report(export, out
 def test_chat_plans_again_only_for_another_card_or_context(folder):
     plan = rewrite(folder, context=60)[0].offload
     config, cuda = GenaiConfig(folder.with_name("out")), PROVIDERS["cuda"]
-    assert chat._plan(config, cuda, None, None) == (60, {})
+    assert chat._plan(config, cuda, None, None) == (60, {PREFIX + "cpu_threads": str(hosting.expert_threads())})
     assert chat._plan(config, cuda, None, plan.least_gpu_bytes)[1][PREFIX + "device_expert_bytes"] == str(12 * EXPERT)
     length, options = chat._plan(config, cuda, 30, None)
     assert length == 30
     assert int(options[PREFIX + "reserve_device_bytes"]) < int(plan.session_options[PREFIX + "reserve_device_bytes"])
+
+
+@pytest.mark.parametrize("cores, threads, expected", [(16, 16, 14), (8, 16, 8), (None, 4, 2), (2, 2, 1)])
+def test_chat_leaves_two_threads_for_those_that_wait(monkeypatch, cores, threads, expected):
+    monkeypatch.setattr(hosting.psutil, "cpu_count", lambda logical: cores)
+    monkeypatch.setattr(hosting, "_usable_threads", lambda: threads)
+    assert hosting.expert_threads() == expected
