@@ -1,17 +1,17 @@
 """`convert` on a GPU at real size, with drawn weights, and how fast its folder answers beside a peer's.
 
-    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY --gguf Q4_0.gguf]
-    python -m benchmarks.convert qwen-fp8|gpt-oss WORK [--layers N]
+    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY]
+    python -m benchmarks.convert qwen-fp8|gpt-oss WORK [--layers N] [--size KEY=N]
 
-WORK keeps the checkpoint for the next run; Qwen3-30B-A3B's has 61 GB. GPT-OSS's peer is onnxruntime-genai's builder.
+WORK keeps the models, for the next run and for benchmarks.offload; Qwen3-30B-A3B's checkpoint has 61 GB. llama.cpp's
+model takes the gguf package. GPT-OSS's peer is onnxruntime-genai's builder.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import statistics
-import subprocess
+import os
 import sys
 import tempfile
 import time
@@ -20,21 +20,24 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import onnxruntime_genai as genai
 import torch
 import transformers
 
+from benchmarks import answering
+from benchmarks.answering import Feeder, llama_speeds
 from benchmarks.common import COMMAND, gib, measure, show
+from benchmarks.routing import ROUTINGS, router, steering_weights
 from benchmarks.throughput import gpu_bytes_reader
 from fixtures.checkpoints import write_tokenizer
 from onnx_qmoe.exporting.checkpoint import INDEX, Checkpoint
 from onnx_qmoe.exporting.tracing.models import tensors_of
+from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.conversation import load
 
-DEPTH, DECODED, PROMPT, ROUNDS = 256, 128, 1024, 3
 POOL, SHARDS = 1 << 25, 16
 QWEN = {
     "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True, "eos_token_id": 2,
-    "max_position_embeddings": 40960,
+    "max_position_embeddings": 40960, "rope_theta": 1e6,
 }  # fmt: skip
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CONFIGS = {
@@ -45,12 +48,21 @@ CONFIGS = {
 TYPES = {"uint8": "U8", "bfloat16": "BF16", "float32": "F32", "float8_e4m3fn": "F8_E4M3"}
 
 
+def routing_weights(layers: int) -> dict[str, np.ndarray]:
+    """The tensors that make Qwen's shapes route like Granite. One that is too short is repeated."""
+    steering, attention = steering_weights(), "model.layers.0.self_attn"
+    made = {"model.embed_tokens.weight": steering["embedding"], f"{attention}.q_norm.weight": steering["q_norm"]}
+    made |= {f"{attention}.{name}_proj.weight": steering[name] for name in "qkvo"}
+    made |= {f"model.layers.{layer}.mlp.gate.weight": router(layer, ROUTINGS["granite"]) for layer in range(layers)}
+    return {key: each.astype(ml_dtypes.bfloat16) for key, each in made.items()}
+
+
 @torch.inference_mode()
-def draw(name: str, layers: int | None, folder: Path) -> None:
+def draw(name: str, layers: int | None, folder: Path, **sizes: int) -> None:
     """Each tensor is cut from one pool of drawn numbers, so this goes at the pace of the disk."""
     folder.mkdir(parents=True, exist_ok=True)
     family, settings = CONFIGS[name]
-    settings = settings | {"num_hidden_layers": layers or settings["num_hidden_layers"], "bos_token_id": 1}
+    settings = settings | sizes | {"num_hidden_layers": layers or settings["num_hidden_layers"], "bos_token_id": 1}
     config = transformers.AutoConfig.for_model(family, **settings | {"eos_token_id": 2, "pad_token_id": 0})
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     write_tokenizer(folder)
@@ -73,6 +85,8 @@ def draw(name: str, layers: int | None, folder: Path) -> None:
         pools["proj.weight"] = (pool.astype(np.float32) * 2048).astype(ml_dtypes.float8_e4m3fn)
         pools["_scale_inv"] = np.full(2 * POOL, 1 / 2048, np.float32)
 
+    fixed = routing_weights(config.num_hidden_layers) if name == "qwen" else {}
+
     def pool_of(key: str) -> np.ndarray:
         return next((each for ending, each in pools.items() if key.endswith(ending)), pool)
 
@@ -90,6 +104,9 @@ def draw(name: str, layers: int | None, folder: Path) -> None:
         with (folder / f"{number}.safetensors").open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for key in keys:
+                if key in fixed:
+                    file.write(np.resize(fixed[key], shapes[key].numel()).view(np.uint8).data)
+                    continue
                 for first in range(0, shapes[key].numel(), POOL):
                     piece = pool_of(key)[random.integers(POOL) :][: min(POOL, shapes[key].numel() - first)]
                     file.write(piece.view(np.uint8).data)
@@ -100,40 +117,23 @@ def draw(name: str, layers: int | None, folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def speeds(folder: Path) -> list[float]:
-    """Returns tokens a second in onnxruntime-genai: for a prompt, and for decoding after DEPTH tokens."""
-    model, tokens = genai.Model(str(folder)), np.random.default_rng(0).integers(10, 100_000, PROMPT).astype(np.int32)
-
-    def seconds(prompt: int, count: int) -> tuple[float, float]:
-        settings = genai.GeneratorParams(model)
-        settings.set_search_options(max_length=2 * PROMPT, min_length=2 * PROMPT, do_sample=False)
-        generator, times = genai.Generator(model, settings), [time.perf_counter()]
-        generator.append_tokens(tokens[:prompt])
-        for _ in range(count + 1):
-            generator.generate_next_token()
-            generator.get_next_tokens()
-            times.append(time.perf_counter())
-        return times[1] - times[0], statistics.median(np.diff(times[1:]))
-
-    prefill = min(seconds(PROMPT, 1)[0] for _ in range(ROUNDS + 1))
-    return [round(PROMPT / prefill), round(1 / statistics.median(seconds(DEPTH, DECODED)[1] for _ in range(ROUNDS)))]
+def speeds(folder: Path) -> list[object]:
+    """Returns the paces, and the seconds of the first prompt, in which ONNX Runtime chooses its kernels."""
+    config = GenaiConfig(folder)
+    feeder, started = Feeder(load(config, {}), config, 2 * answering.PROMPT), time.perf_counter()
+    feeder.start()
+    first = time.perf_counter() - started
+    return [*feeder.speeds(), feeder.generation(), round(first, 1)]
 
 
-def llama_speeds(binary: Path, gguf: Path) -> list[float]:
-    def bench(*flags: object) -> float:
-        command = [binary, "-m", gguf, "-ngl", 99, "-fa", "on", "-ub", PROMPT, "-r", ROUNDS, "-o", "json", *flags]
-        return round(json.loads(subprocess.check_output(list(map(str, command))))[0]["avg_ts"])
-
-    return [bench("-p", PROMPT, "-n", 0), bench("-p", 0, "-n", DECODED, "-d", DEPTH)]
-
-
-def builder_speeds(checkpoint: Path, scratch: Path) -> list[float]:
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cuda", "-c", scratch]
-    options = ["--extra_options", "enable_cuda_graph=true", "hf_token=false"]
-    subprocess.run(
-        [*builder, "-i", checkpoint, "-o", scratch / "built", *options], check=True, stdout=subprocess.DEVNULL
-    )
-    return speeds(scratch / "built")
+def build(checkpoint: Path, output: Path, experts: str) -> None:
+    """Runs onnxruntime-genai's builder, which like `convert` gives logits only for the last token."""
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cuda"]
+    options = ["--extra_options", "enable_cuda_graph=true", "prune_lm_head=true", "hf_token=false"]
+    options.append(f"moe_quant_type={experts}")
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or on a GPU, transformers asks for a package to fetch them
+    with tempfile.TemporaryDirectory() as cache:
+        measure([*builder, "-c", cache, "-i", checkpoint, "-o", output, *options])
 
 
 def main() -> None:
@@ -141,27 +141,35 @@ def main() -> None:
     parser.add_argument("name", choices=CONFIGS)
     parser.add_argument("work", type=Path)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--size", action="append", default=[], metavar="KEY=N", help="Another size for the config.")
     parser.add_argument("--llama-bench", type=Path)
-    parser.add_argument("--gguf", type=Path)
     arguments = parser.parse_args()
     checkpoint = arguments.work / f"{arguments.name}-{arguments.layers or 'whole'}"
+    output, gguf = checkpoint.with_suffix(".folder"), checkpoint.with_suffix(".gguf")
     if not (checkpoint / INDEX).exists():
-        draw(arguments.name, arguments.layers, checkpoint)
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "folder")
-        run = measure([*COMMAND, "convert", checkpoint, "-o", output, "--dense", "int4"], gpu_bytes_reader())
-        print(*(f"{at:6.1f} {line}" for at, line in run.phases), sep="\n")
-        show(
-            "convert --dense int4",
-            [["s", "private, GiB", "GPU, GiB"], [round(run.seconds), gib(run.private), gib(run.gpu)]],
-        )
-        rows = [["Tokens a second", f"Prefill of {PROMPT}", f"Decode after {DEPTH}"], ["Ours", *speeds(output)]]
-        print(*rows[-1], flush=True)
-        if arguments.llama_bench:
-            rows.append(["llama.cpp", *llama_speeds(arguments.llama_bench, arguments.gguf)])
-        if arguments.name == "gpt-oss":
-            rows.append(["onnxruntime-genai's builder", *builder_speeds(checkpoint, Path(scratch))])
-        show("Answers", rows)
+        sizes = {key: int(value) for key, value in (each.split("=") for each in arguments.size)}
+        draw(arguments.name, arguments.layers, checkpoint, **sizes)
+    command = [*COMMAND, "convert", checkpoint, "-o", output, "--effort", "fast", "--dense", "int4", "--force"]
+    run = measure(command, gpu_bytes_reader())
+    print(*(f"{at:6.1f} {line}" for at, line in run.phases), sep="\n")
+    show(
+        "convert --effort fast --dense int4",
+        [["s", "private, GiB", "GPU, GiB"], [round(run.seconds), gib(run.private), gib(run.gpu)]],
+    )
+    rows = [["Tokens a second", *answering.HEADER, "Greedy answer", "First prompt, s"], ["Ours", *speeds(output)]]
+    if arguments.llama_bench:
+        from benchmarks.drawn_gguf import draw_gguf
+
+        if not gguf.exists():
+            draw_gguf(gguf, arguments.layers or QWEN["num_hidden_layers"])
+        rows.append(["llama.cpp", *llama_speeds(arguments.llama_bench, gguf)[0], "", ""])
+    if arguments.name == "gpt-oss":
+        for experts in ("mxfp4", "int4"):
+            built = checkpoint.with_suffix(f".{experts}")
+            if not built.exists():
+                build(checkpoint, built, experts)
+            rows.append([f"onnxruntime-genai's builder, {experts}", *speeds(built)])
+    show("Answers", rows)
 
 
 if __name__ == "__main__":

@@ -1,89 +1,113 @@
-"""A `cuda` folder on cards of several sizes: its speed in onnxruntime-genai, and what it really takes of the GPU.
+"""A `cuda` folder on cards of several sizes, beside llama.cpp: their speeds, and what they really take of the GPU.
 
-    python -m benchmarks.offload FOLDER CARD [CARD ...] [--option KEY=VALUE]
+    python -m benchmarks.offload WORK CARD [CARD ...] [--routing NAME] [--llama-bench BINARY] [--option KEY=VALUE]
 
-A card is `all`, a size for `--gpu-memory` such as `8GiB`, or `8GiB-free`: the folder as it is, on a GPU of which the
-rest is taken. Each runs in a process of its own, with a prompt as long as the context allows.
+WORK is where `benchmarks.convert qwen` has left its models. A card is `all`, a size for `--gpu-memory` such as `8GiB`,
+or `8GiB-free`: the folder as it is, on a GPU of which the rest is taken. Each runs as `chat` would, in a process of its
+own, and ends with a prompt as long as the context. llama.cpp gets as many threads, and the fewest `--n-cpu-moe` layers
+that fit with the same context. This takes the gguf package.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import multiprocessing
-import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cupy
-import numpy as np
 
+from benchmarks import answering, routing
+from benchmarks.answering import DEPTH, PROMPT, Feeder, Speeds, llama_speeds
 from benchmarks.common import gib, show
+from benchmarks.drawn_gguf import LAYER_BYTES, reroute_gguf
 from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.conversation import load
+from onnx_qmoe.genai.hosting import expert_threads, offload_options
 from onnx_qmoe.genai.tuning import use_in
 from onnx_qmoe.planning.offload import plan_offload
 from onnx_qmoe.planning.settings import size_option
 from onnx_qmoe.targets import TARGETS
 
-DEPTH, DECODED, PROMPT = 256, 96, 1024
+CUDA = TARGETS["cuda"]
 
 
 def free_bytes() -> int:
     return cupy.cuda.runtime.memGetInfo()[0]
 
 
-def measured(folder: Path, options: dict[str, str]) -> tuple[float, float, float, int]:
-    """Returns the seconds to load, tokens a second for a prompt and for decoding, and the GPU's least free bytes."""
-    import onnxruntime_genai as genai
-
-    from onnx_qmoe.genai.conversation import load
-
-    config, started = GenaiConfig(folder), time.perf_counter()
-    model, length = load(config, options), config.search["max_length"]
-    loading, free = time.perf_counter() - started, []
-    tokens = np.random.default_rng(0).integers(10, config.model["vocab_size"] - 1, length).astype(np.int32)
-
-    def seconds(prompt: int, count: int) -> np.ndarray:
-        settings = genai.GeneratorParams(model)
-        settings.set_search_options(min_length=length, do_sample=True, top_k=50, temperature=1.0, random_seed=0)
-        generator, times = genai.Generator(model, settings), [time.perf_counter()]
-        generator.append_tokens(tokens[:prompt])
-        for _ in range(count):
-            generator.generate_next_token()
-            generator.get_next_tokens()
-            times.append(time.perf_counter())
-        free.append(free_bytes())
-        return np.diff(times)
-
-    decode = statistics.median(seconds(DEPTH, DECODED)[1:])
-    prefill = min(seconds(PROMPT, 1)[0] for _ in range(2))
-    seconds(length - 8, 4)
-    return loading, PROMPT / prefill, 1 / decode, min(free)
+def measured(folder: Path, card: int | None, extra: dict[str, str]) -> tuple[Speeds, int]:
+    """Returns the speeds, and the GPU's free bytes at the end."""
+    config = GenaiConfig(folder)
+    length = config.search["max_length"]
+    feeder = Feeder(load(config, offload_options(config, CUDA, None, card) | extra), config, length)
+    speeds = feeder.speeds()
+    feeder.start(length - 1)
+    return speeds, free_bytes()
 
 
-def row(folder: Path, card: str, extra: dict[str, str]) -> list[object]:
-    config, options, ballast = GenaiConfig(folder), {}, None
+def room_on(card: str) -> int:
+    return free_bytes() if card == "all" else size_option("card", card.removesuffix("-free"))
+
+
+def ours(folder: Path, card: str, extra: dict[str, str]) -> list[object]:
+    limit, ballast = None, None
     if card.endswith("-free"):
-        ballast = cupy.cuda.Memory(free_bytes() - size_option("card", card.removesuffix("-free")))
+        ballast = cupy.cuda.Memory(free_bytes() - room_on(card))
     elif card != "all":
-        use = use_in(config, None, size_option("card", card))
-        options = plan_offload(config.models["decoder"].model, TARGETS["cuda"], use).session_options
+        limit = room_on(card)
     before = free_bytes()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        loading, prefill, decode, free = process.submit(measured, folder, options | extra).result()
+        speeds, free = process.submit(measured, folder, limit, extra).result()
     del ballast
-    return [card, round(loading), round(prefill), round(decode), gib(before - free)]
+    return ["Ours", *speeds, gib(before - free)]
+
+
+class LlamaCpp:
+    """llama-bench allocates a cache only for its tests, so the rest of our context's is added to what it takes."""
+
+    def __init__(self, binary: Path, gguf: Path, config: GenaiConfig) -> None:
+        plan = plan_offload(config.models["decoder"].model, CUDA, use_in(config, None, None))
+        self._bench = (binary, gguf, "-t", expert_threads())
+        self._rest_of_cache = plan.cache_bytes * (plan.context - DEPTH - PROMPT) // plan.context
+        self._whole = self._run(0)
+
+    def _run(self, on_the_cpu: int) -> tuple[Speeds, int]:
+        speeds, taken = llama_speeds(*self._bench, "-ncmoe", on_the_cpu)
+        return speeds, taken + self._rest_of_cache
+
+    def row(self, card: str) -> list[object]:
+        on_the_cpu = max(0, math.ceil((self._whole[1] - room_on(card)) / LAYER_BYTES))
+        speeds, taken = self._run(on_the_cpu) if on_the_cpu else self._whole
+        return [f"llama.cpp -ncmoe {on_the_cpu}", *speeds, gib(taken)]
+
+
+def show_row(cells: list[object]) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("work", type=Path)
     parser.add_argument("cards", nargs="+", metavar="CARD")
+    parser.add_argument("--routing", action="append", choices=routing.ROUTINGS, help="Default: each in turn.")
+    parser.add_argument("--llama-bench", type=Path)
     parser.add_argument("--option", action="append", default=[], metavar="KEY=VALUE", help="A session option.")
     arguments = parser.parse_args()
+    folder, gguf, peer = arguments.work / "qwen-whole.folder", arguments.work / "qwen-whole.gguf", None
     extra = dict(option.split("=", 1) for option in arguments.option)
-    header = ["Card", "Load, s", f"Prefill of {PROMPT}", f"Decode after {DEPTH}", "GPU, GiB"]
-    show("Tokens a second", [header, *(row(arguments.folder, card, extra) for card in arguments.cards)])
+    if arguments.llama_bench:
+        peer = LlamaCpp(arguments.llama_bench, gguf, GenaiConfig(folder))
+    show("Tokens a second", [["Routing", "Card", "", *answering.HEADER, "GPU, GiB"]])
+    for name in arguments.routing or routing.ROUTINGS:
+        routing.reroute(folder, routing.ROUTINGS[name])
+        if peer:
+            reroute_gguf(gguf, routing.ROUTINGS[name])
+        for card in arguments.cards:
+            show_row([name, card, *ours(folder, card, extra)])
+            if peer:
+                show_row([name, card, *peer.row(card)])
 
 
 if __name__ == "__main__":
