@@ -33,6 +33,7 @@ from onnx_qmoe.exporting.checkpoint import INDEX, Checkpoint
 from onnx_qmoe.exporting.tracing.models import tensors_of
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.conversation import load
+from onnx_qmoe.options import CHOICES
 
 POOL, SHARDS = 1 << 25, 16
 QWEN = {
@@ -142,6 +143,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--size", action="append", default=[], metavar="KEY=N", help="Another size for the config.")
+    parser.add_argument("--effort", choices=CHOICES["effort"], default="fast", help="Only fast's folder is timed.")
     parser.add_argument("--llama-bench", type=Path)
     arguments = parser.parse_args()
     checkpoint = arguments.work / f"{arguments.name}-{arguments.layers or 'whole'}"
@@ -149,13 +151,17 @@ def main() -> None:
     if not (checkpoint / INDEX).exists():
         sizes = {key: int(value) for key, value in (each.split("=") for each in arguments.size)}
         draw(arguments.name, arguments.layers, checkpoint, **sizes)
-    command = [*COMMAND, "convert", checkpoint, "-o", output, "--effort", "fast", "--dense", "int4", "--force"]
-    run = measure(command, gpu_bytes_reader())
+    flags = ["--effort", arguments.effort]
+    if arguments.effort == "fast":
+        flags += ["--dense", "int4"]
+    run = measure([*COMMAND, "convert", checkpoint, "-o", output, "--force", *flags], gpu_bytes_reader(), every=0.2)
     print(*(f"{at:6.1f} {line}" for at, line in run.phases), sep="\n")
     show(
-        "convert --effort fast --dense int4",
+        " ".join(["convert", *flags]),
         [["s", "private, GiB", "GPU, GiB"], [round(run.seconds), gib(run.private), gib(run.gpu)]],
     )
+    if arguments.effort != "fast":
+        return
     rows = [["Tokens a second", *answering.HEADER, "Greedy answer", "First prompt, s"], ["Ours", *speeds(output)]]
     if arguments.llama_bench:
         from benchmarks.drawn_gguf import draw_gguf

@@ -20,6 +20,7 @@ _SHRINKAGE = 1.5  # of a typical input's energy, with as many tokens as inputs; 
 _LEAST_DAMPING = 1e-3  # of each input's own energy, which keeps a Hessian positive definite in float32
 _JUDGED_ROWS = 128  # a sample of at least so many decides for its matrix
 _MOST_DRIFT = 2.0  # times plain search's weight error; beyond that a matrix is fitted to its data alone
+_MOST_GAIN = 0.012  # by which it may grow or shrink beyond what rounding explains; validation allows a little more
 
 
 class Statistics(NamedTuple):
@@ -83,6 +84,7 @@ def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics, tuning
             tune(weights, rounded, statistics.hessians, scheme, tuning_rounds)
     decoded = rounded.weights()
     wins = _beats_plain_search(decoded, weights, scheme, statistics.judges)
+    wins &= to_host(np.isfinite(rounded.scaling.scales).all(axis=(1, 2)))  # the judges see only some rows
     if not wins.all():
         losers = np.asarray(np.flatnonzero(~wins), like=weights)
         plain = plain_rounding(weights[losers], scheme)
@@ -96,12 +98,11 @@ def best_rounding(weights: Array, scheme: Scheme, statistics: Statistics, tuning
 def _beats_plain_search(decoded: Array, weights: Array, scheme: Scheme, judges: Sequence[Array]) -> np.ndarray:
     step = max(1, weights.shape[2] // _JUDGED_ROWS - 1) | 1  # odd, since gate and up rows alternate
     sample = weights[:, :, ::step].copy()
-    changes, plain_changes = decoded[:, :, ::step] - sample, plain_rounding(sample, scheme).decoded - sample
-    sums = []
-    for member, inputs in enumerate(judges):
-        losses = inputs @ changes[member], inputs @ plain_changes[member]
-        sizes = decoded[member] - weights[member], weights[member], plain_changes[member], sample[member]
-        sums += [array.ravel() @ array.ravel() for array in (*losses, *sizes)]
-    loss, plain_loss, drift, size, plain_drift, sample_size = to_host(np.stack(sums)).reshape(len(judges), -1).T
-    margin = 1 - np.maximum([len(inputs) for inputs in judges], 1) ** -0.5  # few tokens need a clear win
-    return (loss < plain_loss * margin) & (drift / size <= _MOST_DRIFT**2 * plain_drift / sample_size)
+    changes = np.stack([decoded[:, :, ::step], plain_rounding(sample, scheme).decoded], axis=1) - sample[:, None]
+    losses = np.stack([np.square(inputs @ both).sum(axis=1) for inputs, both in zip(judges, changes, strict=True)])
+    sums = losses, np.square(changes).sum(axis=2), (changes * sample[:, None]).sum(axis=2)
+    (loss, plain_loss), (drift, plain_drift), (shift, _) = (to_host(by_row).sum(axis=2).T for by_row in sums)
+    size = to_host(np.square(sample).sum(axis=1)).sum(axis=1)
+    is_as_large = np.abs(shift + plain_drift / 2) <= _MOST_GAIN * size + 2 * plain_drift
+    margin = 1 - np.maximum([len(inputs) for inputs in judges], 1) ** -0.5 / 4  # few tokens need a clear win
+    return (loss < plain_loss * margin) & (drift <= _MOST_DRIFT**2 * plain_drift) & is_as_large

@@ -109,7 +109,10 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
     def nearest_steps(self, weights: Array, ratios: Array, zeros: Array, out: Array = None) -> Array:
         steps = np.multiply(weights, ratios, out=out)
         np.rint(steps, out=steps)
-        return steps.clip(-zeros, F(self.top_code) - zeros, out=steps)
+        if not np.ndim(zeros):
+            return steps.clip(-zeros, F(self.top_code) - zeros, out=steps)
+        np.maximum(steps, -zeros, out=steps)  # `clip` is not vectorised for bounds that vary
+        return np.minimum(steps, F(self.top_code) - zeros, out=steps)
 
     def codes_of(self, steps: Array, zeros: Array) -> Array:
         return (steps + zeros).astype(np.uint8)

@@ -89,8 +89,8 @@ class Calibrator:
         phase = Phase(setup.progress, PHASE, sum(each.experts for each in fitted), "experts")
 
         def in_float(site: Site, tokens: Tokens) -> Outcome:
-            every, usual = tokens._replace(exact=tokens.quantized), self._budget.plan.planned(site)
-            exact = (look_up(usual, every) if site.looks_up else setup.fitter(usual, every).run(None)).exact
+            every, usual = tokens.in_float(), self._budget.plan.planned(site)
+            exact = (look_up(usual, every) if site.looks_up else setup.fitter(usual, every).run()).exact
             return Outcome(exact, exact[:0], 0)
 
         def fit(site: Site, tokens: Tokens) -> Outcome:

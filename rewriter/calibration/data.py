@@ -22,6 +22,7 @@ HELD_OUT_EVERY = 12  # batches
 SEQUENCE_LENGTH = 256
 _SEQUENCE_LENGTHS = (SEQUENCE_LENGTH, 128, 32)  # the shorter ones are for a model that fails on the longer
 _FEWEST_TOKENS = 16
+_PROBE_TOKENS = 8192  # over all measured sites, unless that leaves each too few
 PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
 
 
@@ -111,7 +112,7 @@ def _probe_ids(batches: Sequence[np.ndarray], maker: FeedMaker, plan: Plan) -> n
     """Takes the beginnings of several sequences, since a sequence's first token may decide much."""
     held_out = [ids for number, ids in enumerate(batches) if is_held_out(number, len(batches))]
     rows = np.concatenate(held_out or batches)
-    tokens = plan.settings.effort.probe_tokens // max(1, most_measured_sites(plan))
+    tokens = _PROBE_TOKENS // max(1, most_measured_sites(plan))
     count = min(len(rows), _MOST_PROBE_ROWS, max(1, tokens // PROBE_LENGTH))
     count, length = maker.batch_shape(count, PROBE_LENGTH)
     return rows[np.linspace(0, len(rows) - 1, count).astype(int), :length]

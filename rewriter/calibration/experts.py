@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,10 @@ class Tokens(NamedTuple):
     quantized: np.ndarray  # those for which the quantized site's result is wanted
     exact: np.ndarray  # those for which the float site's is
     input_blocks: np.ndarray | None = None  # in which each projection takes a token rounded to int8; 0 for as it is
+
+    def in_float(self) -> Tokens:
+        """Asks for the float site's result in place of the quantized one's."""
+        return self._replace(exact=self.quantized, quantized=np.zeros_like(self.quantized))
 
 
 class Method(NamedTuple):
@@ -144,8 +149,8 @@ class SiteFitter:
             total = rows.T @ rows + total
         return total
 
-    def run(self, sink: CodeSink | None, advance: Callable[[int], None] = lambda _: None) -> Outcome:
-        """Fits every expert. Without a `sink` nothing is quantized, and only the exact result is computed."""
+    def run(self, sink: CodeSink | None = None, advance: Callable[[int], None] = lambda _: None) -> Outcome:
+        """Fits every expert. It rounds only if a `sink` wants the codes, or a token the quantized result."""
         loads = np.count_nonzero(self._mixing, axis=1) + len(self._sample) + len(self._judges)
         groups, threads = self._workspace.share_out(self._replacement, len(self._x), loads.tolist())
         if threads == 1:
@@ -154,7 +159,8 @@ class SiteFitter:
 
         @np.errstate(all="ignore")
         def work(group: range) -> list[_Share]:
-            return list(self._group(group, sink))
+            with self._workspace.active():
+                return list(self._group(group, sink))
 
         pool = ThreadPoolExecutor(threads)
         try:
@@ -196,10 +202,11 @@ class SiteFitter:
     def _group(self, experts: range, sink: CodeSink | None) -> Iterator[_Share]:
         tokens, inner = self._tokens, range(len(self._replacement.projections) - 1)
         wanted = tokens.fitted | tokens.held_out | tokens.quantized
-        flows = []
-        if sink is not None:
+        flows, exact = [], []
+        if sink is not None or tokens.quantized.any():
             flows = [self._flow(expert, wanted, with_samples=True) for expert in experts]
-        exact = [self._flow(expert, tokens.exact) for expert in experts]
+        if tokens.exact.any():
+            exact = [self._flow(expert, tokens.exact) for expert in experts]
         for which in inner:
             statistics = self._statistics(flows, which)
             by_piece = [products for _, products in self._project(experts, which, flows, exact, statistics, sink)]
@@ -227,15 +234,15 @@ class SiteFitter:
         biases = {expert: read_bias(projection, expert, self._xp) for expert in experts}
         for piece in pieces(projection):
             weights = read_matrices(projection, experts, piece, self._xp)
-            matrices = list(weights)
-            if sink is not None and self._is_exact:
+            decoded = weights
+            if flows and self._is_exact:
                 self._wins[which, experts] = False
-                matrices = [*matrices, *matrices]
-            elif sink is not None:
-                packed, decoded, wins = self._round(weights, which, statistics)
-                sink(which, experts.start, piece.start, packed)
+            elif flows:
+                pack, decoded, wins = self._round(weights, which, statistics)
                 self._wins[which, experts] &= wins
-                matrices = [*decoded, *matrices]
+                if sink is not None:
+                    sink(which, experts.start, piece.start, pack())
+            matrices = [*decoded[: len(flows)], *weights[: len(exact)]]
             products = []
             for flow, matrix in zip([*flows, *exact], matrices, strict=True):
                 products.append(flow.rows @ matrix)
@@ -278,13 +285,13 @@ class SiteFitter:
             fitted = slice(0, sampled + np.count_nonzero(tokens.fitted[flow.tokens[own]]))
             if which == 0:  # the prior holds the sample
                 fitted = slice(sampled, fitted.stop)
-            rows = fitting.weighted(flow.rows[fitted], xp.asarray(weights[fitted]))
-            hessians[member] = rows.T @ rows
+            rows = fitting.weighted(flow.rows, xp.asarray(weights))
+            hessians[member] = rows[fitted].T @ rows[fitted]
             counts.append(int(fitted.stop))
             held_out = own[tokens.held_out[flow.tokens[own]]]
             spread = held_out[:: max(1, -(-len(held_out) // _JUDGES))]
             chosen = np.concatenate([spread, np.arange(sampled + len(own), len(flow.tokens))])
-            judges.append(fitting.weighted(flow.rows[xp.asarray(chosen)], xp.asarray(weights[chosen])))
+            judges.append(rows[xp.asarray(chosen)])
         if which == 0 and self._prior is not None:
             hessians += self._prior
         scheme = self._replacement.projections[which].scheme
@@ -292,15 +299,15 @@ class SiteFitter:
 
     def _round(
         self, weights: Array, which: int, statistics: fitting.Statistics | None
-    ) -> tuple[Packed, Array, np.ndarray]:
-        """Returns the codes, the weights that they stand for, and which matrices beat plain search."""
+    ) -> tuple[Callable[[], Packed], Array, np.ndarray]:
+        """Returns what packs the codes, the weights that they stand for, and which matrices beat plain search."""
         _, _, shape, scheme = self._replacement.projections[which]
         if not scheme.codec.can_be_calibrated:  # its square blocks are the encoder's alone
             packed = NumpyEncoder().quantize([[matrix.T] for matrix in to_host(weights)], shape, scheme)
             decoded = self._xp.asarray(decode(packed, shape, scheme)).swapaxes(1, 2)
-            return packed, decoded, np.zeros(len(weights), bool)
+            return lambda: packed, decoded, np.zeros(len(weights), bool)
         if statistics is None:
             fitted = fitting.plain_rounding(weights, scheme)
         else:
             fitted = fitting.best_rounding(weights, scheme, statistics, self._method.tuning_rounds)
-        return fitted.rounded.packed(scheme), fitted.decoded, fitted.beats_plain_search
+        return functools.partial(fitted.rounded.packed, scheme), fitted.decoded, fitted.beats_plain_search

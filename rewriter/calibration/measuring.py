@@ -41,7 +41,7 @@ def measure_sensitivity(budget: Budget, setup: Setup) -> dict[Site, float]:
         if site.looks_up:
             outcome = look_up(planned[site], tokens)
         else:
-            outcome = setup.fitter(planned[site], tokens).run(_discard)
+            outcome = setup.fitter(planned[site], tokens).run()
         if budget.plan.settings.method == "gptq":
             _spare_the_sinks(outcome)
         phase.advance(planned[site].nbytes)
@@ -68,7 +68,7 @@ def measure_rounding(plan: Plan, setup: Setup) -> dict[Site, SiteErrors]:
 
     def fit(site: Site, tokens: Tokens) -> Outcome:
         if site.looks_up:
-            result = look_up(planned[site], tokens._replace(exact=tokens.quantized)).exact
+            result = look_up(planned[site], tokens.in_float()).exact
         else:
             result, found = _site_errors(planned[site], tokens, setup)
             if found is not None:
@@ -89,25 +89,19 @@ def _site_errors(replacement: Replacement, tokens: Tokens, setup: Setup) -> tupl
     order = np.concatenate([wanted, *[judged] * copies])
     blocks = np.repeat([0, 0, *INPUT_BLOCKS], [len(wanted), *[len(judged)] * copies])
     nobody, with_codes = np.zeros((2, len(order)), bool)
-    write_codes = None
     if not replacement.site.has_experts:  # the experts' format is the user's own choice
         with_codes[len(wanted) : len(wanted) + len(judged)] = True
-        write_codes = _discard
     copied = Tokens(tokens.x[order], tokens.mixing[order], nobody, nobody, with_codes, ~nobody, blocks)
-    outcome = setup.fitter(replacement, copied).run(write_codes)
+    outcome = setup.fitter(replacement, copied).run()
     result = outcome.exact[: len(wanted)]
     if not len(judged):
         return result, None
     exact, *rounded = np.split(outcome.exact[len(wanted) :], copies)
     inputs = {block: channel_error(each, exact) for block, each in zip(INPUT_BLOCKS, rounded, strict=True)}
-    weights = 0.0 if write_codes is None else channel_error(outcome.quantized, exact)
+    weights = 0.0 if replacement.site.has_experts else channel_error(outcome.quantized, exact)
     return result, SiteErrors(inputs, weights, _fits_float16(tokens.x[usable]) and _fits_float16(outcome.exact))
 
 
 def _fits_float16(rows: np.ndarray) -> bool:
     sizes = np.abs(rows)
     return bool(_WELL_WITHIN_FLOAT16[0] < np.median(sizes) and sizes.max() < _WELL_WITHIN_FLOAT16[1])
-
-
-def _discard(*_: object) -> None:
-    pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ LARGEST_RESULT = 256 << 20  # bytes; a larger one, such as a head's, is gathered
 _PIECE_WEIGHTS = 1 << 23  # a larger matrix is cut by rows. It is fixed, since each piece is judged by itself.
 _ROW_MULTIPLE = 128
 _COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 4
-_THREAD_BYTES, _GPU_BYTES = 400 << 20, 5 << 30  # larger groups are no faster
+_THREAD_BYTES, _GPU_BYTES = 400 << 20, 4 << 30  # larger groups are no faster
+_GPU_THREADS = 2  # one reads and writes while the other computes
 _GPU_ACTIVATION_BYTES = 8 << 30
 
 
@@ -78,15 +79,15 @@ def most_tokens(plan: Plan, device: Device) -> int:
 class Workspace:
     xp: Any  # NumPy or CuPy
     nbytes: int
+    active: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # for another thread
 
     def share_out(self, replacement: Replacement, tokens: int, loads: list[int]) -> tuple[list[range], int]:
         """Returns the experts in groups that are fitted together, and how many groups may be at work at once."""
         spare = self.nbytes - site_bytes(replacement, tokens)
         needs = [expert_bytes(replacement, load) for load in loads]
-        threads, limit = 1, spare
-        if self.xp is np:
-            threads = max(1, min(thread_count(), len(loads), spare // max(needs)))
-            limit = min(spare // threads, _THREAD_BYTES)
+        most_threads, most_bytes = (thread_count(), _THREAD_BYTES) if self.xp is np else (_GPU_THREADS, _GPU_BYTES)
+        threads = max(1, min(most_threads, len(loads), spare // max(needs)))
+        limit = min(spare // threads, most_bytes)
         groups, first = [], 0
         for expert in range(1, len(needs)):
             if sum(needs[first : expert + 1]) > limit:
@@ -104,9 +105,15 @@ def open_workspace(device: Device, host_bytes: int) -> Iterator[Workspace]:
     import cupy
 
     pool = cupy.cuda.MemoryPool()  # of our own, so that emptying it leaves the host's alone
-    with cupy.cuda.Device(device.gpu) as card, cupy.cuda.using_allocator(pool.malloc):
+
+    @contextlib.contextmanager
+    def active() -> Iterator[None]:
+        with cupy.cuda.Device(device.gpu), cupy.cuda.using_allocator(pool.malloc):
+            yield
+
+    with active():
         try:
-            yield Workspace(cupy, min(card.mem_info[0] // 2, _GPU_BYTES))
+            yield Workspace(cupy, min(cupy.cuda.Device().mem_info[0] // 2, _GPU_THREADS * _GPU_BYTES), active)
         except cupy.cuda.memory.OutOfMemoryError:
             raise UsageError("the GPU has not enough memory to calibrate; free some, or use --device cpu") from None
         finally:

@@ -18,6 +18,7 @@ from onnx_qmoe.io.staging import data_path
 from onnx_qmoe.io.syncing import files_under
 
 EXPORT_RECORD = ".qmoe-export.json"
+_DERIVED = (".resident", ".popularity")  # the files that a `cuda` folder has beside its decoder
 _DIGITS = 16
 _REPORT_HEAD = re.compile(
     rb'\s*\{\s*"report_version":\s*\d+,\s*"onnx_qmoe_version"|<!doctype html>.*<title>onnx-qmoe [a-z]+</title>'
@@ -110,6 +111,7 @@ def stale_files(output: Path, present: Collection[Path], written: Collection[Pat
         if is_ours and (path in stale or path in written):
             own_name = data_path(path).stem  # a model that was renamed shares the data of another
             stale |= {file for file in model.data if file in present and file.name.startswith(own_name)}
+            stale |= {path.with_name(path.name + suffix) for suffix in _DERIVED}.intersection(present)
     stale -= set(written)
     for path in graphs:
         if stale and path not in stale and path not in written:

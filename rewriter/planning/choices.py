@@ -84,8 +84,10 @@ def _may_replace(option: Replacement, usual: Replacement, plan: Plan) -> bool:
         return False
     if option.dtype != usual.dtype and not plan.errors.get(usual.site, UNMEASURED).fits_float16:
         return False
-    # Whoever names a size wants the best model for it, even if that reads a prompt more slowly.
-    return plan.settings.max_size is not None or set(option.warnings()) <= set(usual.warnings())
+    # Whoever names a size wants the best model for it, even if that reads a prompt more slowly. Not so if the host
+    # may have to run the experts, since such a format is slow there in decoding too.
+    is_for_a_size = plan.settings.max_size is not None and not plan.settings.keeps_experts_movable
+    return is_for_a_size or set(option.warnings()) <= set(usual.warnings())
 
 
 def _layer_precisions(usual: Replacement) -> list[Precision]:

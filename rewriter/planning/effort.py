@@ -11,17 +11,16 @@ class Effort(NamedTuple):
     most_tokens: int
     most_tokens_on_a_gpu: int
     tokens_a_column: int  # that are enough for the average expert; twice as many lower its error by a twenty-fifth
-    probe_tokens: int  # over all measured sites, unless that leaves each too few
-    tuning_rounds: int = 0
+    tuning_rounds: int = 0  # a second gains under 1%
     samples: bool = False  # whether, on a GPU, the model writes what the built-in text lacks
 
 
-FAST = Effort("fast", False, 1 << 14, 1 << 14, 3, 1 << 13)
+FAST = Effort("fast", False, 1 << 14, 1 << 14, 3)
 EFFORTS = {
     each.name: each
     for each in (
         FAST,
-        Effort("default", True, 1 << 14, 1 << 15, 3, 1 << 13),
-        Effort("best", True, 1 << 16, 1 << 17, 32, 1 << 14, tuning_rounds=2, samples=True),
+        Effort("default", True, 1 << 14, 1 << 15, 3),
+        Effort("best", True, 1 << 16, 1 << 17, 32, tuning_rounds=1, samples=True),
     )
 }

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_qmoe.io.datafile import INLINE_BELOW, DataFile, aligned
 from onnx_qmoe.io.load import Loaded, serialize
 from onnx_qmoe.io.tensors import tensors_of
+from onnx_qmoe.ops.qmoe.node import readable_nodes
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.ops.splice import Ready, Splice, sharing_weights
 from onnx_qmoe.planning.candidates import Analysis
@@ -165,15 +166,19 @@ class Plan:
         """A bound that holds whatever formats the sites get, and whatever the output is called."""
         key = frozenset(self.in_float)
         if key not in self._sizes:
-            self._sizes[key] = _bytes_beside_the_codes(self.spliced(choose_device("cpu")), len(self.replacements))
+            offloads = self.settings.may_offload and self.settings.target.can_offload
+            splice = self.spliced(choose_device("cpu"))
+            self._sizes[key] = _bytes_beside_the_codes(splice, len(self.replacements), offloads)
         return self._sizes[key]
 
 
-def _bytes_beside_the_codes(splice: Splice, sites: int) -> int:
+def _bytes_beside_the_codes(splice: Splice, sites: int, offloads: bool) -> int:
     codes = {id(output.tensor) for job in splice.jobs for output in job.outputs.values()}
     tensors = [tensor for tensor in tensors_of(splice.model) if tensor.dtype != ir.DataType.STRING]
     large = [tensor for tensor in tensors if tensor.nbytes >= INLINE_BELOW and id(tensor) not in codes]
     DataFile(Path("data")).lay_out(splice.model)
     graph = serialize(splice.model).ByteSize() + _METADATA_BYTES
     graph += _LONGEST_NAME * (len(large) + len(codes)) + _MOST_GLUE_BYTES * sites
+    if offloads:  # a folder then has a resident graph too, and 4 bytes for each expert's rank
+        graph += graph + 4 * sum(layer.experts for layer in readable_nodes(splice.model, has_data=False))
     return graph + sum(aligned(tensor.nbytes) for tensor in large)

@@ -25,7 +25,12 @@ _SERVING = Serving(
     "onnxruntime-genai-cuda",
     "enable_cuda_graph",
     frozenset(_CAPTURABLE.split()),
-    matmul_options={"ep.cuda.fpa_intb_gemm": "1"},
+    matmul_options={
+        "ep.cuda.fpa_intb_gemm": "1",
+        "ep.cuda.fpa_intb_gemv_wave_aware": "1",
+        "ep.cuda.fpa_intb_profile_m": "1",  # or loading times the head's kernels for prompts, which it never gets
+        "ep.cuda.enable_gemm_auto_tune": "1",  # for the routers
+    },
     matmul_multiple=64,
 )
 

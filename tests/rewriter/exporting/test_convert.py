@@ -53,6 +53,7 @@ def test_a_checkpoint_converts_and_generates(tmp_path):
     before = snapshot(checkpoint)
     report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target="cpu")
     assert report.validation.verdict == "passed" and report.dense_matrices
+    assert all(layer.calibration for layer in report.layers)
     assert report.generation.verdict == "agrees" and report.generation.answer
     assert not any("left out" in note or "cannot make a tiny model" in note for note in report.notes)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "secret"] and snapshot(checkpoint) == before
@@ -294,3 +295,16 @@ def test_a_stopped_run_leaves_no_export_and_no_process(stop, tmp_path):
         subprocess.run(command, check=True)
         shutil.rmtree(tmp_path / "out")
     assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+@in_this_process
+def test_a_decoder_that_takes_embeddings_is_calibrated_on_text(tmp_path):
+    report = onnx_qmoe.convert(write("qwen3_5_moe", tmp_path / "in"), tmp_path / "out", target="cpu")
+    assert len(report.models) == 3 and any("tokens of the built-in text;" in note for note in report.notes)
+
+
+@in_this_process
+def test_fast_does_not_calibrate_and_the_card_says_so(tmp_path):
+    report = onnx_qmoe.convert(write("qwen3_moe", tmp_path / "in"), tmp_path / "out", target="cpu", effort="fast")
+    assert report.options["calibration"] is None and not any(layer.calibration for layer in report.layers)
+    assert "--effort fast" in (tmp_path / "out" / "README.md").read_text()

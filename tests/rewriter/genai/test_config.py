@@ -18,7 +18,7 @@ from onnx_qmoe.planning.offload import is_offload_option
 from onnx_qmoe.targets import PROVIDERS
 
 FUSED, PLAIN = "qwen3moe-mobius_cuda-fp16", "mixtral-mobius-fp32"  # with and without GroupQueryAttention
-FAST_MATMULS = "ep.cuda.fpa_intb_gemm"
+FAST_MATMULS, MATMULS = "ep.cuda.fpa_intb_gemm", PROVIDERS["cuda"].serving.matmul_options
 
 
 @pytest.fixture
@@ -45,10 +45,10 @@ def test_cuda_gets_its_provider_a_graph_and_fast_matmuls(make):
     before = snapshot(folder)
     report, config = rewrite(folder, dense="int4")
     providers = [{"cuda": {"enable_cuda_graph": "1"}}]
-    assert beside_offload(config) == {"log_id": "mine", "provider_options": providers, FAST_MATMULS: "1"}
+    assert beside_offload(config) == {"log_id": "mine", "provider_options": providers, **MATMULS}
     assert config["search"] == {"past_present_share_buffer": True, "chunk_size": 4096}
     assert config["model"]["type"] == "qwen3"
-    changed = ("type", "provider_options", "enable_cuda_graph", "past_present_share_buffer", FAST_MATMULS)
+    changed = ("type", "provider_options", "enable_cuda_graph", "past_present_share_buffer", *MATMULS)
     changed += (*report.offload.session_options, "chunk_size", "runtime_profiles")
     assert all(key in line for key, line in zip(changed, report.config_changes, strict=True))
     assert snapshot(folder) == before
@@ -61,7 +61,7 @@ def test_fast_matmuls_stay_off_if_one_has_a_k_that_they_fail_on():
         nodes = [ir.node("MatMulNBits", [x, x, x], {"K": size}, domain="com.microsoft") for size in sizes]
         return session_options(ir.Model(ir.Graph([x], [], nodes=nodes), ir_version=10), PROVIDERS["cuda"])
 
-    assert options(64, 192) == {FAST_MATMULS: "1"} and options(64, 32) == {}
+    assert options(64, 192) == MATMULS and options(64, 32) == {}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_options_that_the_graph_cannot_use_stay_out(make):
 def test_the_users_settings_stay(options, search, make):
     folder = make(FUSED, "llama", [{"CUDA": options}], **search)
     config = read_config(folder)
-    session(config).update({FAST_MATMULS: "0", "session.moe.offload.mode": "disabled"})
+    session(config).update({**MATMULS, FAST_MATMULS: "0", "session.moe.offload.mode": "disabled"})
     write_config(folder, config)
     report, _ = rewrite(folder, dense="int4")
     assert (folder.with_name("out") / "genai_config.json").read_bytes() == (folder / "genai_config.json").read_bytes()

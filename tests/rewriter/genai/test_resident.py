@@ -1,5 +1,7 @@
 """The graph that a `cuda` folder has for a GPU that holds every expert."""
 
+import re
+
 import onnx
 import onnxruntime
 import pytest
@@ -77,3 +79,18 @@ def test_a_card_that_is_named_gets_the_graph_that_offloads(folder, tmp_path, mon
     assert not given
     conversation.load(GenaiConfig(out), {"session.moe.offload.device_expert_bytes": "1"})
     assert given == {RESIDENT: (out / "model.onnx").read_bytes()}
+
+
+def test_a_limit_on_the_size_counts_it(folder, tmp_path):
+    pins = ["0=int4", "1=int4"]
+    with pytest.raises(onnx_qmoe.UsageError) as refusal:
+        rewrite(folder, tmp_path / "out", max_size=1000, layer_format=pins)
+    least = 1000 * int(re.search(r"(\d+)kB", str(refusal.value))[1])
+    assert rewrite(folder, tmp_path / "out", max_size=least, layer_format=pins).bytes_after <= least
+    assert (tmp_path / "out" / RESIDENT).exists()
+
+
+def test_it_goes_with_the_output_that_is_replaced(folder, tmp_path):
+    rewrite(folder, tmp_path / "out")
+    rewrite(folder, tmp_path / "out", target="cpu", force=True)
+    assert not (tmp_path / "out" / RESIDENT).exists()

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from helpers import attributes_of, change_tensor, cli, find_nodes, save, snapshot
+from helpers import attributes_of, change_tensor, cli, drawn, find_nodes, save, snapshot
 from onnx import helper, numpy_helper
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
@@ -72,6 +72,42 @@ def test_cuda_may_give_fc1_and_fc2_other_widths(device, out):
     [node] = map(attributes_of, find_nodes(onnx.load(out), "QMoE"))
     assert (node["expert_weight_bits"], node["fc2_expert_weight_bits"], report.layers[0].down_format) == (2, 4, "int4")
     assert report.validation.verdict == "passed" and report.validation.qmoe_nodes_on_gpu == (device == "cuda")
+
+
+def test_each_larger_size_is_used_and_gives_a_better_model(run, out):
+    model, x = (
+        make_model(Spec("fused-moe", layers=4, experts=4, hidden=256, inner=128)),
+        {"x": drawn(2, 64, 256).astype(np.float32)},
+    )
+    weights, errors, used = 4 * 4 * 3 * 256 * 128, [], set()
+    options = {"target": "cpu", "force": True, "no_validate": True}
+    beside = onnx_qmoe.inspect(model, target="cpu").bytes_after - weights * 9 // 16 + 24_000
+    for bits in (2.3, 2.9, 3.5, 4.4, 6.2, 8.2):
+        limit = beside + int(weights * bits / 8)
+        report = onnx_qmoe.rewrite(model, out, max_size=limit, **options)
+        assert 0.85 * limit < report.bytes_after <= limit
+        errors.append(np.linalg.norm(run(out, x)["y"] - run(model, x)["y"]))
+        used |= {layer.format for layer in report.layers}
+    assert (np.diff(errors) < 0).all() and used == {"int2", "int3", "int4", "int8"}
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(1, "int3"), (1e6, "int2")])
+def test_the_cpu_gets_int3_only_where_float16_holds_the_values(gain, expected, out):
+    model = make_model(Spec("fused-moe", hidden=256, inner=256))
+    change_tensor(model, "layers.0.experts.down", lambda array: array * np.float32(gain) ** 0.5)
+    change_tensor(model, "layers.0.experts.up", lambda array: array * np.float32(gain) ** 0.25)
+    limit = onnx_qmoe.inspect(model, target="cpu", format="int3").bytes_after + 20_000
+    assert onnx_qmoe.rewrite(model, out, target="cpu", max_size=limit, no_validate=True).layers[0].format == expected
+
+
+def test_cuda_gets_nvfp4_for_a_size_and_never_by_default(out):
+    model = make_model(Spec("fused-moe", hidden=256, inner=256, dtype="fp16"))
+    change_tensor(model, "layers.0.experts.up", lambda array: array * np.abs(array / array.std()) ** 0.5)
+    options = {"target": "cuda", "no_validate": True, "force": True}
+    limit = onnx_qmoe.inspect(model, target="cuda").bytes_after + 20_000
+    assert onnx_qmoe.rewrite(model, out, max_size=limit, **options).layers[0].format == "nvfp4"
+    feeds = [{"x": drawn(2, 64, 256).astype(np.float32)}]
+    assert onnx_qmoe.rewrite(model, out, calibration=feeds, **options).layers[0].format == "int4"
 
 
 @pytest.mark.heavy
