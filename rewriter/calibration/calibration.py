@@ -120,9 +120,13 @@ class Calibration:
         if not attempts:
             return model._replace(embedder=None)
         tokens = sum(map(model.reader.token_count, attempts[0].feeds))
-        if settings.effort.samples and settings.calibration == "auto" and self._device.gpu is not None and not embedder:
+        if self._may_sample and not embedder:
             tokens = data.enough_tokens(plan, most)
         return model._replace(tokens=tokens)
+
+    @property
+    def _may_sample(self) -> bool:
+        return self._settings.effort.samples and self._settings.calibration == "auto" and self._device.gpu is not None
 
     def announcements(self, plans: Sequence[Plan]) -> list[str]:
         """Says how long each model's calibration will take."""
@@ -245,7 +249,7 @@ class Calibration:
     def _first_that_runs(
         self, plan: Plan, resources: Resources, work: Callable[[Setup], Result], needs_data: bool = False
     ) -> Success[Batches, Result]:
-        _, maker, attempts, embedder, tokens = model = self._model(plan)
+        _, maker, attempts, embedder, tokens = self._model(plan)
         budget = resources.memory.budget(*self.estimate_memory(plan))
 
         def run(partitioned: PartitionedGraph, batches: Batches) -> Result:
@@ -255,20 +259,21 @@ class Calibration:
         def place(provider: Provider) -> Callable[[Batches], Result]:
             return functools.partial(run, PartitionedGraph(plan, provider))
 
-        def embedded(batches: Batches) -> Batches:
-            if embedder is None:
-                return batches
+        def prepared(batches: Batches) -> Batches:
             if not needs_data:
                 batches = batches._replace(feeds=[])
-            return embedder.embedded(batches, maker, executor, self._providers[0])
+            if embedder is not None:
+                return embedder.embedded(batches, maker, executor, self._providers[0])
+            if needs_data and self._may_sample:
+                return sampler.extended(batches, tokens)
+            return batches
 
         with Executor(resources.runtime, budget, resources.scratch) as executor:
             sampler = sampling.Sampler(plan, maker, self._providers[0], executor, resources)
-            if needs_data and not attempts:
-                attempts = [sampler.without_text()]
-            elif needs_data and tokens > sum(map(model.reader.token_count, attempts[0].feeds)):
-                attempts = [sampler.extended(attempts[0], tokens), *attempts[1:]]
-            return first_that_runs(self._providers, lambda: map(embedded, attempts or [data.drawn_probe(maker)]), place)
+            if attempts:
+                return first_that_runs(self._providers, lambda: map(prepared, attempts), place)
+            made_up = sampler.without_text() if needs_data else data.drawn_probe(maker)
+            return first_that_runs(self._providers, lambda: [made_up], place)
 
     def _store(self, plan: Plan, setup: Setup) -> Store:
         """Opens the store of one attempt, with one set of formats to start from."""

@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from onnx_qmoe.calibration.matrices import read_bias, read_matrices
-from onnx_qmoe.calibration.workspace import LARGEST_RESULT, Workspace, pieces
+from onnx_qmoe.calibration.workspace import Workspace, pieces
 from onnx_qmoe.cupy_kernels import fitting
 from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, Array, Packed, to_host
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
@@ -67,7 +67,7 @@ class _Total:
     def __init__(self, wanted: np.ndarray, mixing: np.ndarray, width: int, workspace: Workspace, folder: Path) -> None:
         self._rows, self._mixing, self._xp = np.cumsum(wanted) - 1, mixing, workspace.xp
         shape = int(wanted.sum()), width
-        if len(mixing) == 1 and 4 * shape[0] * width > LARGEST_RESULT:
+        if len(mixing) == 1 and 4 * shape[0] * width > workspace.largest_result:
             with tempfile.TemporaryFile(dir=folder) as file:
                 for _ in range(shape[0]):  # a hole in a mapped file would be a crash once the disk is full
                     file.write(bytes(4 * width))
@@ -80,6 +80,9 @@ class _Total:
         columns = self.array[:, first_column : first_column + values.shape[1]]
         values *= self._xp.asarray(self._mixing[expert, tokens, None])
         values, rows = values[:, : columns.shape[1]], self._rows[tokens]
+        if len(self._mixing) == 1 and isinstance(columns, np.ndarray):  # nothing else is added to these
+            columns[rows] = to_host(values)
+            return
         if not isinstance(columns, np.ndarray):
             columns[self._xp.asarray(rows)] += values
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from onnx_qmoe.errors import UsageError
 from onnx_qmoe.execution.decoding import Decoder
 from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.execution.memory import Resources, TooLarge
+from onnx_qmoe.execution.metrics import in_blocks
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.samples import drawn_feeds
 from onnx_qmoe.execution.segments import Executor
@@ -130,9 +132,13 @@ def _sampled(
             if ids.shape[1] <= length // 8:
                 raise
             break  # a model with a short context
-        logits = np.nan_to_num(logits, nan=-np.inf)
-        cumulated = np.exp(logits - logits.max(axis=1, keepdims=True)).cumsum(axis=1)
-        chosen = (cumulated < random.random((len(ids), 1), np.float32) * cumulated[:, -1:]).sum(axis=1)
-        ids = np.hstack([ids, chosen[:, None]])
+        pick = functools.partial(_picked, logits, random.random(len(ids), np.float32))
+        ids = np.hstack([ids, np.concatenate(in_blocks(pick, *logits.shape))[:, None]])
         phase.advance(len(ids))
     return ids
+
+
+@np.errstate(all="ignore")
+def _picked(logits: np.ndarray, draws: np.ndarray, rows: slice) -> np.ndarray:
+    cumulated = np.exp(logits[rows] - logits[rows].max(axis=1, keepdims=True)).cumsum(axis=1)
+    return (cumulated < draws[rows, None] * cumulated[:, -1:]).sum(axis=1)

@@ -31,7 +31,7 @@ from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
 
-_BYTES_AT_ONCE = 16 << 20
+_BYTES_AT_ONCE = 64 << 20
 
 
 class PartitionedGraph:

@@ -16,7 +16,7 @@ from onnx_qmoe.planning.effort import FAST
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.quantization.device import Device
 
-LARGEST_RESULT = 256 << 20  # bytes; a larger one, such as a head's, is gathered in a file
+_LARGEST_RESULT = 256 << 20
 _PIECE_WEIGHTS = 1 << 23  # a larger matrix is cut by rows. It is fixed, since each piece is judged by itself.
 _ROW_MULTIPLE = 128
 _COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 4
@@ -39,7 +39,7 @@ def site_bytes(replacement: Replacement, tokens: int) -> int:
     shared_hessian = 0
     if replacement.experts > 1:
         shared_hessian = 4 * columns**2
-    result = min(4 * tokens * replacement.width, max(LARGEST_RESULT, 4 * tokens * columns))
+    result = min(4 * tokens * replacement.width, max(_LARGEST_RESULT, 4 * tokens * columns))
     return 4 * tokens * (columns + 2 * replacement.experts) + result + shared_hessian
 
 
@@ -80,6 +80,13 @@ class Workspace:
     xp: Any  # NumPy or CuPy
     nbytes: int
     active: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # for another thread
+
+    @property
+    def largest_result(self) -> int:
+        """In bytes. A larger one, such as a head's, is gathered in a file."""
+        if self.xp is np:
+            return _LARGEST_RESULT
+        return max(_LARGEST_RESULT, self.nbytes // 4)
 
     def share_out(self, replacement: Replacement, tokens: int, loads: list[int]) -> tuple[list[range], int]:
         """Returns the experts in groups that are fitted together, and how many groups may be at work at once."""

@@ -122,6 +122,7 @@ def test_auto_makes_do_with_what_there_is(origin, device, language_model, out, m
         language_model.with_name("tokenizer.json").unlink()
     if origin == "random inputs":  # as if the model did not fit whole
         monkeypatch.setattr(MemoryBudget, "holds_whole", lambda *_: False)
+        monkeypatch.setattr(sampling, "_MOST_GPU_BYTES", 0)
     report = onnx_qmoe.rewrite(language_model, out, calibration="auto", device=device)
     assert any(origin in note for note in report.notes) and report.validation.verdict == "passed"
 
@@ -165,7 +166,7 @@ def test_a_head_is_fitted_in_pieces(device, run, out, monkeypatch):
     model.graph.node.append(onnx.helper.make_node("MatMul", ["x", "head"], ["logits"]))
     model.graph.output.append(onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, None))
     monkeypatch.setattr(workspace, "_PIECE_WEIGHTS", 128 * SPEC.hidden)
-    monkeypatch.setattr(experts, "LARGEST_RESULT", 1000)
+    monkeypatch.setattr(workspace.Workspace, "largest_result", 1000)
     errors, fresh = [], inputs(4, 1)
     for options in ({}, {"calibration": [inputs(30, 2)], "max_size": "1MB"}):
         report = onnx_qmoe.rewrite(model, out, dense="int4", target="cpu", device=device, force=True, **options)
