@@ -182,7 +182,7 @@ class Calibration:
         if plan.may_round:
             screened = self.screen(plan, resources)
         if self._settings.checkpoint and self._settings.calibration is None:
-            screened = screened.noting("--checkpoint keeps calibration's work, and there is none without --calibration")
+            screened = screened.noting("--checkpoint keeps calibration's work, and this run has none")
         if not _is_measured(plan):
             return screened
         budget = Budget(screened.plan, self._limits.get(plan.loaded.model))
@@ -196,7 +196,7 @@ class Calibration:
         if after == before:
             return result
         growth = f"mixed formats change the experts' size by {after / before - 1:+.1%}"
-        return result.noting(f"{growth}; --max-size sets that budget")
+        return result.noting(f"{growth}; --max-size sets another size")
 
     def screen(self, plan: Plan, resources: Resources) -> Calibrated:
         """Lets the sites that bear it round their inputs."""
@@ -224,7 +224,7 @@ class Calibration:
         return Calibrated(budget.spend(success.result), [f"{note}; --effort default does better still"])
 
     def _calibrate(self, budget: Budget, resources: Resources) -> Calibrated:
-        """Fits every site to the data, and spends the budget by it."""
+        """Spends the budget, and fits every site to the data."""
         Phase(resources.progress, "calibrating: preparing the model")
         plan = budget.plan
         way_out = "; --effort fast does without calibration" * plan.settings.calibration_is_implied

@@ -16,7 +16,7 @@ from onnx_qmoe.quantization.device import Device
 from onnx_qmoe.text import duration
 
 # What is no matrix product counts as this many operations of one.
-_OPERATIONS_A_WEIGHT, _OPERATIONS_A_TUNED_WEIGHT, _OPERATIONS_AN_ACTIVATION = 12_000, 1_000, 1_000
+_OPERATIONS_A_WEIGHT, _OPERATIONS_A_TUNED_WEIGHT, _OPERATIONS_AN_ACTIVATION = 12_000, 2_000, 1_000
 # With a GPU, the host sets the pace.
 _SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 3e-3, 2e-9, 1.5e-9, 15e12
 _SECONDS_A_VISIT = 2e-3  # of one run to one site
@@ -24,13 +24,13 @@ _SECONDS_A_VISIT = 2e-3  # of one run to one site
 
 @functools.cache
 def _operations_a_second() -> float:
-    matrix, seconds = np.ones((512, 512), np.float32), []
-    with threadpool_limits(1, "blas"):
-        for _ in range(5):
+    matrix, seconds = np.ones((1024, 1024), np.float32), []
+    with threadpool_limits(thread_count(), "blas"):
+        for _ in range(3):
             started = time.perf_counter()
             matrix @ matrix
             seconds.append(time.perf_counter() - started)
-    return thread_count() * 2 * len(matrix) ** 3 / min(seconds)
+    return 2 * len(matrix) ** 3 / min(seconds)
 
 
 def _products(site: Replacement, tokens: int, rounds: int) -> float:

@@ -141,6 +141,7 @@ class Store:
             self._codes(replacement, which, name)
             for which, projection in enumerate(replacement.projections)
             for name in projection.scheme.arrays(1, projection.shape)
+            if not replacement.keeps_codes
         ]
         self.record(_name(replacement), dataclasses.asdict(found), files)
 

@@ -12,12 +12,23 @@ from onnx_qmoe.errors import UsageError
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.ops.splice import sharing_weights
 from onnx_qmoe.planning.choices import Choice, choices
-from onnx_qmoe.planning.knapsack import Sensitivity, at_the_knee, error_of, harmless, least_bytes, within
+from onnx_qmoe.planning.knapsack import (
+    Chosen,
+    Options,
+    Sensitivity,
+    at_the_knee,
+    error_of,
+    harmless,
+    least_bytes,
+    within,
+)
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.targets.formats import Precision
 
 DEFAULT_HEADROOM = 0.08  # of the experts' bytes, with calibration
 _DENSE_SHARE = 0.125  # of the experts' sensitivity: what all other sites together may add, unless a size decides
+_MOST_DEFAULT_BITS = 4.85  # a weight, with the scales
+_MOST_DEFAULT_LOSS = 3  # times the error at the knee; a model that loses more in that size keeps its bytes
 _LEAST_SENSITIVITY = 1e-12
 _MOST_DENSE_SENSITIVITY = 0.005  # of one site in its finest format: a KL, or the square of an error of 7%
 
@@ -109,14 +120,29 @@ class Budget:
             return self._for_every_site(within(self._options, sensitivity, self._bytes))
         known = {site: each for site, each in self._options.items() if site in measured}
         if self.plan.settings.calibration_is_implied:
-            weights = sum(group[0].weight_count for group in sharing_weights(self.plan.replacements))
-            return self._for_every_site(at_the_knee(known, sensitivity, weights))
+            return self._for_every_site(self._by_default(known, sensitivity))
         layers = {site: self._options[site] for site in self._layers}
         chosen = within(layers, sensitivity, (1 + DEFAULT_HEADROOM) * self._usual_bytes)
         if any(site in measured for site in layers):
             others = {site: each for site, each in known.items() if not site.has_experts}
             chosen |= harmless(others, sensitivity, _DENSE_SHARE * error_of(chosen, sensitivity))
         return self._for_every_site(chosen)
+
+    def _by_default(self, known: Options, sensitivity: Sensitivity) -> Chosen:
+        """Stops at the knee, or before it at the size of the usual 4-bit download if every format is ours to choose."""
+        groups, settings = sharing_weights(self.plan.replacements), self.plan.settings
+        weights = sum(group[0].weight_count for group in groups)
+        chosen, most_bytes = at_the_knee(known, sensitivity, weights), weights * _MOST_DEFAULT_BITS / 8
+        is_free = settings.dense == "auto" and not settings.asked and not settings.layer_formats
+        if not is_free or any(group[0].keeps_codes for group in groups):
+            return chosen
+        most_bytes -= sum(group[0].nbytes for group in groups if group[0].site not in known)
+        if sum(choice.nbytes for choice in chosen.values()) <= most_bytes:
+            return chosen
+        smaller = within(known, sensitivity, most_bytes)
+        if error_of(smaller, sensitivity) > _MOST_DEFAULT_LOSS * error_of(chosen, sensitivity):
+            return chosen
+        return smaller
 
 
 def _options(plan: Plan, layers_may_change: bool) -> dict[Site, list[Choice]]:

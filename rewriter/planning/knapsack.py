@@ -10,7 +10,6 @@ import numpy as np
 from onnx_qmoe.ops.site import Site
 from onnx_qmoe.planning.choices import Choice
 
-KNEE = 0.5  # the share of the error that a step must take away, for each bit a weight that it adds to the model
 _SIZES = 1 << 16  # that are told apart between the smallest model and the largest
 
 Options = Mapping[Site, Sequence[Choice]]
@@ -70,10 +69,13 @@ def harmless(options: Options, sensitivity: Sensitivity, bound: float) -> Chosen
 
 
 def at_the_knee(options: Options, sensitivity: Sensitivity, weights: int) -> Chosen:
-    """Upgrades while that pays. `weights` counts those of all the sites."""
+    """Upgrades while the error falls at a pace that would halve it with one more bit a weight.
+
+    `weights` counts those of all the sites.
+    """
     steps = list(_upgrades(options, sensitivity))
     for now, then in itertools.pairwise(steps):
         bits = 8 * sum(then[site].nbytes - now[site].nbytes for site in now) / weights
-        if error_of(then, sensitivity) > (1 - KNEE * bits) * error_of(now, sensitivity):
+        if error_of(then, sensitivity) > 0.5**bits * error_of(now, sensitivity):
             return now
     return steps[-1]

@@ -18,6 +18,7 @@ LANGUAGE_MODEL = "qwen3moe-mobius_cuda-fp16"
 @pytest.fixture(autouse=True)
 def few_tokens(monkeypatch):
     monkeypatch.setattr(data, "_USUAL_LEAST_TOKENS", 512)
+    monkeypatch.setattr(sampling, "_SAMPLED_LENGTH", 16)
     monkeypatch.setattr(sampling, "_SAMPLED_ROWS", 4)
 
 

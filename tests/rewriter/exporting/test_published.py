@@ -121,7 +121,9 @@ def test_a_mixed_checkpoint_gives_its_twins_logits_and_says_what_is_exact(tmp_pa
     assert max(conversation_errors(tmp_path / "export", twin).values()) < 1e-4
     assert [layer.is_exact for layer in report.layers] == [True, False, False, True]
     assert sum(site.is_exact for site in report.dense) == 15
-    calibrated = onnx_qmoe.convert(checkpoint, tmp_path / "calibrated", target="cpu", calibration="auto")
+    calibrated = onnx_qmoe.convert(
+        checkpoint, tmp_path / "calibrated", target="cpu", calibration="auto", checkpoint=tmp_path / "kept"
+    )
     assert calibrated.layers[0].is_exact and worst_expert_error(tmp_path / "calibrated", twin) < 1e-6
     assert onnx_qmoe.validate(checkpoint, tmp_path / "out").validation.verdict == "passed"
 

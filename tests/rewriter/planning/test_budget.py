@@ -9,6 +9,8 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
+from onnx_qmoe.calibration import sampling
+from onnx_qmoe.planning import budget
 from onnx_qmoe.report.summary import notes
 
 HIDDEN = 256
@@ -72,6 +74,17 @@ def test_cuda_may_give_fc1_and_fc2_other_widths(device, out):
     [node] = map(attributes_of, find_nodes(onnx.load(out), "QMoE"))
     assert (node["expert_weight_bits"], node["fc2_expert_weight_bits"], report.layers[0].down_format) == (2, 4, "int4")
     assert report.validation.verdict == "passed" and report.validation.qmoe_nodes_on_gpu == (device == "cuda")
+
+
+@pytest.mark.parametrize("gain", [0.3, 10])
+def test_the_default_size_is_capped_unless_that_ruins_the_model(gain, out, monkeypatch):
+    monkeypatch.setattr(sampling, "_SAMPLED_LENGTH", 16)
+    monkeypatch.setattr(sampling, "_SAMPLED_ROWS", 4)
+    monkeypatch.setattr(budget, "_MOST_DEFAULT_BITS", 4.3)
+    model = make_model(Spec("fused-moe", layers=4, experts=8, hidden=256, inner=128, gains=(1, 0.02)))
+    change_tensor(model, "layers.0.experts.down", lambda array: array * np.float32(gain))
+    cost = onnx_qmoe.rewrite(model, out, effort="default", dense="auto", target="cpu", no_validate=True).cost
+    assert (8 * cost.bytes_after / cost.parameters <= 4.3) == (gain < 1)
 
 
 def test_each_larger_size_is_used_and_gives_a_better_model(run, out):
