@@ -1,6 +1,6 @@
 """`convert` on a GPU at real size, with drawn weights, and how fast its folder answers beside a peer's.
 
-    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY]
+    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY] [--effort default|best]
     python -m benchmarks.convert qwen-fp8|gpt-oss WORK [--layers N] [--size KEY=N]
 
 WORK keeps the models, for the next run and for benchmarks.offload; Qwen3-30B-A3B's checkpoint has 61 GB. llama.cpp's

@@ -25,7 +25,9 @@ MOST_FLOAT_ERROR = 1e-4
 def row(family: str, scratch: Path) -> tuple[bool, str]:
     checkpoint, output, export = write_checkpoint(family, scratch / family), scratch / "output", scratch / "export"
     try:
-        report = onnx_qmoe.convert(checkpoint, output, keep_export=export, target="cpu", format="int8", dense=None)
+        report = onnx_qmoe.convert(
+            checkpoint, output, keep_export=export, target="cpu", effort="fast", format="int8", dense=None
+        )
     except onnx_qmoe.RefusedError as error:
         why = re.sub(r"^.*(is not supported: |Layer \d+: )", "", str(error))
         return False, f"| `{family}` | refused | | | {why} |"

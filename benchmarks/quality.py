@@ -3,7 +3,7 @@
     python -m benchmarks.quality EXPORT_FOLDER [ROW ...]
 
 The text comes with Python, so that anyone can repeat the run: its language reference, the prose of its
-docstrings, and its source. benchmarks.calibration calibrates on other topics and other modules.
+docstrings, and its source. benchmarks.llama_cpp calibrates on other topics and other modules.
 Every row's model stays in the temporary folder until all are compared.
 """
 

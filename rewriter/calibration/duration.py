@@ -18,7 +18,7 @@ from onnx_qmoe.text import duration
 # What is no matrix product counts as this many operations of one.
 _OPERATIONS_A_WEIGHT, _OPERATIONS_A_TUNED_WEIGHT, _OPERATIONS_AN_ACTIVATION = 12_000, 2_000, 1_000
 # With a GPU, the host sets the pace.
-_SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 3e-3, 2e-9, 1.5e-9, 15e12
+_SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 3e-3, 2e-9, 7e-9, 15e12
 _SECONDS_A_VISIT = 2e-3  # of one run to one site
 
 

@@ -50,6 +50,7 @@ def measure_sensitivity(budget: Budget, setup: Setup) -> dict[Site, float]:
     return dataclasses.replace(setup, batches=setup.batches._replace(feeds=[])).run(fit, set(budget.measured))
 
 
+@np.errstate(all="ignore")
 def _spare_the_sinks(outcome: Outcome) -> None:
     """Error feedback all but clears the error of an attention sink's few tokens, which plain rounding makes large."""
     exact, runs = outcome.exact, outcome.quantized

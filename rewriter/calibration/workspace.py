@@ -122,6 +122,8 @@ def open_workspace(device: Device, host_bytes: int) -> Iterator[Workspace]:
         try:
             yield Workspace(cupy, min(cupy.cuda.Device().mem_info[0] // 2, _GPU_THREADS * _GPU_BYTES), active)
         except cupy.cuda.memory.OutOfMemoryError:
-            raise UsageError("the GPU has not enough memory to calibrate; free some, or use --device cpu") from None
+            raise UsageError(
+                "the GPU has not enough memory to calibrate; free some, or use --device cpu or --effort fast"
+            ) from None
         finally:
             pool.free_all_blocks()

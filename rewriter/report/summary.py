@@ -305,7 +305,7 @@ def notes(report: Report) -> list[str]:
     if narrowed:
         lines.append(
             f"{_layer_numbers(narrowed)}: the experts now run in float16, where a rare large token overflows; "
-            f"{_headroom(report)}. {_how_to_keep_float32(report.options.get('format'))}"
+            f"{_headroom(report)}. {_how_to_keep_float32(narrowed[0].format)}"
         )
     skipping = [layer for layer in report.layers if layer.skipped_probes]
     if skipping:

@@ -31,9 +31,8 @@ def converted(family, folder, target="cpu"):
 
     import onnx_qmoe
 
-    onnx_qmoe.convert(
-        write_checkpoint(family, folder / "in"), folder / "out", target=target, dense=None, no_validate=True
-    )
+    options = {"target": target, "effort": "fast", "dense": None, "no_validate": True}
+    onnx_qmoe.convert(write_checkpoint(family, folder / "in"), folder / "out", **options)
     return folder / "out"
 
 

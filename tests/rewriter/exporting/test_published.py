@@ -76,7 +76,7 @@ def test_each_format_is_decoded_converted_and_kept_where_it_runs_fast(name, tmp_
     assert_decodes_to(checkpoint, twin)
     for target, fate in zip(("cpu", "cuda"), FATES[name], strict=True):
         report = onnx_qmoe.convert(
-            checkpoint, tmp_path / target, target=target, dense="auto" if target == "cpu" else None
+            checkpoint, tmp_path / target, target=target, effort="fast", dense="auto" if target == "cpu" else None
         )
         layer, error = report.layers[0], worst_expert_error(tmp_path / target, twin)
         assert f"{layer.format} {layer.block_size}{'*' * layer.is_exact}" == fate and layer.source_format
