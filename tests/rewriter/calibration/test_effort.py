@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from genai_folder import write_folder
-from helpers import change_tensor, cli, save
+from helpers import change_tensor, save
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
@@ -55,7 +55,7 @@ def test_the_time_is_said_before_any_weight_is_fitted(language_model, out):
     assert "takes about" in states[notice].phase and "--effort fast" in states[notice].phase
     assert not any(state.phase.startswith(("measuring", "calibrating", "quantizing")) for state in states[:notice])
     assert report.validation.verdict == "passed" and any("the built-in text" in note for note in report.notes)
-    assert "tokens takes about" in cli("inspect", language_model, "--effort", "best").stdout
+    assert any("tokens takes about" in note for note in onnx_qmoe.inspect(language_model, effort="best").notes)
 
 
 def test_the_cards_command_makes_the_same_model(export, tmp_path):

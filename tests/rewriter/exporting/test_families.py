@@ -33,9 +33,19 @@ def converted(family, tmp_path, target, **options):
     can_take_all = target != "cpu" and family not in ("llama4_text", "phimoe")
     changes = {key: most for key, most in EVERY_EXPERT.items() if can_take_all and key in usual}
     checkpoint = write_checkpoint(family, tmp_path / "in", **changes)
-    report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target=target, format="int8", **options)
+    report = onnx_qmoe.convert(checkpoint, tmp_path / "out", target=target, effort="fast", format="int8", **options)
     assert report.validation.verdict == "passed" and report.generation.verdict == "agrees"
     return report
+
+
+@pytest.mark.usefixtures("one_exporter")
+@pytest.mark.parametrize("family", KINDS.values())
+def test_with_no_flag_every_layer_is_calibrated_on_text(family, tmp_path):
+    from checkpoints import write_checkpoint
+
+    report = onnx_qmoe.convert(write_checkpoint(family, tmp_path / "in"), tmp_path / "out")
+    assert report.validation.verdict == "passed" and all(layer.calibration for layer in report.layers)
+    assert any("tokens of the built-in text" in note for note in report.notes)
 
 
 @pytest.mark.integration

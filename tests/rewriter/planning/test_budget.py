@@ -87,6 +87,7 @@ def test_the_default_size_is_capped_unless_that_ruins_the_model(gain, out, monke
     assert (8 * cost.bytes_after / cost.parameters <= 4.3) == (gain < 1)
 
 
+@pytest.mark.heavy
 def test_each_larger_size_is_used_and_gives_a_better_model(run, out):
     model, x = (
         make_model(Spec("fused-moe", layers=4, experts=4, hidden=256, inner=128)),
