@@ -11,7 +11,7 @@ class Effort(NamedTuple):
     most_tokens: int
     most_tokens_on_a_gpu: int
     tokens_a_column: int  # that are enough for the average expert; twice as many lower its error by a twenty-fifth
-    tuning_rounds: int = 0  # a second gains under 1%
+    tuning_rounds: int = 0  # a second gains about 1%
     samples: bool = False  # whether, on a GPU, the model writes what the built-in text lacks
 
 
