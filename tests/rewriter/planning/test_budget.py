@@ -76,6 +76,7 @@ def test_cuda_may_give_fc1_and_fc2_other_widths(device, out):
     assert report.validation.verdict == "passed" and report.validation.qmoe_nodes_on_gpu == (device == "cuda")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("gain", [0.3, 10])
 def test_the_default_size_is_capped_unless_that_ruins_the_model(gain, out, monkeypatch):
     monkeypatch.setattr(sampling, "_SAMPLED_LENGTH", 16)
