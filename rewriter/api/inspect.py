@@ -68,6 +68,7 @@ def _describe(command: Command, settings: Settings, source: Source) -> list[Plan
     if settings.calibration is not None and not selection.refusal:
         calibration = Calibration(selection.rewritten, {}, choose_device("auto"), command.runtime, models)
         report.notes += calibration.announcements(selection.rewritten)
+        report.notes.append("the sizes are those of the usual formats; calibration chooses the final ones")
     return [*selection.rewritten]
 
 

@@ -131,7 +131,7 @@ def test_inspect_predicts_a_conversion_without_its_download(hub, tmp_path):
     report = json.loads(cli("inspect", NAME, "--json", "--target", "cpu", "--dense", "int8").stdout)
     download = size((hub.folder / "model.safetensors").stat().st_size)
     assert "model.safetensors" not in hub.fetched and f"it downloads {download}" in report["notes"][-1]
-    converted = onnx_qmoe.convert(NAME, tmp_path / "out", target="cpu", dense="int8")
+    converted = onnx_qmoe.convert(NAME, tmp_path / "out", target="cpu", dense="int8", effort="fast")
     assert len(report["layers"]) == 4 and report["bytes_after"] == pytest.approx(converted.bytes_after, rel=0.03)
 
 
