@@ -17,10 +17,14 @@ _CGROUP_FILES = (
 )
 
 
-def thread_count() -> int:
+def usable_threads() -> int:
     if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    return min(os.cpu_count() or 1, _MOST_THREADS)
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    return min(usable_threads(), _MOST_THREADS)
 
 
 def free_memory() -> int:

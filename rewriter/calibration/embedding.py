@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -33,9 +33,10 @@ class Embedder(NamedTuple):
 
 
 def find_embedder(decoder: Loaded, models: Iterable[Loaded]) -> Embedder | None:
-    inputs: Sequence[str | None] = [value.name for value in decoder.model.graph.inputs]
+    inputs = {value.name for value in decoder.model.graph.inputs}
     for loaded in models:
-        if [value.name in inputs for value in loaded.model.graph.outputs] == [True]:
+        outputs = loaded.model.graph.outputs
+        if len(outputs) == 1 and outputs[0].name in inputs:
             maker = FeedMaker(loaded.model, loaded.folder)
             if maker.ids_name is not None:
                 return Embedder(loaded.model, maker)

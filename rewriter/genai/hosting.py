@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import os
-
 import psutil
 
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.tuning import configured_options, use_in
+from onnx_qmoe.machine import usable_threads
 from onnx_qmoe.planning.offload import PREFIX, plan_offload
 from onnx_qmoe.targets.target import Target
 
 _SPINNING_THREADS = 2  # which wait on the GPU and for work, beside those that run experts
 
 
-def _usable_threads() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def expert_threads() -> int:
     """ONNX Runtime would take every core. Without hyperthreads, its waiting threads then hold up the others."""
-    threads = _usable_threads()
+    threads = usable_threads()
     return max(1, min(psutil.cpu_count(logical=False) or threads, threads - _SPINNING_THREADS))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -73,9 +72,11 @@ def at_the_knee(options: Options, sensitivity: Sensitivity, weights: int) -> Cho
 
     `weights` counts those of all the sites.
     """
-    steps = list(_upgrades(options, sensitivity))
-    for now, then in itertools.pairwise(steps):
+    steps = _upgrades(options, sensitivity)
+    now = next(steps)
+    for then in steps:
         bits = 8 * sum(then[site].nbytes - now[site].nbytes for site in now) / weights
         if error_of(then, sensitivity) > 0.5**bits * error_of(now, sensitivity):
-            return now
-    return steps[-1]
+            break
+        now = then
+    return now

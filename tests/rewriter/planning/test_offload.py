@@ -115,5 +115,5 @@ def test_chat_plans_again_only_for_another_card_or_context(folder):
 @pytest.mark.parametrize("cores, threads, expected", [(16, 16, 14), (8, 16, 8), (None, 4, 2), (2, 2, 1)])
 def test_chat_leaves_two_threads_for_those_that_wait(monkeypatch, cores, threads, expected):
     monkeypatch.setattr(hosting.psutil, "cpu_count", lambda logical: cores)
-    monkeypatch.setattr(hosting, "_usable_threads", lambda: threads)
+    monkeypatch.setattr(hosting, "usable_threads", lambda: threads)
     assert hosting.expert_threads() == expected
