@@ -8,7 +8,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FeedbackVariant, SearchVariant, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, FactorVariant, FeedbackVariant, SearchVariant, Variant
 from onnx_qmoe.cupy_kernels.grids.codec import cuda_file
 from onnx_qmoe.cupy_kernels.scheme import BFLOAT16, FLOAT16, FLOAT32, Scheme
 
@@ -28,6 +28,7 @@ VARIANTS = [
     FeedbackVariant(Scheme(grid="nvfp4", block=16)),
     SearchVariant(Scheme(bits=2, scale_type=BFLOAT16)),
     SearchVariant(Scheme(zero_points=True)),
+    FactorVariant(),
 ]
 
 
@@ -51,7 +52,7 @@ def main() -> None:
     nvrtc = ctypes.CDLL(str(library))
     for variant, architecture in zip(VARIANTS, itertools.cycle(("sm_75", "sm_90"))):
         compile_source(nvrtc, variant, variant.source(), architecture)
-    for file in ("cuda/decode.cu", "cuda/expand.cu"):
+    for file in ("cuda/decode.cu", "cuda/expand.cu", "cuda/transpose.cu"):
         compile_source(nvrtc, file, cuda_file(file), "sm_75")
     print(f"{library.name}: {len(VARIANTS)} kernel variants compile")
 

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import Array, reciprocal
-from onnx_qmoe.cupy_kernels.cuda.source import PANEL
-from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, empty_scaling, fit_scales
+from onnx_qmoe.cupy_kernels.cuda.source import FACTORED_ROWS, PANEL
+from onnx_qmoe.cupy_kernels.rounding import Rounded, Scaling, empty_scaling, fit_scales, has_a_search_kernel
 from onnx_qmoe.cupy_kernels.scheme import Scheme, block_codec
 
-_FACTORED_ROWS = 64  # that are factorised at a time
 WIDE_PANEL = 128  # columns that take the errors of all earlier ones in one product
 
 
@@ -62,13 +61,20 @@ def factorize(hessians: Array, scheme: Scheme) -> Feedback:
 
 def _cholesky(matrices: Array) -> None:
     """Put R, of RᵀR, in the upper triangles. By blocks, since NumPy's own widens to float64 and CuPy's is slow."""
-    for first in range(0, matrices.shape[1], _FACTORED_ROWS):
-        some = slice(first, first + _FACTORED_ROWS)
+    for first in range(0, matrices.shape[1], FACTORED_ROWS):
+        some = slice(first, first + FACTORED_ROWS)
         rows = matrices[:, some, first:]
         if first:
             rows -= matrices[:, :first, some].swapaxes(1, 2) @ matrices[:, :first, first:]
-        lower = np.linalg.cholesky(rows[:, :, :_FACTORED_ROWS])
-        rows[...] = np.linalg.inv(lower) @ rows
+        rows[...] = _inverse_factors(rows[:, :, :FACTORED_ROWS]) @ rows
+
+
+def _inverse_factors(matrices: Array) -> Array:
+    if isinstance(matrices, np.ndarray):
+        return np.linalg.inv(np.linalg.cholesky(matrices))
+    from onnx_qmoe.cupy_kernels.cuda import launch
+
+    return launch.inverse_factors(matrices)
 
 
 class Sweep(NamedTuple):
@@ -100,12 +106,24 @@ def round_panel(sweep: Sweep, first: int, stop: int) -> None:
         errors[:, column] -= target * scales[:, column - first]
 
 
+def take_errors(sweep: Sweep, first: int, stop: int, end: int) -> None:
+    """Give the columns from `first` to `stop` their shares of the errors in those from there to `end`."""
+    if stop == end:
+        return
+    if isinstance(sweep.targets, np.ndarray) or stop - first > PANEL:
+        sweep.targets[:, first:stop] += sweep.shares[:, first:stop, stop:end] @ sweep.errors[:, stop:end]
+        return
+    from onnx_qmoe.cupy_kernels.cuda import launch
+
+    launch.take_errors(sweep, first, end)
+
+
 def round_columns(sweep: Sweep, first: int) -> None:
     """Round the `PANEL` columns from `first` on, whose targets hold the errors of all other columns."""
     if isinstance(sweep.targets, np.ndarray):
         middle, stop = first + PANEL // 2, first + PANEL
         round_panel(sweep, middle, stop)
-        sweep.targets[:, first:middle] += sweep.shares[:, first:middle, middle:stop] @ sweep.errors[:, middle:stop]
+        take_errors(sweep, first, middle, stop)
         round_panel(sweep, first, middle)
         return
     from onnx_qmoe.cupy_kernels.cuda import launch
@@ -128,6 +146,11 @@ class _PanelSearch:
     def __call__(self, first: int) -> None:
         targets, errors, _, blocks, scaling, scheme = self._sweep
         some, panel = slice(first, first + PANEL), first // PANEL
+        if has_a_search_kernel(targets, scheme):
+            from onnx_qmoe.cupy_kernels.cuda import launch
+
+            launch.search_panel(self._sweep, self._inverses[panel], self._importance[panel], first)
+            return
         best = errors[:, some] + self._inverses[panel] @ (targets[:, some] - errors[:, some])
         found = fit_scales(best, scheme, self._importance[panel], scaling.global_scales)
         places = np.arange(len(blocks), like=blocks)[:, None], blocks[:, first : some.stop : scheme.block]
@@ -147,16 +170,11 @@ def round_with_feedback(weights: Array, feedback: Feedback, scheme: Scheme) -> R
     errors = targets.copy()
     sweep = Sweep(targets, errors, feedback.shares, feedback.order // (scheme.block or columns), scaling, scheme)
     search = _has_short_blocks(scheme) and _PanelSearch(sweep, feedback.costs)
-
-    def take_errors(first: int, stop: int, end: int) -> None:
-        if stop < end:
-            targets[:, first:stop] += feedback.shares[:, first:stop, stop:end] @ errors[:, stop:end]
-
     for wide_first in reversed(range(0, columns, WIDE_PANEL)):
         wide_stop = min(wide_first + WIDE_PANEL, columns)
-        take_errors(wide_first, wide_stop, columns)
+        take_errors(sweep, wide_first, wide_stop, columns)
         for first in reversed(range(wide_first, wide_stop, PANEL)):
-            take_errors(first, first + PANEL, wide_stop)
+            take_errors(sweep, first, first + PANEL, wide_stop)
             if search:
                 search(first)
             round_columns(sweep, first)

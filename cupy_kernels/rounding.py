@@ -67,6 +67,10 @@ def empty_scaling(weights: Array, scheme: Scheme, global_scales: Array = None) -
     return Scaling(scales, np.empty_like(scales) if scheme.zero_points else None, global_scales)
 
 
+def has_a_search_kernel(weights: Array, scheme: Scheme) -> bool:
+    return not isinstance(weights, np.ndarray) and scheme.codec.is_integer and scheme.search
+
+
 def fit_scales(weights: Array, scheme: Scheme, importance: Array = None, global_scales: Array = None) -> Scaling:
     """Search the scales. `importance`, [B, K], is the cost of an error in each column; None gives the encoders'."""
     codec, (_, columns, rows) = block_codec(scheme), weights.shape
@@ -77,7 +81,7 @@ def fit_scales(weights: Array, scheme: Scheme, importance: Array = None, global_
     step = len(blocks)
     if isinstance(weights, np.ndarray):
         step = max(1, CACHED_WEIGHTS // (block * rows))
-    elif importance is not None and codec.is_integer and scheme.search:
+    elif importance is not None and has_a_search_kernel(weights, scheme):
         from onnx_qmoe.cupy_kernels.cuda import launch
 
         launch.search_scales(blocks, importance, scaling, scheme)

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import Array
 from onnx_qmoe.cupy_kernels.cuda.source import PANEL
-from onnx_qmoe.cupy_kernels.feedback import WIDE_PANEL, Sweep, round_columns
+from onnx_qmoe.cupy_kernels.feedback import WIDE_PANEL, Sweep, round_columns, take_errors
 from onnx_qmoe.cupy_kernels.grids.integer import IntegerCodec
 from onnx_qmoe.cupy_kernels.rounding import Rounded
 from onnx_qmoe.cupy_kernels.scheme import Scheme
@@ -55,8 +55,6 @@ def _tune_codes(errors: Array, rounded: Rounded, hessians: Array, scheme: Scheme
         wide = slice(wide_first, min(wide_first + WIDE_PANEL, columns))
         targets[:, wide] = changes[:, wide] + shares[:, wide] @ errors
         for first in reversed(range(wide_first, wide.stop, PANEL)):
-            some, done = slice(first, first + PANEL), slice(first + PANEL, wide.stop)
-            if done.start < done.stop:
-                targets[:, some] += shares[:, some, done] @ changes[:, done]
+            take_errors(sweep, first, first + PANEL, wide.stop)
             round_columns(sweep, first)
         errors[:, wide] += changes[:, wide]

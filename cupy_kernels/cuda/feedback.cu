@@ -30,3 +30,27 @@ round_panel(float* targets, float* errors, const float* shares, const i64* block
     errors[weight] = error[column] = errors[weight] - __fmul_rn(step, scale);
   }
 }
+
+// Gives a panel's targets their shares of the errors in the columns after it, up to `end`. It saves the launches of a
+// small matrix product.
+extern "C" __global__ void __launch_bounds__(THREADS)
+take_errors(float* targets, const float* errors, const float* shares, int columns, int rows, int first, int end) {
+  __shared__ float panel[PANEL][PANEL];
+  const i64 first_of_matrix = i64(blockIdx.y) * columns;
+  const int row = blockIdx.x * THREADS + threadIdx.x;
+  float sums[PANEL] = {};
+  for (int done = first + PANEL; done < end; done += PANEL) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < PANEL * PANEL; i += THREADS)
+      panel[i / PANEL][i % PANEL] = shares[(first_of_matrix + first + i / PANEL) * columns + done + i % PANEL];
+    __syncthreads();
+    for (int other = 0; other < PANEL && row < rows; ++other) {
+      const float error = errors[(first_of_matrix + done + other) * rows + row];
+#pragma unroll
+      for (int column = 0; column < PANEL; ++column) sums[column] = fmaf(panel[column][other], error, sums[column]);
+    }
+  }
+  if (row >= rows) return;
+#pragma unroll
+  for (int column = 0; column < PANEL; ++column) targets[(first_of_matrix + first + column) * rows + row] += sums[column];
+}

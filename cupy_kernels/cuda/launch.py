@@ -11,7 +11,15 @@ import cupy
 import numpy as np
 
 from onnx_qmoe.cupy_kernels.arrays import Packed, Shape
-from onnx_qmoe.cupy_kernels.cuda.source import OPTIONS, THREADS, FeedbackVariant, SearchVariant, Variant
+from onnx_qmoe.cupy_kernels.cuda.source import (
+    OPTIONS,
+    THREADS,
+    AnyVariant,
+    FactorVariant,
+    FeedbackVariant,
+    SearchVariant,
+    Variant,
+)
 from onnx_qmoe.cupy_kernels.cuda.workspace import DeviceMatrix, Workspace, compiling, piece_table
 from onnx_qmoe.cupy_kernels.layout import largest_magnitudes
 from onnx_qmoe.cupy_kernels.scheme import Parts, Scheme
@@ -20,12 +28,12 @@ MOST_PIECES = 65535  # the second dimension of a CUDA launch
 
 
 @functools.cache
-def _module(variant: Variant | FeedbackVariant | SearchVariant) -> Any:
+def _module(variant: AnyVariant) -> Any:
     return cupy.RawModule(code=variant.source(), options=OPTIONS)
 
 
 @functools.cache
-def _kernel(variant: Variant | FeedbackVariant | SearchVariant, name: str, device: int) -> Any:
+def _kernel(variant: AnyVariant, name: str, device: int) -> Any:
     with compiling, cupy.cuda.Device(device):
         return _module(variant).get_function(name)
 
@@ -100,24 +108,47 @@ def quantize_resident(stack: Any, source_type: np.dtype, shape: Shape, scheme: S
         return Packed(**arrays)
 
 
-def round_panel(sweep: Any, first: int) -> None:
-    """Run feedback.cu on `PANEL` columns of a `Sweep` of contiguous arrays."""
-    (scales, zeros, _), (count, columns, rows) = sweep.scaling, sweep.targets.shape
-    if zeros is None:
-        zeros = scales  # the kernel does not read them
-    arrays = (sweep.targets, sweep.errors, sweep.shares, sweep.blocks, scales, zeros)
+def _over_rows(variant: AnyVariant, name: str, sweep: Any, arrays: Sequence[Any], *sizes: int) -> None:
+    """Run a kernel with a thread for each row of a `Sweep` of contiguous arrays."""
+    (count, columns, rows), arrays = sweep.targets.shape, (sweep.targets, sweep.errors, *arrays)
     assert all(array.flags.c_contiguous for array in arrays)
-    kernel = _kernel(FeedbackVariant(sweep.scheme), "round_panel", sweep.targets.device.id)
-    sizes = map(np.int32, (columns, rows, scales.shape[1], first))
-    kernel((-(-rows // THREADS), count), (THREADS,), (*arrays, *sizes))
+    kernel = _kernel(variant, name, sweep.targets.device.id)
+    kernel((-(-rows // THREADS), count), (THREADS,), (*arrays, *map(np.int32, (columns, rows, *sizes))))
+
+
+def _scales_and_zeros(scaling: Any) -> tuple[Any, Any]:
+    """Without zero points, the kernels do not touch the second."""
+    return scaling.scales, scaling.scales if scaling.zeros is None else scaling.zeros
+
+
+def round_panel(sweep: Any, first: int) -> None:
+    arrays = sweep.shares, sweep.blocks, *_scales_and_zeros(sweep.scaling)
+    _over_rows(FeedbackVariant(sweep.scheme), "round_panel", sweep, arrays, sweep.scaling.scales.shape[1], first)
+
+
+def take_errors(sweep: Any, first: int, end: int) -> None:
+    _over_rows(FeedbackVariant(sweep.scheme), "take_errors", sweep, [sweep.shares], first, end)
+
+
+def search_panel(sweep: Any, inverses: Any, importance: Any, first: int) -> None:
+    arrays = *map(cupy.ascontiguousarray, (inverses, importance)), sweep.blocks, *_scales_and_zeros(sweep.scaling)
+    _over_rows(SearchVariant(sweep.scheme), "search_panel", sweep, arrays, sweep.scheme.block, first)
 
 
 def search_scales(blocks: Any, importance: Any, scaling: Any, scheme: Scheme) -> None:
     """Run search.cu on [count, block, N] weights, and fill in a contiguous `Scaling`."""
-    (count, block, rows), (scales, zeros, _) = blocks.shape, scaling
-    arrays = (*map(cupy.ascontiguousarray, (blocks, importance)), scales, scales if zeros is None else zeros)
+    count, block, rows = blocks.shape
+    arrays = *map(cupy.ascontiguousarray, (blocks, importance)), *_scales_and_zeros(scaling)
     kernel = _kernel(SearchVariant(scheme), "search_scales", blocks.device.id)
     kernel((count, -(-rows // THREADS)), (THREADS,), (*arrays, np.int32(block), np.int32(rows)))
+
+
+def inverse_factors(matrices: Any) -> Any:
+    """Run factor.cu on [B, size, size] matrices of at most `FACTORED_ROWS` rows."""
+    (count, size, _), inverses = matrices.shape, cupy.empty(matrices.shape, np.float32)
+    kernel = _kernel(FactorVariant(), "inverse_factors", matrices.device.id)
+    kernel((count,), (2 * size,), (cupy.ascontiguousarray(matrices), inverses, np.int32(size)))
+    return inverses
 
 
 class CudaEncoder(Workspace):

@@ -23,14 +23,9 @@ __device__ __forceinline__ float as_stored(float scale) {
   return SCALE_TYPE == 2 ? __uint_as_float((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16) : scale;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-search_scales(const float* __restrict__ blocks, const float* __restrict__ importance, float* scales, float* zeros,
-              int block, int rows) {
-  const int row = blockIdx.y * THREADS + threadIdx.x;
-  if (row >= rows) return;
-  const float* weights = blocks + i64(blockIdx.x) * block * rows + row;
-  importance += i64(blockIdx.x) * block;
-
+// Searches one block, whose weights lie `rows` apart.
+__device__ void search(const float* weights, int rows, const float* importance, int block, i64 place, float* scales,
+                       float* zeros) {
   float low = 0.f, high = 0.f;
   bool is_finite = true;
   for (int i = 0; i < block; ++i) {
@@ -58,7 +53,42 @@ search_scales(const float* __restrict__ blocks, const float* __restrict__ import
     const float correction = overlap / energy, merit = (overlap * correction - lost) / (reach * reach);
     if (merit > best) best = merit, scale = (1 + correction) / ratio, zero = own_zero;
   }
-  const i64 place = i64(blockIdx.x) * rows + row;
   scales[place] = !is_finite ? __int_as_float(0x7FC00000) : span == 0.f ? 0.f : as_stored(scale);
   if (ZERO_POINTS) zeros[place] = zero;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+search_scales(const float* blocks, const float* importance, float* scales, float* zeros, int block, int rows) {
+  const i64 number = blockIdx.x;
+  const int row = blockIdx.y * THREADS + threadIdx.x;
+  if (row >= rows) return;
+  search(blocks + number * block * rows + row, rows, importance + number * block, block, number * rows + row, scales, zeros);
+}
+
+// The same for the blocks of one panel of a sweep. `_PanelSearch` of feedback.py is its reference.
+extern "C" __global__ void __launch_bounds__(THREADS)
+search_panel(const float* targets, const float* errors, const float* inverses, const float* importance, const i64* blocks,
+             float* scales, float* zeros, int columns, int rows, int block, int first) {
+  __shared__ float inverse[PANEL][PANEL], best[PANEL][THREADS];
+  const i64 matrix = blockIdx.y, first_column = matrix * columns + first;
+  for (int i = threadIdx.x; i < PANEL * PANEL; i += THREADS)
+    inverse[i / PANEL][i % PANEL] = inverses[matrix * PANEL * PANEL + i];
+  __syncthreads();
+  const int row = blockIdx.x * THREADS + threadIdx.x;
+  if (row >= rows) return;
+
+  float taken[PANEL];
+#pragma unroll
+  for (int column = PANEL - 1; column >= 0; --column) {
+    const i64 weight = (first_column + column) * rows + row;
+    float value = errors[weight];
+    taken[column] = targets[weight] - value;
+#pragma unroll
+    for (int done = column; done < PANEL; ++done) value = fmaf(inverse[column][done], taken[done], value);
+    best[column][threadIdx.x] = value;
+  }
+  for (int column = 0; column < PANEL; column += block) {
+    const i64 place = (matrix * (columns / block) + blocks[first_column + column]) * rows + row;
+    search(&best[column][threadIdx.x], THREADS, importance + matrix * PANEL + column, block, place, scales, zeros);
+  }
 }

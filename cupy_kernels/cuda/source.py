@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from onnx_qmoe.cupy_kernels.scheme import Scheme, block_codec
 OPTIONS = ("--std=c++17",)
 THREADS = 256
 PANEL = GROUP  # columns that one launch of the feedback kernel rounds
+FACTORED_ROWS = 64  # of a Hessian, that are factorised at a time
 _LONGEST_SHORT_ROW = 1024
 
 
@@ -83,8 +85,17 @@ class SearchVariant:
     def source(self) -> str:
         codec = self.scheme.codec
         assert isinstance(codec, IntegerCodec)
-        lines = _declarations({"THREADS": THREADS, "BITS": codec.bits} | codec.cuda_constants())
+        lines = _declarations({"THREADS": THREADS, "PANEL": PANEL, "BITS": codec.bits} | codec.cuda_constants())
         return "\n".join([*lines, _candidates(codec.weighted_candidates), cuda_file("cuda/search.cu")])
+
+
+@dataclasses.dataclass(frozen=True)
+class FactorVariant:
+    def source(self) -> str:
+        return "\n".join([*_declarations({"FACTORED_ROWS": FACTORED_ROWS}), cuda_file("cuda/factor.cu")])
+
+
+AnyVariant: TypeAlias = Variant | FeedbackVariant | SearchVariant | FactorVariant
 
 
 def _candidates(values: Iterable[float]) -> str:

@@ -118,8 +118,10 @@ __device__ __forceinline__ float nearest_step(float units, float zero) {
         return (steps + zeros).astype(np.uint8)
 
     def stored_scales(self, scales: Array, global_scales: Array) -> np.ndarray:
+        if self.scale_type == BFLOAT16:  # CuPy may lack the type
+            scales = to_host(scales)
         with np.errstate(over="ignore"):
-            return to_host(scales).astype(self.scale_type)
+            return to_host(scales.astype(self.scale_type))
 
     def choose_scales(self, blocks: Array, global_scales: Array, importance: Array) -> tuple[Array, Array]:
         low, high = np.minimum(blocks.min(axis=-2), F(0)), np.maximum(blocks.max(axis=-2), F(0))

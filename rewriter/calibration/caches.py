@@ -68,7 +68,8 @@ def cache_batches(plan: Plan) -> list[data.Batches]:
     """Reads the calibration set, or else our own text."""
     maker = FeedMaker(plan.loaded.model, plan.loaded.folder)
     settings = dataclasses.replace(plan.settings, calibration=plan.settings.calibration or "auto")
-    attempts = data.load_batches(dataclasses.replace(plan, settings=settings), maker, settings.effort.most_tokens)
+    most = data.Limits(settings.effort.most_tokens)
+    attempts = data.load_batches(dataclasses.replace(plan, settings=settings), maker, most)
     if not attempts or maker.ids_name is None:
         raise InputError("--kv-cache takes its scales from text, so it needs a model of token ids with its tokenizer")
     return attempts

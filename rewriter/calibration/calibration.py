@@ -49,6 +49,7 @@ from onnx_qmoe.targets.target import Provider
 from onnx_qmoe.version import __version__
 
 _CALIBRATION_WORK, _PROBE_WORK, _SCREENING_WORK = 12, 3, 0.5  # times that of writing the codes
+_ROWS_ON_A_GPU = 4  # of a batch; there a single sequence takes less time than sending it
 
 Result = TypeVar("Result")
 
@@ -115,7 +116,8 @@ class Calibration:
         if maker.ids_name is None and plan.layers and data.is_text(settings.calibration):
             embedder = find_embedder(plan.loaded, self._beside)
         most = most_tokens(plan, self._device)
-        attempts = data.load_batches(plan, embedder.maker if embedder else maker, most)
+        rows = 1 if self._device.gpu is None else _ROWS_ON_A_GPU
+        attempts = data.load_batches(plan, embedder.maker if embedder else maker, data.Limits(most, rows))
         model = _Model(len(self._models), maker, attempts, embedder, sampling.SAMPLED_TOKENS * _is_calibrated(plan))
         if not attempts:
             return model._replace(embedder=None)

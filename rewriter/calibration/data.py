@@ -20,10 +20,18 @@ from onnx_qmoe.planning.plan import Plan
 _USUAL_LEAST_TOKENS = 1 << 13
 HELD_OUT_EVERY = 12  # batches
 SEQUENCE_LENGTH = 256
-_SEQUENCE_LENGTHS = (SEQUENCE_LENGTH, 128, 32)  # the shorter ones are for a model that fails on the longer
+_SHORTER_LENGTHS = (128, 32)  # for a model that fails on the longer
+_FEWEST_BATCHES = 2 * HELD_OUT_EVERY  # of several rows each
 _FEWEST_TOKENS = 16
 _PROBE_TOKENS = 8192  # over all measured sites, unless that leaves each too few
 PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
+
+
+class Limits(NamedTuple):
+    """The most that a calibration set holds."""
+
+    tokens: int
+    rows: int = 1  # sequences of a text in one batch
 
 
 class Batches(NamedTuple):
@@ -53,44 +61,46 @@ def enough_tokens(plan: Plan, most: int) -> int:
     return min(most, max(_USUAL_LEAST_TOKENS, plan.settings.effort.tokens_a_column * max(columns, default=0)))
 
 
-def load_batches(plan: Plan, maker: FeedMaker, most_tokens: int) -> list[Batches]:
+def load_batches(plan: Plan, maker: FeedMaker, most: Limits) -> list[Batches]:
     """Returns attempts that ask ever less of the model. There are none if it is to read our own text, and cannot."""
     source, folder = plan.settings.calibration, plan.loaded.folder
     if source is None or not plan.layers:
-        return [each._replace(feeds=[]) for each in _probes(plan, maker, most_tokens)]
+        return [each._replace(feeds=[]) for each in _probes(plan, maker, most)]
     if source == "auto":
-        return _of_our_text(plan, maker, most_tokens)
+        return _of_our_text(plan, maker, most)
     if not isinstance(source, str):
-        return [_of_given(source, "calibration", maker, most_tokens)]
+        return [_of_given(source, "calibration", maker, most.tokens)]
     if not is_text(source):
-        return [_of_given([read_npz(source)], source, maker, most_tokens)]
+        return [_of_given([read_npz(source)], source, maker, most.tokens)]
     documents = read_documents(Path(source), plan.settings.text_column, folder)
-    return _of_text(tokenize(documents, source, maker, folder), source, "the given data", maker, plan, most_tokens)
+    return _of_text(tokenize(documents, source, maker, folder), source, "the given data", maker, plan, most)
 
 
 def is_text(source: object) -> bool:
     return isinstance(source, str) and Path(source).suffix.lower() != ".npz"
 
 
-def _probes(plan: Plan, maker: FeedMaker, most_tokens: int) -> list[Batches]:
-    attempts = _of_our_text(plan, maker, most_tokens)
+def _probes(plan: Plan, maker: FeedMaker, most: Limits) -> list[Batches]:
+    attempts = _of_our_text(plan, maker, most)
     if attempts or plan.settings.inputs is None or not plan.layers:
         return attempts
     label, arrays = read_given(plan.settings.inputs)
-    return [_of_given([arrays], label, maker, most_tokens)]
+    return [_of_given([arrays], label, maker, most.tokens)]
 
 
-def _of_our_text(plan: Plan, maker: FeedMaker, most_tokens: int) -> list[Batches]:
+def _of_our_text(plan: Plan, maker: FeedMaker, most: Limits) -> list[Batches]:
     text = tokenize_built_in("calibration", maker, plan.loaded.folder)
     if text is not None:
         with contextlib.suppress(InputError):
-            return _of_text(text, "auto", "the built-in text", maker, plan, most_tokens)
+            return _of_text(text, "auto", "the built-in text", maker, plan, most)
     return []
 
 
-def _of_text(text: TokenizedText, label: str, origin: str, maker: FeedMaker, plan: Plan, most: int) -> list[Batches]:
-    longest, tokens = max(_FEWEST_TOKENS, len(text) // HELD_OUT_EVERY), enough_tokens(plan, most)
-    cuts = [_cut(text, label, maker, min(length, longest), tokens) for length in _SEQUENCE_LENGTHS]
+def _of_text(text: TokenizedText, label: str, origin: str, maker: FeedMaker, plan: Plan, most: Limits) -> list[Batches]:
+    longest, tokens = max(_FEWEST_TOKENS, len(text) // HELD_OUT_EVERY), enough_tokens(plan, most.tokens)
+    rows = min(most.rows, max(1, min(tokens, len(text)) // (_FEWEST_BATCHES * SEQUENCE_LENGTH)))
+    shapes = [(rows, SEQUENCE_LENGTH), *((1, length) for length in _SHORTER_LENGTHS)]
+    cuts = [_cut(text, label, maker, (count, min(length, longest)), tokens) for count, length in shapes]
     try:
         attempts = [of_feeds([maker.make(ids) for ids in batches], origin) for batches in cuts]
         attempts[0] = attempts[0]._replace(probe=maker.make(_probe_ids(cuts[0], maker, plan)))
@@ -99,13 +109,16 @@ def _of_text(text: TokenizedText, label: str, origin: str, maker: FeedMaker, pla
     return attempts
 
 
-def _cut(text: TokenizedText, label: str, maker: FeedMaker, length: int, most_tokens: int) -> list[np.ndarray]:
-    """Cuts batches from evenly spread places, each [1, length] unless the model fixes its own sizes."""
-    rows, length = maker.batch_shape(1, length)
+def _cut(
+    text: TokenizedText, label: str, maker: FeedMaker, shape: tuple[int, int], most_tokens: int
+) -> list[np.ndarray]:
+    """Cuts batches of that shape, unless the model fixes its own. Each has rows from all over the text."""
+    rows, length = maker.batch_shape(*shape)
     batches = min(len(text) // text.step(length), max(rows, most_tokens // length)) // rows
     if batches == 0:
         raise InputError(f"{label} has only {len(text)} tokens, of {rows * text.step(length)} at least; add more text")
-    return np.split(text.spread(length, batches * rows), batches)
+    sequences = text.spread(length, batches * rows)
+    return [sequences[first::batches].copy() for first in range(batches)]
 
 
 def _probe_ids(batches: Sequence[np.ndarray], maker: FeedMaker, plan: Plan) -> np.ndarray:

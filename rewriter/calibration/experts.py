@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from onnx_qmoe.calibration.matrices import read_bias, read_matrices
+from onnx_qmoe.calibration.matrices import read_bias
 from onnx_qmoe.calibration.workspace import Workspace, pieces
 from onnx_qmoe.cupy_kernels import fitting
-from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, Array, Packed, to_host
+from onnx_qmoe.cupy_kernels.arrays import CACHED_WEIGHTS, FLOAT16, FLOAT32, Array, Packed, to_host
 from onnx_qmoe.cupy_kernels.cpu.encoder import NumpyEncoder
 from onnx_qmoe.cupy_kernels.layout import decode
 from onnx_qmoe.machine import thread_count
@@ -34,13 +34,14 @@ CodeSink = Callable[[int, int, int, Packed], None]
 class Tokens(NamedTuple):
     """What reaches a site. The masks are [T]."""
 
-    x: np.ndarray  # [T, H]
+    x: Array  # [T, H], where the fitting runs
     mixing: np.ndarray  # [T, E]
     fitted: np.ndarray  # those that it is fitted to
     held_out: np.ndarray  # those that judge the fit
     quantized: np.ndarray  # those for which the quantized site's result is wanted
     exact: np.ndarray  # those for which the float site's is
     input_blocks: np.ndarray | None = None  # in which each projection takes a token rounded to int8; 0 for as it is
+    takes_float16: bool = False  # whether the model takes the quantized result in that type
 
     def in_float(self) -> Tokens:
         """Asks for the float site's result in place of the quantized one's."""
@@ -56,7 +57,7 @@ PLAIN = Method("rtn")
 
 
 class Outcome(NamedTuple):
-    quantized: np.ndarray  # a row for each token that wants it
+    quantized: Array  # a row for each token that wants it; it may still be on the GPU
     exact: np.ndarray
     improved: int  # matrices that beat plain search
 
@@ -64,29 +65,35 @@ class Outcome(NamedTuple):
 class _Total:
     """The sum over experts, for the tokens of one mask."""
 
-    def __init__(self, wanted: np.ndarray, mixing: np.ndarray, width: int, workspace: Workspace, folder: Path) -> None:
-        self._rows, self._mixing, self._xp = np.cumsum(wanted) - 1, mixing, workspace.xp
+    def __init__(
+        self, wanted: np.ndarray, mixing: np.ndarray, width: int, dtype: np.dtype, workspace: Workspace, folder: Path
+    ) -> None:
+        self._rows, self._mixing, self._xp, self._dtype = np.cumsum(wanted) - 1, mixing, workspace.xp, dtype
         shape = int(wanted.sum()), width
-        if len(mixing) == 1 and 4 * shape[0] * width > workspace.largest_result:
+        if len(mixing) > 1:
+            self._array: Array = self._xp.zeros(shape, np.float32)
+        elif dtype.itemsize * shape[0] * width <= workspace.largest_result:
+            self._array = self._xp.zeros(shape, dtype)
+        else:
             with tempfile.TemporaryFile(dir=folder) as file:
                 for _ in range(shape[0]):  # a hole in a mapped file would be a crash once the disk is full
-                    file.write(bytes(4 * width))
+                    file.write(bytes(dtype.itemsize * width))
                 file.flush()
-                self.array: Array = np.memmap(file, np.float32, shape=shape)
-        else:
-            self.array = self._xp.zeros(shape, np.float32)
+                self._array = np.memmap(file, dtype, shape=shape)
+
+    def result(self) -> Array:
+        return self._array.astype(self._dtype, copy=False)
 
     def add(self, expert: int, tokens: np.ndarray, first_column: int, values: Array) -> None:
-        columns = self.array[:, first_column : first_column + values.shape[1]]
+        columns = self._array[:, first_column : first_column + values.shape[1]]
         values *= self._xp.asarray(self._mixing[expert, tokens, None])
         values, rows = values[:, : columns.shape[1]], self._rows[tokens]
-        if len(self._mixing) == 1 and isinstance(columns, np.ndarray):  # nothing else is added to these
-            columns[rows] = to_host(values)
+        if len(self._mixing) == 1:  # nothing else is added to these
+            values = values.astype(self._dtype, copy=False)
+            columns[rows] = to_host(values) if isinstance(columns, np.ndarray) else values
             return
-        if not isinstance(columns, np.ndarray):
-            columns[self._xp.asarray(rows)] += values
-            return
-        values, step = to_host(values), max(1, CACHED_WEIGHTS // max(1, values.shape[1]))
+        step = max(1, CACHED_WEIGHTS // max(1, values.shape[1]) if self._xp is np else len(rows))
+        rows = self._xp.asarray(rows)
         for first in range(0, len(rows), step):
             columns[rows[first : first + step]] += values[first : first + step]
 
@@ -119,12 +126,13 @@ class SiteFitter:
         self._replacement, self._tokens, self._method, self._workspace = replacement, tokens, method, workspace
         self._xp = xp = workspace.xp
         padding = replacement.projections[0].shape[1] - tokens.x.shape[1]
-        self._x = xp.asarray(tokens.x)
+        self._x = tokens.x
         if padding:
             self._x = xp.pad(self._x, ((0, 0), (0, padding)))
         self._mixing = np.ascontiguousarray(tokens.mixing.T)  # [E, T]
-        self._quantized = _Total(tokens.quantized, self._mixing, replacement.width, workspace, folder)
-        self._exact = _Total(tokens.exact, self._mixing, replacement.width, workspace, folder)
+        given_as = FLOAT16 if tokens.takes_float16 and xp is not np else FLOAT32  # the host narrows slowly
+        self._quantized = _Total(tokens.quantized, self._mixing, replacement.width, given_as, workspace, folder)
+        self._exact = _Total(tokens.exact, self._mixing, replacement.width, FLOAT32, workspace, folder)
         self._wins = np.ones((len(replacement.projections), replacement.experts), bool)  # over plain search
         can_learn = replacement.projections[0].scheme.codec.can_be_calibrated and not replacement.keeps_codes
         self._learns = method.name != "rtn" and can_learn and tokens.fitted.any()
@@ -181,7 +189,7 @@ class SiteFitter:
             for share in shares:
                 share.total.add(share.expert, share.tokens, share.first_column, share.values)
             advance(len(group))
-        return Outcome(to_host(self._quantized.array), to_host(self._exact.array), int(self._wins.sum()))
+        return Outcome(self._quantized.result(), to_host(self._exact.result()), int(self._wins.sum()))
 
     def _flow(self, expert: int, wanted: np.ndarray, with_samples: bool = False) -> _Flow:
         """Gathers an expert's tokens: the layer's sample, the fitted tokens, the others, and the layer's judges."""
@@ -236,7 +244,7 @@ class SiteFitter:
         projection = self._replacement.projections[which]
         biases = {expert: read_bias(projection, expert, self._xp) for expert in experts}
         for piece in pieces(projection):
-            weights = read_matrices(projection, experts, piece, self._xp)
+            weights = self._workspace.read_matrices(projection, experts, piece)
             decoded = weights
             if flows and self._is_exact:
                 self._wins[which, experts] = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_qmoe.calibration.experts import Outcome, Tokens
+from onnx_qmoe.cupy_kernels.arrays import to_host
 from onnx_qmoe.cupy_kernels.cpu.encoder import plainly_rounded
 from onnx_qmoe.execution.runtime import RuntimeFailure
 from onnx_qmoe.io.arrays import read_weight
@@ -16,7 +17,7 @@ from onnx_qmoe.ops.site import Replacement
 
 def look_up(replacement: Replacement, tokens: Tokens) -> Outcome:
     [(_, [[linear]], (count, _), scheme)] = replacement.projections
-    ids = tokens.x[:, 0].astype(np.int64)
+    ids = to_host(tokens.x)[:, 0].astype(np.int64)
     outside = ids[(ids < -count) | (ids >= count)]
     if len(outside):
         raise RuntimeFailure(f"it has no embedding for the id {outside[0]}")

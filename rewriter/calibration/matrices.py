@@ -2,39 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, SOURCE_TYPES, Array
+from onnx_qmoe.cupy_kernels.arrays import Array
 from onnx_qmoe.cupy_kernels.cpu.encoder import assemble
-from onnx_qmoe.io.arrays import read_view, read_weight
-from onnx_qmoe.machine import thread_count
+from onnx_qmoe.io.arrays import read_weight
+from onnx_qmoe.io.handles import keeping_open
 from onnx_qmoe.ops.site import Projection
+from onnx_qmoe.quantization.chunks import MOST_MATRICES, Chunk, source_type, stage
+from onnx_qmoe.quantization.jobs import Job, matrices_of
 from onnx_qmoe.quantization.stream import not_finite
-from onnx_qmoe.rules.graph.views import Weight
 
+_CHUNK_WEIGHTS = 1 << 22  # that one thread brings to the GPU at a time
 _TRANSPOSED_ROWS = 32  # at a time, which stay in the cache
 
 
-def read_matrices(projection: Projection, experts: range, rows: range, xp: Any) -> Array:
+def read_matrices(projection: Projection, experts: range, rows: range) -> np.ndarray:
     """Reads these rows of each expert's matrix, transposed: [experts, K, rows]."""
-    count = len(projection.linears[0])
-    taken, places, parts = slice(rows.start // count, rows.stop // count), [], []
-    for member, expert in enumerate(experts):
-        for number, linear in enumerate(projection.linears[expert]):
-            if taken.start < linear.shape[0]:  # the last rows may all be padding
-                places.append((member, number))
-                parts.append(linear.matrix.taken(0, taken))
-    stack = xp.zeros((len(experts), projection.shape[1], len(rows)), np.float32)
-    arrays: Iterable[Array] = map(read_weight, parts) if xp is np else _upload(parts, xp)
-    for (member, number), array in zip(places, arrays, strict=True):
-        place = stack[member, : array.shape[1], projection.scheme.rows_of_part(number, count, len(rows))]
-        _transpose(_as_floats(array), place[:, : len(array)])
-    if not xp.isfinite(stack).all():
-        raise not_finite(parts)
+    job = _job(projection, experts)
+    stack = np.zeros((len(experts), job.shape[1], len(rows)), np.float32)
+    if not _holds_weights(job, rows):
+        return stack
+    chunk = Chunk(job, range(len(experts)), rows, 0)
+    for member in chunk.matrices:
+        parts = chunk.parts(member)
+        for number, part in enumerate(parts):
+            place = stack[member, : part.shape[1], job.scheme.rows_of_part(number, len(parts), len(rows))]
+            _transpose(read_weight(part), place[:, : part.shape[0]])
+    return _finite(stack, job)
+
+
+class GpuReader:
+    """Reads as the writer does: into pinned memory on several threads, and unwidened."""
+
+    def __init__(self, device: int, pool: ThreadPoolExecutor) -> None:
+        self._device, self._pool, self._local = device, pool, threading.local()
+
+    def read_matrices(self, projection: Projection, experts: range, rows: range) -> Array:
+        import cupy
+
+        from onnx_qmoe.cupy_kernels.cuda.transposer import CudaTransposer
+
+        job = _job(projection, experts)
+        stack = cupy.zeros((len(experts), job.shape[1], len(rows)), np.float32)
+        zeroed, stored_type = cupy.cuda.get_current_stream().record(), source_type(job)
+        step = min(max(1, _CHUNK_WEIGHTS // stack[0].size), MOST_MATRICES)
+
+        @keeping_open()
+        def read(first: int) -> None:
+            if not hasattr(self._local, "transposer"):
+                self._local.transposer = CudaTransposer(self._device)
+            chunk = Chunk(job, range(len(experts))[first : first + step], rows, 0)
+            staged = stage(chunk, self._local.transposer, stored_type)
+            self._local.transposer.fill(stack[first : first + step], staged, job.scheme, zeroed)
+
+        if _holds_weights(job, rows):
+            list(self._pool.map(read, range(0, len(experts), step)))
+        return _finite(stack, job)
+
+
+def _job(projection: Projection, experts: range) -> Job:
+    linears = projection.linears[experts.start : experts.stop]
+    return Job(matrices_of(linears, projection.scheme), projection.shape, projection.scheme)
+
+
+def _holds_weights(job: Job, rows: range) -> bool:
+    """The last rows may all be padding."""
+    return rows.start < sum(part.shape[0] for part in job.matrices[0])
+
+
+def _finite(stack: Array, job: Job) -> Array:
+    if not np.isfinite(stack).all():
+        raise not_finite([part for parts in job.matrices for part in parts])
     return stack
 
 
@@ -47,42 +90,9 @@ def read_bias(projection: Projection, expert: int, xp: Any) -> Array:
     return xp.asarray(assemble([part[:, None] for part in parts], (projection.shape[0], 1), projection.scheme)[:, 0])
 
 
-def _transpose(source: Array, out: Array) -> None:
-    if not isinstance(source, np.ndarray) or source.strides[0] < source.strides[1]:
+def _transpose(source: np.ndarray, out: np.ndarray) -> None:
+    if source.strides[0] < source.strides[1]:
         out[...] = source.T
         return
     for first in range(0, len(source), _TRANSPOSED_ROWS):
         out[:, first : first + _TRANSPOSED_ROWS] = source[first : first + _TRANSPOSED_ROWS].T
-
-
-def _read_unwidened(weight: Weight) -> np.ndarray:
-    """Reads it as it lies in the file, since the GPU widens and transposes far faster than the host."""
-    is_plain = len(weight.views) == 1 and weight.values.tensor.dtype.numpy() in SOURCE_TYPES
-    if is_plain:
-        array = read_view(weight.values)
-    else:
-        array = read_weight(weight)
-    if not array.flags.forc:
-        array = array.copy(order="K")
-    return array
-
-
-def _upload(parts: Sequence[Weight], cupy: Any) -> list[Array]:
-    """Uploads on many threads, since each matrix is first copied into pinned memory. bfloat16 travels as bits."""
-    device, allocator = cupy.cuda.Device().id, cupy.cuda.get_allocator()
-
-    def upload(part: Weight) -> Array:
-        array = _read_unwidened(part)
-        if array.dtype == BFLOAT16:  # CuPy may lack the type
-            array = array.view(np.uint16)
-        with cupy.cuda.Device(device), cupy.cuda.using_allocator(allocator):  # each thread has its own
-            return cupy.asarray(array, order="C" if array.flags.c_contiguous else "F", blocking=True)
-
-    with ThreadPoolExecutor(thread_count()) as readers:
-        return list(readers.map(upload, parts))
-
-
-def _as_floats(array: Array) -> Array:
-    if array.dtype != np.uint16:
-        return array
-    return (array.astype(np.uint32) << 16).view(np.float32)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_qmoe.calibration.experts import Outcome, Tokens
 from onnx_qmoe.calibration.lookups import look_up
 from onnx_qmoe.calibration.sequential import Setup
+from onnx_qmoe.cupy_kernels.arrays import to_host
 from onnx_qmoe.cupy_kernels.fitting import MOST_TOKEN_ENERGY
 from onnx_qmoe.execution.metrics import channel_error
 from onnx_qmoe.ops.site import Replacement, Site
@@ -58,7 +59,8 @@ def _spare_the_sinks(outcome: Outcome) -> None:
         return
     energy = np.square(exact).sum(axis=1)
     sinks = np.flatnonzero(energy > MOST_TOKEN_ENERGY * np.quantile(energy, 0.9))
-    runs.reshape(-1, *exact.shape)[:, sinks] = exact[sinks]
+    if len(sinks):
+        runs.reshape(-1, *exact.shape)[:, sinks] = np.asarray(exact[sinks], runs.dtype, like=runs)
 
 
 def measure_rounding(plan: Plan, setup: Setup) -> dict[Site, SiteErrors]:
@@ -99,8 +101,10 @@ def _site_errors(replacement: Replacement, tokens: Tokens, setup: Setup) -> tupl
         return result, None
     exact, *rounded = np.split(outcome.exact[len(wanted) :], copies)
     inputs = {block: channel_error(each, exact) for block, each in zip(INPUT_BLOCKS, rounded, strict=True)}
-    weights = 0.0 if replacement.site.has_experts else channel_error(outcome.quantized, exact)
-    return result, SiteErrors(inputs, weights, _fits_float16(tokens.x[usable]) and _fits_float16(outcome.exact))
+    weights = 0.0 if replacement.site.has_experts else channel_error(to_host(outcome.quantized), exact)
+    return result, SiteErrors(
+        inputs, weights, _fits_float16(to_host(tokens.x)[usable]) and _fits_float16(outcome.exact)
+    )
 
 
 def _fits_float16(rows: np.ndarray) -> bool:

@@ -74,7 +74,9 @@ class Sampler:
         texts = self._continued(np.array_split(prompts, -(-count // _PROMPTS_AT_ONCE)), length)
         if not texts:
             return batches
-        feeds = [*batches.feeds, *(self.maker.make(row[None]) for ids in texts for row in ids)]
+        rows = len(text) // len(batches.feeds)
+        sequels = [self.maker.make(ids[row : row + rows]) for ids in texts for row in range(0, len(ids), rows)]
+        feeds = [*batches.feeds, *sequels]
         return Batches(feeds, f"{batches.origin} and the model's own sequels to it", batches.probe)
 
     def _continued(self, prompts: Sequence[np.ndarray], length: int) -> list[np.ndarray]:

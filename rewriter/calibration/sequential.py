@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,12 +14,12 @@ from onnx_qmoe.calibration.experts import PLAIN, Method, Outcome, SiteFitter, To
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
+from onnx_qmoe.cupy_kernels.arrays import Array, to_host
 from onnx_qmoe.editing.copying import ModelCopy
 from onnx_qmoe.execution.cutting import reachable_graphs
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.segments import Caches, Executor, Run, Visit
 from onnx_qmoe.execution.spilled import Held, spill
-from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.qmoe.fallbacks import adapt
 from onnx_qmoe.ops.site import Replacement, Site
 from onnx_qmoe.planning.plan import Plan
@@ -30,8 +28,6 @@ from onnx_qmoe.rules.graph.nodes import graphs_of
 from onnx_qmoe.rules.graph.shapes import dtype_of
 from onnx_qmoe.rules.graph.walks import remembering
 from onnx_qmoe.targets.target import Provider
-
-_BYTES_AT_ONCE = 64 << 20
 
 
 class PartitionedGraph:
@@ -94,7 +90,7 @@ class Setup:
         """Passes the data through the model. Returns the sensitivity of each measured site that the probe reached."""
         scratch, partitioned = self.executor.scratch, self.partitioned
         hook = _SequentialPass(
-            partitioned, self.batches, measured, fit, store or Store(scratch, lasting=False), scratch
+            partitioned, self.batches, measured, fit, store or Store(scratch, lasting=False), self.workspace, scratch
         )
         hook.resume()
         caches = Caches(in_place=self.maker.in_place)
@@ -115,6 +111,7 @@ class _SequentialPass:
     measured: Collection[Site]
     fit: Callable[[Site, Tokens], Outcome]
     store: Store
+    workspace: Workspace
     scratch: Path
     resumes_after: ir.Node | None = None
 
@@ -156,11 +153,11 @@ class _SequentialPass:
             first += count
 
         @np.errstate(all="ignore")
-        def give_result(run: Run, inputs: Mapping[ir.Value, Held], rows: np.ndarray) -> None:
-            result = site.result(inputs, rows).astype(self.partitioned.result_type(site), copy=False)
+        def give_result(run: Run, inputs: Mapping[ir.Value, Held], rows: Array) -> None:
+            result = site.result(inputs, to_host(rows)).astype(self.partitioned.result_type(site), copy=False)
             run.values[self.partitioned.results[site]] = spill(result, self.scratch)
 
-        _side_by_side(give_result, endings, max((rows.nbytes for _, _, rows in endings), default=0))
+        self.workspace.each(give_result, endings, max((rows.nbytes for _, _, rows in endings), default=0))
         return forks
 
     def passed(self, node: ir.Node) -> None:
@@ -171,16 +168,17 @@ class _SequentialPass:
     def _tokens(self, site: Site, visits: Sequence[Visit], arrays: Sequence[Mapping]) -> tuple[Tokens, list[int]]:
         """Puts the tokens of all visits in one row, and counts how many each brought."""
         counts = [inputs[site.x].size // site.columns for inputs in arrays]
-        x = np.empty((sum(counts), site.columns), np.float32)
+        x = self.workspace.xp.empty((sum(counts), site.columns), np.float32)
         places = [slice(stop - count, stop) for stop, count in zip(np.cumsum(counts), counts, strict=True)]
-        fitted, held_out, quantized, exact, is_finite = np.zeros((5, len(x)), bool)
+        fitted, held_out, quantized, exact = np.zeros((4, len(x)), bool)
 
         def bring(inputs: Mapping[ir.Value, Held], rows: slice) -> np.ndarray:
-            x[rows], mixing = site.routed(inputs)
-            is_finite[rows] = np.isfinite(x[rows]).all(axis=1)
+            own, mixing = site.routed(inputs)
+            x[rows] = self.workspace.upload(own)
             return mixing
 
-        mixings = _side_by_side(bring, zip(arrays, places, strict=True), 4 * site.columns * max(counts))
+        largest = arrays[0][site.x].dtype.itemsize * site.columns * max(counts)
+        mixings = self.workspace.each(bring, zip(arrays, places, strict=True), largest)
         base_mixing = np.empty(0)
         for number, (visit, rows) in enumerate(zip(visits, places, strict=True)):
             quantized[rows] = visit.needs_result
@@ -191,13 +189,16 @@ class _SequentialPass:
             elif mixings[number].shape == base_mixing.shape:
                 mixings[number] = base_mixing
         mixing = np.concatenate(mixings).astype(np.float32, copy=False)
-        is_spoilt = ~(is_finite & np.isfinite(mixing).all(axis=1))
-        x[is_spoilt] = mixing[is_spoilt] = 0
+        with np.errstate(all="ignore"):
+            is_spoilt = ~np.isfinite(to_host(x.sum(axis=1)) + mixing.sum(axis=1))
+        if is_spoilt.any():
+            x[is_spoilt] = mixing[is_spoilt] = 0
         if site.scales_input:
-            x *= mixing.sum(axis=1, keepdims=True)
+            x *= self.workspace.upload(mixing.sum(axis=1, keepdims=True))
             mixing = (mixing != 0).astype(np.float32)
         is_routed = mixing.any(axis=1)
-        return Tokens(x, mixing, fitted & is_routed, held_out & is_routed, quantized, exact), counts
+        tokens = Tokens(x, mixing, fitted & is_routed, held_out & is_routed, quantized, exact)
+        return tokens._replace(takes_float16=self.partitioned.result_type(site) == np.float16), counts
 
     def _roles(self, run: Run, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Marks the tokens of a batch that are fitted to, and those that are held out. Padding is neither."""
@@ -208,9 +209,3 @@ class _SequentialPass:
         if len(mask) != count:
             return ~held_out, held_out
         return (mask != 0) & ~held_out, (mask != 0) & held_out
-
-
-def _side_by_side(work: Callable[..., Any], tasks: Iterable[tuple], nbytes: int) -> list[Any]:
-    """Runs tasks that each hold a few arrays of `nbytes` on threads. Beside a GPU, one core would set the pace."""
-    with ThreadPoolExecutor(max(1, min(thread_count(), _BYTES_AT_ONCE // max(1, nbytes)))) as pool:
-        return list(pool.map(lambda task: work(*task), tasks))

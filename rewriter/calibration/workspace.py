@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from onnx_qmoe.calibration import matrices
+from onnx_qmoe.cupy_kernels.arrays import BFLOAT16, Array
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Projection, Replacement
@@ -23,6 +26,7 @@ _COPIES_OF_A_PIECE, _COPIES_OF_A_HESSIAN = 7, 4
 _THREAD_BYTES, _GPU_BYTES = 400 << 20, 4 << 30  # larger groups are no faster
 _GPU_THREADS = 2  # one reads and writes while the other computes
 _GPU_ACTIVATION_BYTES = 8 << 30
+_BYTES_AT_ONCE = 64 << 20
 
 
 def pieces(projection: Projection) -> list[range]:
@@ -80,13 +84,32 @@ class Workspace:
     xp: Any  # NumPy or CuPy
     nbytes: int
     active: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # for another thread
+    read_matrices: Callable[[Projection, range, range], Array] = matrices.read_matrices
 
     @property
     def largest_result(self) -> int:
         """In bytes. A larger one, such as a head's, is gathered in a file."""
         if self.xp is np:
             return _LARGEST_RESULT
-        return max(_LARGEST_RESULT, self.nbytes // 4)
+        return max(_LARGEST_RESULT, self.nbytes // 2)
+
+    def upload(self, array: np.ndarray) -> Array:
+        """Brings an array to where the fitting runs. It travels unwidened, since the GPU widens far faster."""
+        if self.xp is np:
+            return array
+        if array.dtype == BFLOAT16:  # CuPy may lack the type
+            return (self.upload(array.view(np.uint16)).astype(np.uint32) << 16).view(np.float32)
+        return self.xp.asarray(array)
+
+    def each(self, work: Callable[..., Any], tasks: Iterable[tuple], nbytes: int) -> list[Any]:
+        """Runs tasks that each hold a few arrays of `nbytes` on threads. Beside a GPU, one core would set the pace."""
+
+        def run(task: tuple) -> Any:
+            with self.active():
+                return work(*task)
+
+        with ThreadPoolExecutor(max(1, min(thread_count(), _BYTES_AT_ONCE // max(1, nbytes)))) as pool:
+            return list(pool.map(run, tasks))
 
     def share_out(self, replacement: Replacement, tokens: int, loads: list[int]) -> tuple[list[range], int]:
         """Returns the experts in groups that are fitted together, and how many groups may be at work at once."""
@@ -118,9 +141,10 @@ def open_workspace(device: Device, host_bytes: int) -> Iterator[Workspace]:
         with cupy.cuda.Device(device.gpu), cupy.cuda.using_allocator(pool.malloc):
             yield
 
-    with active():
+    with active(), ThreadPoolExecutor(device.threads) as readers:
+        nbytes = min(cupy.cuda.Device().mem_info[0] // 2, _GPU_THREADS * _GPU_BYTES)
         try:
-            yield Workspace(cupy, min(cupy.cuda.Device().mem_info[0] // 2, _GPU_THREADS * _GPU_BYTES), active)
+            yield Workspace(cupy, nbytes, active, matrices.GpuReader(device.gpu, readers).read_matrices)
         except cupy.cuda.memory.OutOfMemoryError:
             raise UsageError(
                 "the GPU has not enough memory to calibrate; free some, or use --device cpu or --effort fast"

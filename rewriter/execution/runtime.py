@@ -96,13 +96,17 @@ class Runtime(Child):
         return self._ask("run", dict(feeds), dict(in_place or {}), list(wanted), dict(carry or {}))
 
     def run_spilling(
-        self, feeds: Mapping[str, Held], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: Path
-    ) -> dict[str, Held]:
-        """Runs with the feeds cast to `types`. Large arrays travel as files in `folder`."""
-        results = self._ask("run_spilling", dict(feeds), dict(types), dict(in_place), folder)
-        for result in results.values():
-            if isinstance(result, Spilled):
-                result.own()
+        self,
+        wave: Sequence[Mapping[str, Held]],
+        types: Mapping[str, np.dtype],
+        in_place: Mapping[str, str],
+        folder: Path,
+    ) -> list[dict[str, Held]]:
+        """Runs each of the feeds, cast to `types`, a few at a time. Large arrays travel as files in `folder`."""
+        results = self._ask("run_spilling", list(map(dict, wave)), dict(types), dict(in_place), folder)
+        for array in (array for outputs in results for array in outputs.values()):
+            if isinstance(array, Spilled):
+                array.own()
         return results
 
     def timed(self, steps: Sequence[Feeds], in_place: Mapping[str, str], carry: Mapping[str, str]) -> list[float]:

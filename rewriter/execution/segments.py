@@ -47,6 +47,7 @@ class Caches(NamedTuple):
 
 
 _NO_CACHES = Caches()
+_WAVE = 64
 
 
 class Visit(NamedTuple):
@@ -173,7 +174,7 @@ class Executor:
         """Runs the model that `open_whole` has loaded, and returns its outputs by name."""
         types = {value.name or "": value.dtype.numpy() for value in model.graph.inputs if value.dtype}
         taken = {name: array for name, array in feeds.items() if name in types}  # a pass may drop an input
-        return self.runtime.run_spilling(taken, types, in_place, self.scratch)
+        return self.runtime.run_spilling([taken], types, in_place, self.scratch)[0]
 
 
 @dataclasses.dataclass
@@ -255,18 +256,20 @@ class _Sessions:
             raise LoadFailure(str(failure)) from failure
         return _Loaded(types, placement)
 
-    def compute(self, index: int, arrays: Mapping[ir.Value, Held], in_place: Mapping[str, str]) -> dict[ir.Value, Held]:
-        """Runs the current segment, and returns its outputs."""
-        types = {value: _type_to_feed(value, array) for value, array in arrays.items()}
+    def compute(
+        self, index: int, wave: Sequence[Mapping[ir.Value, Held]], in_place: Mapping[str, str]
+    ) -> list[dict[ir.Value, Held]]:
+        """Runs the current segment on each of the inputs, and returns its outputs."""
+        types = {value: _type_to_feed(value, array) for value, array in wave[0].items()}
         if self._current is None or self._current.types != types:
             self._current = self._load(index, types)
         self._placements[index] = self._current.placement
         outputs = {value.name or "": value for value in self.segments[index].outputs}
-        feeds = {value.name or "": array for value, array in arrays.items()}
+        feeds = [{value.name or "": array for value, array in arrays.items()} for arrays in wave]
         casts = {value.name or "": dtype.numpy() for value, dtype in types.items()}
-        shared = {present: past for present, past in in_place.items() if past in feeds}
+        shared = {present: past for present, past in in_place.items() if past in casts}
         results = self.runtimes[index % len(self.runtimes)].run_spilling(feeds, casts, shared, self.values_folder)
-        return {outputs[name]: array for name, array in results.items()}
+        return [{outputs[name]: array for name, array in each.items()} for each in results]
 
 
 def _guessed_types(segment: Segment) -> dict[ir.Value, ir.DataType]:
@@ -314,10 +317,17 @@ class _Schedule:
                 self.sessions.turn_to(index, loaders)
                 if self._is_hooked(self.segments[index]):
                     runs += self._hand_over(self.segments[index], runs)
-                for run in runs:
-                    if run.position == index and run.failure is None:
-                        self._visit(index, run)
+                due, size = [run for run in runs if run.position == index and run.failure is None], self._wave(index)
+                for first in range(0, len(due), size):
+                    self._visit(index, due[first : first + size])
                 advance(self.segments[index].footprint / total)
+
+    def _wave(self, index: int) -> int:
+        """Returns how many runs visit a segment together. A hook's are many and short, and independent."""
+        is_last = index == len(self.segments) - 1  # its outputs may be large, and `finish` drops them
+        if self.hook is None or is_last or self.sessions.provider.free_memory is None:
+            return 1
+        return _WAVE
 
     def _is_hooked(self, segment: Segment) -> bool:
         return self.hook is not None and len(segment.nodes) == 1 and segment.nodes[0] in self.hook.nodes
@@ -369,33 +379,42 @@ class _Schedule:
         self.hook.passed(node)
         return new
 
-    def _visit(self, index: int, run: Run) -> None:
-        segment = self.segments[index]
-        if (self.hook is None or self._needs(run, segment)) and self._takes(run, segment):
-            arrays = self._available(run, segment.inputs)
-            missing = [value for value in segment.inputs if value not in arrays]
-            if missing and run.follows is not None and run.follows.position < len(self.segments):
-                return  # the next pass brings the caches
-            if missing:
-                raise RuntimeFailure(f"nothing gives it the input '{missing[0].name}'")
-            self._compute(index, run, arrays)
-        self._leave(segment, run)
-        if run.position == len(self.segments):
-            self.finish(run)
+    def _visit(self, index: int, wave: Sequence[Run]) -> None:
+        segment, inputs, passing = self.segments[index], {}, []
+        for run in wave:
+            if (self.hook is None or self._needs(run, segment)) and self._takes(run, segment):
+                arrays = self._available(run, segment.inputs)
+                missing = [value for value in segment.inputs if value not in arrays]
+                if missing and run.follows is not None and run.follows.position < len(self.segments):
+                    continue  # the next pass brings the caches
+                if missing:
+                    raise RuntimeFailure(f"nothing gives it the input '{missing[0].name}'")
+                inputs[run] = arrays
+            passing.append(run)
+        self._compute(index, inputs)
+        for run in passing:
+            self._leave(segment, run)
+            if run.position == len(self.segments):
+                self.finish(run)
 
-    def _compute(self, index: int, run: Run, arrays: Mapping[ir.Value, Held]) -> None:
+    def _compute(self, index: int, inputs: Mapping[Run, Mapping[ir.Value, Held]]) -> None:
         segment = self.segments[index]
-        if not segment.nodes:
-            run.values |= {new: arrays[old] for old, new in zip(segment.inputs, segment.outputs, strict=True)}
+        if not segment.nodes or not inputs:
+            for run, arrays in inputs.items():
+                run.values |= {new: arrays[old] for old, new in zip(segment.inputs, segment.outputs, strict=True)}
             return
         try:
-            run.values |= self.sessions.compute(index, arrays, self.in_place)
+            results = self.sessions.compute(index, list(inputs.values()), self.in_place)
         except (LoadFailure, RuntimeCrash):
             raise
         except RuntimeFailure as failure:
-            if not run.may_fail:
-                raise
-            run.failure = failure
+            for run in inputs:
+                if not run.may_fail:
+                    raise
+                run.failure = failure
+            return
+        for run, outputs in zip(inputs, results, strict=True):
+            run.values |= outputs
 
     def _leave(self, segment: Segment, run: Run) -> None:
         for value in segment.last_read:

@@ -7,8 +7,10 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ except ImportError as error:
     ) from None
 
 _SPILLED_FROM = 64 << 10  # bytes
+_RUNS_AT_ONCE = 4  # half of a short run on a GPU is reading and writing its files
 _BFLOAT16 = 16  # ONNX's number for the type, which NumPy lacks
 _HOST = "cpu"  # ONNX Runtime's name for main memory
 
@@ -103,11 +106,27 @@ class _Session:
         return {name: np.array(_view(results[name])) for name in wanted}
 
     def run_spilling(
-        self, feeds: Mapping[str, Held], types: Mapping[str, np.dtype], in_place: Mapping[str, str], folder: Path
-    ) -> dict[str, Held]:
-        arrays = {name: borrowed(array).astype(types[name], copy=False) for name, array in feeds.items()}
-        results, _ = self._execute(arrays, dict.fromkeys(self._tensor_outputs(), _HOST), in_place, {})
-        return {name: _held(_view(value), folder) for name, value in results.items()}
+        self,
+        wave: Sequence[Mapping[str, Held]],
+        types: Mapping[str, np.dtype],
+        in_place: Mapping[str, str],
+        folder: Path,
+    ) -> list[dict[str, Held]]:
+        outputs, turn = (
+            dict.fromkeys(self._tensor_outputs(), _HOST),
+            threading.Lock(),
+        )
+
+        def run(feeds: Mapping[str, Held]) -> dict[str, Held]:
+            arrays = {name: borrowed(array).astype(types[name], copy=False) for name, array in feeds.items()}
+            with turn:  # on CUDA, runs that overlap take twice as long
+                results, _ = self._execute(arrays, outputs, in_place, {})
+            return {name: _held(_view(value), folder) for name, value in results.items()}
+
+        if len(wave) == 1:
+            return [run(wave[0])]
+        with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
+            return list(pool.map(run, wave))
 
     def timed(
         self, steps: Sequence[Mapping[str, np.ndarray]], in_place: Mapping[str, str], carry: Mapping[str, str]

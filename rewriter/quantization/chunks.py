@@ -30,7 +30,7 @@ from onnx_qmoe.quantization.jobs import Job
 from onnx_qmoe.rules.graph.views import Weight
 
 HELD_FOR_A_CHUNK = 8  # times its bytes: with its weights in float32, and its codes
-_MOST_MATRICES = 1024  # in one chunk
+MOST_MATRICES = 1024  # in one chunk
 _ROW_MULTIPLE = 128
 _ALIGNMENT = 256
 
@@ -78,7 +78,7 @@ def chunks_of(job: Job, limit: int, some: range | None = None) -> Iterator[Chunk
     real_rows, row_bytes = len(parts) * parts[0].shape[0], _row_bytes(parts[0])
     nbytes = real_rows * max(row_bytes, 1)
     if nbytes <= limit or not job.scheme.can_be_cut or job.ready:
-        step = min(max(1, limit // nbytes), _MOST_MATRICES)
+        step = min(max(1, limit // nbytes), MOST_MATRICES)
         for first in range(some.start, some.stop, step):
             matrices = range(first, min(first + step, some.stop))
             yield Chunk(job, matrices, range(rows), nbytes * len(matrices))

@@ -149,3 +149,14 @@ def test_the_search_kernel_agrees_with_its_reference(name):
     if expected.zeros is not None:
         is_same &= got.zeros.get() == expected.zeros
     assert is_same.mean() > 0.98 and not got.scales[0, :, 5].any() and np.isnan(got.scales[1, 0, 7].item())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [32, 64, 224])
+def test_the_factor_kernel_agrees_with_its_reference(columns):
+    import cupy
+
+    hessians = np.stack([x.T @ x / 600 + np.eye(columns) for x in (correlated(600, columns, n) for n in range(3))])
+    expected, got = (factorize(xp.asarray(hessians, np.float32), Scheme()) for xp in (np, cupy))
+    assert np.allclose(np.triu(got.shares.get()), np.triu(expected.shares), atol=1e-3)
+    assert np.allclose(got.costs.get(), expected.costs, rtol=1e-3)

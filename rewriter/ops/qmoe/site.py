@@ -95,6 +95,8 @@ class MoeSite(Site):
         layer, shape = self.match, self.proof.output_shape
         if isinstance(shape, int):
             shape = np.shape(arrays[emit.shape_source(layer, shape)])
+        if not layer.others:
+            return mixed.reshape(shape)
         others = {value: np.asarray(arrays[value], np.float32) for value in layer.others}
         rest = from_elsewhere(layer, others | {self.y: mixed.reshape(shape)}, self.routed(arrays)[1])
         return (mixed + rest).reshape(shape)

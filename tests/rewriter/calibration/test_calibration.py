@@ -9,7 +9,7 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, experts, matrices, sampling, workspace
+from onnx_qmoe.calibration import data, matrices, sampling, workspace
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.memory import MemoryBudget
@@ -178,14 +178,14 @@ def test_a_head_is_fitted_in_pieces(device, run, out, monkeypatch):
 @pytest.mark.parametrize("form", ["masked-loop", "fused-moe"])  # one has [K, N] matrices, the other [N, K]
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
 def test_the_gpu_fits_the_weights_that_the_host_reads(form, dtype, out, monkeypatch):
-    compared = []
+    compared, real = [], matrices.GpuReader.read_matrices
 
-    def read_both(projection, group, rows, xp):
-        stack = matrices.read_matrices(projection, group, rows, xp)
-        compared.append(np.array_equal(stack.get(), matrices.read_matrices(projection, group, rows, np)))
+    def read_both(reader, *which):
+        stack = real(reader, *which)
+        compared.append(np.array_equal(stack.get(), matrices.read_matrices(*which)))
         return stack
 
-    monkeypatch.setattr(experts, "read_matrices", read_both)
+    monkeypatch.setattr(matrices.GpuReader, "read_matrices", read_both)
     model = make_model(Spec(form, experts=16, inner=96, dtype=dtype, opset=22))
     onnx_qmoe.rewrite(model, out, calibration="auto", device="cuda", no_validate=True)
     assert compared and all(compared)

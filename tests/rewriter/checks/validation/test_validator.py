@@ -322,10 +322,10 @@ def test_rows_that_a_sliding_window_leaves_unset_are_not_compared(export, out, m
     real, random = Runtime.run_spilling, np.random.default_rng(0)
 
     def with_stale_rows(self, feeds, *arguments):
-        results = {name: np.array(array) for name, array in real(self, feeds, *arguments).items()}
+        results = {name: np.array(array) for name, array in real(self, feeds, *arguments)[0].items()}
         for name in results.keys() & {"present.0.key", "present.0.value"}:
             results[name][:, :, 33:] = random.standard_normal(results[name][:, :, 33:].shape)
-        return results
+        return [results]
 
     monkeypatch.setattr(Runtime, "run_spilling", with_stale_rows)
     assert onnx_qmoe.rewrite(export("gptoss-genai_cpu-fp32"), out).validation.verdict == "passed"
