@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would scan all the modules and tests again
+    gc.set_threshold(1 << 17)  # as the command does, for graphs of many objects
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,17 @@ COMMAND = [sys.executable, "-m", "onnx_qmoe"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links, signals or resource limits")
 
 
+def sampled(cases, every):
+    """Parameters of a slow sweep. `make test` runs the first and one in `every`, and `make test-heavy` the others."""
+    params = [
+        case if hasattr(case, "marks") else pytest.param(*(case if type(case) is tuple else [case])) for case in cases
+    ]
+    return [
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.heavy] * bool(number % every)])
+        for number, each in enumerate(params)
+    ]
+
+
 def cli(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 

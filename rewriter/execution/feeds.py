@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -125,7 +126,7 @@ class FeedMaker:
         """Each cache output, and the input that takes it in the next step."""
         return {present: past for past, present in self._presents.items()}
 
-    @property
+    @functools.cached_property
     def fixed_past(self) -> int | None:
         """The length of its caches, if the model fixes that."""
         shapes = [self._shapes[name] for name in self._caches if self._is_key_or_value(name)]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx
 import pytest
-from helpers import CASES, EXPORTS, change_tensor, errors_by_token, find_nodes, rewrite_exactly, save
+from helpers import CASES, EXPORTS, change_tensor, errors_by_token, find_nodes, rewrite_exactly, sampled, save
 
 import onnx_qmoe
 from onnx_qmoe.execution.feeds import FeedMaker
@@ -70,7 +70,7 @@ def test_int8_on_the_cpu_matches_the_original(name, export, runtime, out, tmp_pa
     assert_computes_the_same(name, on_cpu, out, on_cpu(export(name)))
 
 
-@pytest.mark.parametrize("name", REWRITTEN)
+@pytest.mark.parametrize("name", sampled(REWRITTEN, 3))
 def test_cuda_target_validates_with_made_inputs(name, export, out):
     validation = onnx_qmoe.rewrite(export(name), out, target="cuda").validation
     assert validation.verdict == "passed"

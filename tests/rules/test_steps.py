@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import errors_by_token, find_nodes, rewrite_exactly
+from helpers import errors_by_token, find_nodes, rewrite_exactly, sampled
 from limits import Editor
 from onnx import TensorProto
 from spellings import LONG, SPELLINGS, again, tokens
@@ -57,7 +57,7 @@ def test_a_threshold_among_the_rows_is_refused_by_name(name, form, run, out):
         assert "_edit_" in refusal_of(model)
 
 
-@pytest.mark.parametrize("name", [name for name in SPELLINGS if name not in NO_WEIGHT])
+@pytest.mark.parametrize("name", sampled([name for name in SPELLINGS if name not in NO_WEIGHT], 2))
 def test_a_threshold_in_the_weights_is_kept(name, run, out):
     model = make_model(Spec(**SIZES))
     edit = Editor(model, find_nodes(model, "Div")[0].output[0])

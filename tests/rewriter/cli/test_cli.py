@@ -5,7 +5,7 @@ from unittest import mock
 
 import onnx
 import pytest
-from helpers import change_tensor, cli, save
+from helpers import change_tensor, cli, sampled, save
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -61,18 +61,21 @@ def test_a_refusal_gives_status_3_a_remedy_and_a_report(export, tmp_path, out):
 
 @pytest.mark.parametrize(
     "arguments",
-    [
-        ["missing.onnx"],
-        ["--block-size", "big"],
-        ["--format", "int5"],
-        ["--target", "cuda", "--block-size", "16"],
-        ["--device", "tpu"],
-        ["--device", "cuda:99"],
-        ["--method", "gptq"],
-        ["--report", "report.txt"],
-        ["--layer-format", "int8"],
-        ["--max-size", "1kB"],
-    ],
+    sampled(
+        [
+            ["missing.onnx"],
+            ["--block-size", "big"],
+            ["--format", "int5"],
+            ["--target", "cuda", "--block-size", "16"],
+            ["--device", "tpu"],
+            ["--device", "cuda:99"],
+            ["--method", "gptq"],
+            ["--report", "report.txt"],
+            ["--layer-format", "int8"],
+            ["--max-size", "1kB"],
+        ],
+        3,
+    ),
     ids=" ".join,
 )
 def test_bad_usage_gives_one_line_and_status_2(arguments, source):

@@ -22,6 +22,7 @@ KINDS = {
     "a sparse mixer": "phimoe",
     "vision": "qwen3_5_moe",
 }
+IN_CI = ("gpt_oss", "deepseek_v3", "qwen4_moe_text", "nemotron_h", "gemma4_text")
 EVERY_EXPERT = {"num_experts_per_tok": 8, "num_experts_per_token": 8, "top_k_experts": 8, "topk_group": 2}
 
 
@@ -48,9 +49,10 @@ def test_with_no_flag_every_layer_is_calibrated_on_text(family, tmp_path):
     assert any("tokens of the built-in text" in note for note in report.notes)
 
 
-@pytest.mark.integration
 @pytest.mark.usefixtures("one_exporter")
-@pytest.mark.parametrize("family", KINDS.values())
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.integration] * (name in IN_CI)) for name in KINDS.values()]
+)
 def test_the_float_export_is_exact_in_turns_chunks_and_padded_batches(family, tmp_path):
     from conversations import conversation_errors
 

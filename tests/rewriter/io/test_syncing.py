@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import save, snapshot
+from helpers import sampled, save, snapshot
 from synthetic import make_model
 
 import onnx_qmoe
@@ -108,7 +108,7 @@ def test_a_cut_while_publishing_leaves_a_whole_model_or_none_and_loses_nothing(s
         assert any(name.endswith("journal.json") and content for name, content in cut.items())
 
 
-@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("replaces", sampled([True, False], 2))
 def test_any_sync_that_fails_is_a_failed_write(replaces, source, tmp_path, monkeypatch):
     (root := tmp_path / "disk").mkdir()
     options = {"report": root / "report.json", "force": True}

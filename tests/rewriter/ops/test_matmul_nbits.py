@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import attributes_of, change_tensor, find_nodes, insert_after, save, tensor_named
+from helpers import attributes_of, change_tensor, find_nodes, insert_after, sampled, save, tensor_named
 from onnx import numpy_helper
 
 import onnx_qmoe
@@ -65,7 +65,9 @@ def test_a_mistyped_exclude_is_noted_and_a_right_one_is_followed(export):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["int4", "int8"])
-@pytest.mark.parametrize(("asked", "written"), [(16, 16), (64, 64), (128, 128), (256, 256), ("channel", 32)])
+@pytest.mark.parametrize(
+    ("asked", "written"), sampled([(16, 16), (64, 64), (128, 128), (256, 256), ("channel", 32)], 4)
+)
 def test_dense_follows_the_block_size(asked, written, name, device, export, out):
     options = {"dense": name, "block_size": asked, "target": device, "format": "int2" if asked == 16 else "int4"}
     assert onnx_qmoe.rewrite(export("qwen3moe-mobius_cuda-fp16"), out, **options).validation.verdict == "passed"

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from helpers import attributes_of, change_tensor, cli, drawn, find_nodes, save, snapshot
+from helpers import attributes_of, change_tensor, cli, drawn, find_nodes, sampled, save, snapshot
 from onnx import helper, numpy_helper
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
@@ -51,7 +51,7 @@ def test_max_size_needs_no_data_and_spends_on_the_sensitive_sites(target, model,
     assert not any(layer.zero_points for layer in report.layers if target != "cpu")
 
 
-@pytest.mark.parametrize("options", [{}, {"dense": "auto"}, {"max_shard_size": "200kB"}], ids=str)
+@pytest.mark.parametrize("options", sampled([{"dense": "auto"}, {}, {"max_shard_size": "200kB"}], 3), ids=str)
 def test_too_small_a_size_is_refused_at_once_with_the_least_that_works(options, model, out):
     phases = []
     with pytest.raises(onnx_qmoe.UsageError, match="--max-size is too small") as refusal:

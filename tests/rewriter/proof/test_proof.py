@@ -14,6 +14,7 @@ from helpers import (
     inputs_for,
     insert_after,
     rewrite_exactly,
+    sampled,
     set_attributes,
 )
 from onnx import numpy_helper
@@ -158,7 +159,7 @@ def random_edit(model, chance):
         set_attributes(node, **{chance.choice(settings).name: chance.choice([0, 1, -1])})
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", sampled(FORMS, 2))
 def test_random_edits_never_give_another_function(form, run, out):
     outcomes = [outcome_of(form, seed, run, out) for seed in range(EDITS_PER_FORM)]
     assert outcomes.count("rewritten") >= 2 and (form == "fused-moe" or outcomes.count("refused") >= 4)

@@ -5,7 +5,7 @@ import typing
 
 import onnx
 import pytest
-from helpers import attributes_of, errors_by_token, find_nodes, inputs_for
+from helpers import attributes_of, errors_by_token, find_nodes, inputs_for, sampled
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -34,7 +34,7 @@ def assert_runs(run, out, provider, chosen):
     assert sorted(errors_by_token(got, expected))[-3] < LARGEST_ERROR[chosen.bits]
 
 
-@pytest.mark.parametrize(("target", "chosen", "block", "zeros"), cells("cpu"))
+@pytest.mark.parametrize(("target", "chosen", "block", "zeros"), sampled(cells("cpu"), 3))
 def test_on_the_cpu(target, chosen, block, zeros, run, out):
     validation = rewritten(out, target, chosen, block, zeros)
     assert (validation.verdict, validation.stand_ins) == ("passed", [])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import drawn, on_token_ids, rename_output, save, then
+from helpers import drawn, on_token_ids, rename_output, sampled, save, then
 from onnx import helper
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
@@ -38,7 +38,7 @@ def test_scores_that_do_not_compete_have_none_either():
 
 
 @pytest.mark.parametrize("ends", [("Softmax", "Softmax"), ("LogSoftmax", "Softmax"), ("Softmax", "Identity")])
-@pytest.mark.parametrize("name", ["probs", "logits"])
+@pytest.mark.parametrize("name", sampled(["probs", "logits"], 2))
 def test_probabilities_give_the_figures_of_their_logits(ends, name):
     inputs = {"input_ids": IDS}
     expected = onnx_qmoe.evaluate(headed(VOCABULARY, 1), headed(VOCABULARY, 0.5), inputs=inputs)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import change_tensor, drawn, find_nodes, nodes_of, on_token_ids, rename_output, save, then
+from helpers import change_tensor, drawn, find_nodes, nodes_of, on_token_ids, rename_output, sampled, save, then
 from onnx import helper, numpy_helper
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
@@ -102,7 +102,7 @@ def renumbered(model, shift):
 
 
 @pytest.mark.parametrize("dense", [None, "auto"])
-@pytest.mark.parametrize(("name", "shift"), [("mixtral-mobius-fp32", 1), ("qwen3moe-optimum-fp32", 7)])
+@pytest.mark.parametrize(("name", "shift"), sampled([("mixtral-mobius-fp32", 1), ("qwen3moe-optimum-fp32", 7)], 2))
 def test_a_second_export_with_other_counted_names_passes(name, shift, dense, export, out):
     model = onnx.load(export(name))
     onnx_qmoe.rewrite(renumbered(model, 0), out, target="cpu", dense=dense, no_validate=True)
