@@ -1,6 +1,6 @@
 """`convert` on a GPU at real size, with drawn weights, and how fast its folder answers beside a peer's.
 
-    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY] [--effort default|best]
+    python -m benchmarks.convert qwen WORK [--layers N] [--llama-bench BINARY] [--effort default|best] [--free 16GiB]
     python -m benchmarks.convert qwen-fp8|gpt-oss WORK [--layers N] [--size KEY=N]
 
 WORK keeps the models, for the next run and for benchmarks.offload; Qwen3-30B-A3B's checkpoint has 61 GB. llama.cpp's
@@ -20,6 +20,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -27,15 +28,17 @@ from benchmarks import answering
 from benchmarks.answering import Feeder, llama_speeds
 from benchmarks.common import COMMAND, gib, measure, show
 from benchmarks.routing import ROUTINGS, router, steering_weights
-from benchmarks.throughput import gpu_bytes_reader
-from fixtures.checkpoints import write_tokenizer
+from benchmarks.throughput import gpu_bytes_reader, leaving_free
+from fixtures.checkpoints import SPECIAL_TOKENS, write_tokenizer
+from onnx_qmoe.execution.text import built_in_text
 from onnx_qmoe.exporting.checkpoint import INDEX, Checkpoint
 from onnx_qmoe.exporting.tracing.models import tensors_of
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.conversation import load
 from onnx_qmoe.options import CHOICES
+from onnx_qmoe.planning.settings import size_option
 
-POOL, SHARDS = 1 << 25, 16
+POOL, SHARDS, WORDS = 1 << 25, 16, 6500
 QWEN = {
     "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True, "eos_token_id": 2,
     "max_position_embeddings": 40960, "rope_theta": 1e6,
@@ -58,6 +61,16 @@ def routing_weights(layers: int) -> dict[str, np.ndarray]:
     return {key: each.astype(ml_dtypes.bfloat16) for key, each in made.items()}
 
 
+def learn_words(file: Path) -> None:
+    """Makes the built-in text about as many tokens as a real tokenizer does, so that `best` adds to it."""
+    tokenizer, alphabet = tokenizers.Tokenizer.from_file(str(file)), tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=WORDS, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([built_in_text("calibration")], trainer)
+    tokenizer.save(str(file))
+
+
 @torch.inference_mode()
 def draw(name: str, layers: int | None, folder: Path, **sizes: int) -> None:
     """Each tensor is cut from one pool of drawn numbers, so this goes at the pace of the disk."""
@@ -67,6 +80,7 @@ def draw(name: str, layers: int | None, folder: Path, **sizes: int) -> None:
     config = transformers.AutoConfig.for_model(family, **settings | {"eos_token_id": 2, "pad_token_id": 0})
     config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     write_tokenizer(folder)
+    learn_words(folder / "tokenizer.json")
     shapes = {key: each.shape for key, each in tensors_of(Checkpoint(name, folder, absent=["all"]), config).items()}
     for key in [key for key in shapes if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:  # in MXFP4
         experts, columns, rows = shapes.pop(key)
@@ -144,6 +158,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--size", action="append", default=[], metavar="KEY=N", help="Another size for the config.")
     parser.add_argument("--effort", choices=CHOICES["effort"], default="fast", help="Only fast's folder is timed.")
+    parser.add_argument("--free", metavar="SIZE", help="Leave `convert` only so much of the GPU.")
     parser.add_argument("--llama-bench", type=Path)
     arguments = parser.parse_args()
     checkpoint = arguments.work / f"{arguments.name}-{arguments.layers or 'whole'}"
@@ -154,7 +169,8 @@ def main() -> None:
     flags = ["--effort", arguments.effort]
     if arguments.effort == "fast":
         flags += ["--dense", "int4"]
-    run = measure([*COMMAND, "convert", checkpoint, "-o", output, "--force", *flags], gpu_bytes_reader(), every=0.2)
+    with leaving_free(size_option("free", arguments.free)):
+        run = measure([*COMMAND, "convert", checkpoint, "-o", output, "--force", *flags], gpu_bytes_reader(), every=0.2)
     print(*(f"{at:6.1f} {line}" for at, line in run.phases), sep="\n")
     show(
         " ".join(["convert", *flags]),

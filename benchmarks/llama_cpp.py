@@ -23,16 +23,20 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from benchmarks.answering import Feeder
 from benchmarks.common import COMMAND, show
 from benchmarks.quality import texts
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.metrics import kl_divergence, log_softmax
 from onnx_qmoe.execution.text import TokenizedText, built_in_text, find_tokenizer
+from onnx_qmoe.genai import conversation
+from onnx_qmoe.genai.config import GenaiConfig
+from onnx_qmoe.genai.hosting import cpu_options, decoder_threads
 from onnx_qmoe.io.load import load, serialize
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.last_token import restore_every_token
 
-LENGTH, PROMPT, DECODED, SPEED_ROUNDS = 384, 256, 48, 2
+LENGTH, WARMING, PROMPT, DECODED, SPEED_ROUNDS = 384, 8, 256, 48, 3
 PYTHON_CHARACTERS = 16000  # of each kind: about 12,000 tokens in all
 BUILT_IN_SEQUENCES = 256, 48  # the length and the number of those that `convert` takes for Granite
 SIZES = ("IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
@@ -111,20 +115,12 @@ def gguf_logits(file: Path, rows: np.ndarray) -> Iterator[np.ndarray]:
         yield model.scores[: len(row)]
 
 
-def genai_speed(folder: Path, prompt: np.ndarray) -> tuple[float, float]:
-    import onnxruntime_genai as genai
-
-    model = genai.Model(str(folder))
-    settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=2 * PROMPT, min_length=2 * PROMPT, do_sample=False)
-    for count in (1, DECODED):  # the first warms it up, as llama-bench does
-        generator, started = genai.Generator(model, settings), time.perf_counter()
-        generator.append_tokens(prompt.astype(np.int32))
-        generator.generate_next_token()
-        read = time.perf_counter()
-        for _ in range(count):
-            generator.generate_next_token()
-    return PROMPT / (read - started), DECODED / (time.perf_counter() - read)
+def genai_speed(folder: Path) -> tuple[float, float]:
+    """It runs as `chat` would."""
+    config = GenaiConfig(folder)
+    feeder = Feeder(conversation.load(config, cpu_options(config)), config, 2 * PROMPT)
+    feeder.start(WARMING)
+    return PROMPT / feeder.seconds(1, PROMPT), DECODED / feeder.seconds(DECODED, 1)
 
 
 @dataclasses.dataclass
@@ -199,8 +195,8 @@ class Bench:
     def speed(self, output: Path) -> tuple[float, float]:
         """Tokens a second for a prompt, and for the tokens after it."""
         if output.is_dir():
-            return genai_speed(output, self.rows[0, :PROMPT])
-        common = self.tools / "llama-bench", "-m", output, "-t", thread_count(), "-r", 1, "-o", "json"
+            return genai_speed(output)
+        common = self.tools / "llama-bench", "-m", output, "-t", decoder_threads(), "-r", 1, "-o", "json"
         tests = ("-p", PROMPT, "-n", 0), ("-p", 0, "-n", DECODED, "-d", PROMPT)
         prefill, decode = (json.loads(subprocess.check_output(list(map(str, common + test)))) for test in tests)
         return prefill[0]["avg_ts"], decode[0]["avg_ts"]

@@ -22,6 +22,7 @@ from benchmarks import answering, routing
 from benchmarks.answering import DEPTH, PROMPT, Feeder, Speeds, llama_speeds
 from benchmarks.common import gib, show
 from benchmarks.drawn_gguf import LAYER_BYTES, reroute_gguf
+from benchmarks.throughput import leaving_free
 from onnx_qmoe.genai.config import GenaiConfig
 from onnx_qmoe.genai.conversation import load
 from onnx_qmoe.genai.hosting import expert_threads, offload_options
@@ -52,15 +53,14 @@ def room_on(card: str) -> int:
 
 
 def ours(folder: Path, card: str, extra: dict[str, str]) -> list[object]:
-    limit, ballast = None, None
-    if card.endswith("-free"):
-        ballast = cupy.cuda.Memory(free_bytes() - room_on(card))
-    elif card != "all":
-        limit = room_on(card)
-    before = free_bytes()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    is_taken = card.endswith("-free")
+    limit = None if is_taken or card == "all" else room_on(card)
+    with (
+        leaving_free(room_on(card) if is_taken else None),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        before = free_bytes()
         speeds, free = process.submit(measured, folder, limit, extra).result()
-    del ballast
     return ["Ours", *speeds, gib(before - free)]
 
 

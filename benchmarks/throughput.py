@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -91,6 +93,15 @@ def gpu_bytes_reader():
     import cupy
 
     return lambda: -cupy.cuda.runtime.memGetInfo()[0]
+
+
+@contextlib.contextmanager
+def leaving_free(nbytes: int | None) -> Iterator[None]:
+    """Takes the rest of the GPU for the block, as if the card were that small."""
+    import cupy
+
+    _ballast = nbytes and cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - nbytes)
+    yield
 
 
 def run_case(case: Case, folder: Path, gigabytes: float, gpu_bytes) -> tuple[int, Measured, float]:

@@ -8,6 +8,7 @@ import functools
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -32,7 +33,7 @@ from onnx_qmoe.planning.auto_target import AutoTarget
 from onnx_qmoe.planning.plan import Plan
 from onnx_qmoe.planning.settings import Settings, resolve_options
 from onnx_qmoe.progress import ProgressCallback
-from onnx_qmoe.quantization.device import choose_device
+from onnx_qmoe.quantization.device import Device, choose_device
 from onnx_qmoe.quantization.writer import write_graph
 from onnx_qmoe.report.records import Report
 from onnx_qmoe.targets.target import Provider
@@ -102,7 +103,7 @@ class _Conversion:
             ) as exporting:
                 self._check_files([part.folder for part in exporting.checkpoint.parts])
                 origin = exporting.origin()
-                export = self._export(exporting, stage)
+                export = self._export(exporting, stage, device)
             if self.kept is not None:
                 self._keep(export, stage, self.kept)
             finish = functools.partial(self._finish, exporting.text, stage.scratch)
@@ -116,13 +117,13 @@ class _Conversion:
             write_graph(decoder)
         text.check(config, scratch)
 
-    def _export(self, exporting: Exporting, stage: Stage) -> FloatExport:
+    def _export(self, exporting: Exporting, stage: Stage, device: Future[Device]) -> FloatExport:
         settings, checkpoint, notes = self.settings, exporting.checkpoint, self.command.report.notes
         exporting.text.is_strict = settings.validate
         exporting.text.mend(stage.scratch)
         export = exporting.export(settings.target.exports[0])
         if not checkpoint.is_downloaded:
-            self._look_ahead(checkpoint, export, stage)
+            self._look_ahead(checkpoint, export, stage, device.result())
         exporting.check_tiny_model()
         if not checkpoint.is_downloaded:
             exporting.download()
@@ -132,7 +133,7 @@ class _Conversion:
         notes += notes_on(export.traced, checkpoint)
         return export
 
-    def _look_ahead(self, checkpoint: Checkpoint, blank: FloatExport, stage: Stage) -> None:
+    def _look_ahead(self, checkpoint: Checkpoint, blank: FloatExport, stage: Stage, device: Device) -> None:
         """Raises for whatever the download would not mend."""
         plans = plan_models(self.command, self.settings, blank.models)
         _require_experts(checkpoint, plans)
@@ -144,7 +145,7 @@ class _Conversion:
             wanted.append(("the float export", stage.scratch, sum(loaded.nbytes for loaded in blank.models)))
         require_disks(checkpoint.label, wanted)
         if self.settings.calibration is not None:
-            device, plans = choose_device(self.settings.device), [plan for plan in plans if plan.layers]
+            plans = [plan for plan in plans if plan.layers]
             for sentence in Calibration(plans, {}, device, self.command.runtime, blank.models).announcements(plans):
                 self.command.progress.notify(sentence)
 

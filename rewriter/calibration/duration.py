@@ -18,8 +18,8 @@ from onnx_qmoe.text import duration
 # What is no matrix product counts as this many operations of one.
 _OPERATIONS_A_WEIGHT, _OPERATIONS_A_TUNED_WEIGHT, _OPERATIONS_AN_ACTIVATION = 12_000, 2_000, 1_000
 # With a GPU, the host sets the pace.
-_SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 3e-3, 2e-9, 7e-9, 15e12
-_SECONDS_A_VISIT = 2e-3  # of one run to one site
+_SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 1.5e-3, 1e-9, 2e-9, 15e12
+_SECONDS_A_VISIT, _SECONDS_A_GPU_VISIT = 2e-3, 1e-3  # of one sequence to one site
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def expected_seconds(plan: Plan, tokens: int, device: Device) -> float:
         others += activations * _OPERATIONS_AN_ACTIVATION
         return visits * _SECONDS_A_VISIT + (products + others) / _operations_a_second()
     matrices = sum(each.experts * len(each.projections) for each in sites)
-    on_the_host = visits * _SECONDS_A_VISIT + matrices * _SECONDS_A_MATRIX + activations * _SECONDS_AN_ACTIVATION
+    on_the_host = visits * _SECONDS_A_GPU_VISIT + matrices * _SECONDS_A_MATRIX + activations * _SECONDS_AN_ACTIVATION
     return on_the_host + weights * _SECONDS_A_WEIGHT + products / _GPU_OPERATIONS_A_SECOND
 
 

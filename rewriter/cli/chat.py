@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from onnx_qmoe.errors import InputError, UsageError
 from onnx_qmoe.execution.placement import clashing_runtimes
 from onnx_qmoe.genai import package
 from onnx_qmoe.genai.config import NAME, GenaiConfig
-from onnx_qmoe.genai.hosting import offload_options
+from onnx_qmoe.genai.hosting import cpu_options, offload_options
 from onnx_qmoe.genai.prompts import Prompts
 from onnx_qmoe.genai.tuning import selected_provider, use_in
 from onnx_qmoe.planning.settings import size_option
@@ -86,13 +86,13 @@ def _read_config(folder: Path) -> GenaiConfig:
 
 def _plan(
     config: GenaiConfig, provider: Provider | None, context: int | None, card: int | None
-) -> tuple[int, dict[str, str]]:
-    """Returns the context's length, and the session options that leave room for it."""
+) -> tuple[int, Mapping[str, str | int]]:
+    """Returns the context's length, and the session options for it on this machine."""
     use, target = use_in(config, context, card), TARGETS.get(selected_provider(config))
     if provider is None or target is None or not target.can_offload:
         if card is not None:
             raise UsageError("--gpu-memory is for a folder that was made with --target cuda")
-        return use.context, {}
+        return use.context, cpu_options(config) if provider and not provider.needs_device else {}
     return use.context, offload_options(config, target, context, card)
 
 

@@ -22,7 +22,7 @@ from onnx_qmoe.targets import PROVIDERS
 CHUNK = 1024  # tokens of a prompt that are read at once, which bounds their activations
 
 
-def load(config: GenaiConfig, session_options: Mapping[str, str]) -> Any:
+def load(config: GenaiConfig, session_options: Mapping[str, str | int]) -> Any:
     """With any offload option, the graph that offloads stands in for the resident one, whose profile cannot be undone.
 
     That also suits a conversation: the resident graph stops for seconds at each new size of prompt, to choose kernels.

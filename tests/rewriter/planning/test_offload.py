@@ -117,3 +117,14 @@ def test_chat_leaves_two_threads_for_those_that_wait(monkeypatch, cores, threads
     monkeypatch.setattr(hosting.psutil, "cpu_count", lambda logical: cores)
     monkeypatch.setattr(hosting, "usable_threads", lambda: threads)
     assert hosting.expert_threads() == expected
+
+
+@pytest.mark.parametrize("cores, threads, expected", [(8, 8, 8), (8, 16, 8), (1, 2, 2), (None, 4, 4), (64, 1, 1)])
+def test_on_the_cpu_chat_takes_every_core_unless_the_folder_says(folder, monkeypatch, cores, threads, expected):
+    monkeypatch.setattr(hosting.psutil, "cpu_count", lambda logical: cores)
+    monkeypatch.setattr(hosting, "thread_count", lambda: threads)
+    config = GenaiConfig(folder)
+    config.decoder["session_options"] = {}
+    assert chat._plan(config, PROVIDERS["cpu"], None, None)[1] == {"intra_op_num_threads": expected}
+    config.decoder["session_options"]["intra_op_num_threads"] = 3
+    assert chat._plan(config, PROVIDERS["cpu"], None, None)[1] == {}
