@@ -62,6 +62,7 @@ class _Model(NamedTuple):
     attempts: list[Batches]
     embedder: Embedder | None  # whose feeds the attempts are, if the model takes its output
     tokens: int  # that are wanted, which sampling may make up
+    sequels: int = 0  # of those, the tokens that the model is to add to our text
 
     @property
     def reader(self) -> FeedMaker:
@@ -123,7 +124,8 @@ class Calibration:
             return model._replace(embedder=None)
         tokens = sum(map(model.reader.token_count, attempts[0].feeds))
         if self._may_sample and not embedder:
-            tokens = data.enough_tokens(plan, most)
+            wanted = data.enough_tokens(plan, most)
+            return model._replace(tokens=wanted, sequels=wanted - tokens)
         return model._replace(tokens=tokens)
 
     @property
@@ -132,7 +134,8 @@ class Calibration:
 
     def announcements(self, plans: Sequence[Plan]) -> list[str]:
         """Says how long each model's calibration will take."""
-        return [announcement(plan, self._model(plan).tokens, self._device) for plan in plans if _is_calibrated(plan)]
+        models = {plan: self._model(plan) for plan in plans if _is_calibrated(plan)}
+        return [announcement(plan, each.tokens, each.sequels, self._device) for plan, each in models.items()]
 
     @functools.cached_property
     def _providers(self) -> list[Provider]:
@@ -251,7 +254,7 @@ class Calibration:
     def _first_that_runs(
         self, plan: Plan, resources: Resources, work: Callable[[Setup], Result], needs_data: bool = False
     ) -> Success[Batches, Result]:
-        _, maker, attempts, embedder, tokens = self._model(plan)
+        _, maker, attempts, embedder, tokens, _ = self._model(plan)
         budget = resources.memory.budget(*self.estimate_memory(plan))
 
         def run(partitioned: PartitionedGraph, batches: Batches) -> Result:

@@ -9,6 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from onnx_qmoe.calibration import data
+from onnx_qmoe.calibration.sampling import PROMPTS_AT_ONCE
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.site import Replacement
 from onnx_qmoe.planning.plan import Plan
@@ -20,6 +21,7 @@ _OPERATIONS_A_WEIGHT, _OPERATIONS_A_TUNED_WEIGHT, _OPERATIONS_AN_ACTIVATION = 12
 # With a GPU, the host sets the pace.
 _SECONDS_A_MATRIX, _SECONDS_A_WEIGHT, _SECONDS_AN_ACTIVATION, _GPU_OPERATIONS_A_SECOND = 1.5e-3, 1e-9, 2e-9, 15e12
 _SECONDS_A_VISIT, _SECONDS_A_GPU_VISIT = 2e-3, 1e-3  # of one sequence to one site
+_SECONDS_A_STEP, _SECONDS_A_STREAMED_WEIGHT = 0.03, 1.4e-11  # of sampling
 
 
 @functools.cache
@@ -57,8 +59,16 @@ def expected_seconds(plan: Plan, tokens: int, device: Device) -> float:
     return on_the_host + weights * _SECONDS_A_WEIGHT + products / _GPU_OPERATIONS_A_SECOND
 
 
-def announcement(plan: Plan, tokens: int, device: Device) -> str:
-    text = f"calibrating on {tokens:,} tokens takes about {duration(max(1, expected_seconds(plan, tokens, device)))}"
+def _sampling_seconds(plan: Plan, tokens: int) -> float:
+    """A large model's experts cross the bus in every step."""
+    weights = sum(each.weight_count for each in plan.layers)
+    return tokens / PROMPTS_AT_ONCE * (_SECONDS_A_STEP + weights * _SECONDS_A_STREAMED_WEIGHT)
+
+
+def announcement(plan: Plan, tokens: int, sequels: int, device: Device) -> str:
+    """`sequels` counts those of the tokens that the model has yet to write."""
+    seconds = expected_seconds(plan, tokens, device) + _sampling_seconds(plan, sequels)
+    text = f"calibrating on {tokens:,} tokens takes about {duration(max(1, seconds))}"
     if plan.settings.calibration_is_implied:
         return f"{text} on this machine; --effort fast skips it"
     return f"{text} on this machine"

@@ -6,18 +6,19 @@ import contextlib
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, of_feeds
+from onnx_qmoe.calibration.workspace import Workspace, open_workspace
+from onnx_qmoe.cupy_kernels.arrays import to_host
 from onnx_qmoe.errors import UsageError
 from onnx_qmoe.execution.decoding import Decoder
 from onnx_qmoe.execution.feeds import CannotMakeInput, FeedMaker
 from onnx_qmoe.execution.memory import Resources, TooLarge
-from onnx_qmoe.execution.metrics import in_blocks
 from onnx_qmoe.execution.runtime import Runtime, RuntimeFailure
 from onnx_qmoe.execution.samples import drawn_feeds
 from onnx_qmoe.execution.segments import Executor
@@ -36,7 +37,7 @@ from onnx_qmoe.targets.target import Provider
 _SAMPLED_ROWS, _SAMPLED_LENGTH, _ROWS_A_BATCH = 96, 128, 2
 SAMPLED_TOKENS, SAMPLED_RUN = _SAMPLED_ROWS * _SAMPLED_LENGTH, _ROWS_A_BATCH * _SAMPLED_LENGTH
 _MOST_STEPS = 1024
-_PROMPT_LENGTH, _PROMPTS_AT_ONCE = 16, 64
+_PROMPT_LENGTH, PROMPTS_AT_ONCE = 16, 64
 _MOST_GPU_BYTES = 14 << 30  # with experts on the host
 _QUICK = Precision(FORMATS["int4"], 32)
 
@@ -71,7 +72,7 @@ class Sampler:
         prompts = text.ravel()[firsts[:, None] + np.arange(_PROMPT_LENGTH)]
         if (text[:, 0] == text[0, 0]).all():  # the special token that begins every sequence
             prompts[:, 0] = text[0, 0]
-        texts = self._continued(np.array_split(prompts, -(-count // _PROMPTS_AT_ONCE)), length)
+        texts = self._continued(np.array_split(prompts, -(-count // PROMPTS_AT_ONCE)), length)
         if not texts:
             return batches
         rows = len(text) // len(batches.feeds)
@@ -90,9 +91,11 @@ class Sampler:
             contextlib.suppress(RuntimeFailure, Mismatch, CannotMakeInput, IndexError, ValueError),
             tempfile.TemporaryDirectory(dir=executor.scratch, ignore_cleanup_errors=True) as folder,
             Executor(executor.runtime, executor.budget, Path(folder)) as whole,
+            open_workspace(self.resources.device, executor.budget.host) as workspace,
         ):
             quick = self._open_quick_rewrite(whole, len(prompts[0]) * length)
-            return [_sampled(whole.runtime, quick, ids, length, phase, random) for ids in prompts]
+            pick = functools.partial(_picked, workspace, random)
+            return [_sampled(whole.runtime, quick, ids, length, phase, pick) for ids in prompts]
         return []
 
     def _open_quick_rewrite(self, executor: Executor, cached_tokens: int) -> FeedMaker:
@@ -123,9 +126,13 @@ class Sampler:
 
 
 def _sampled(
-    runtime: Runtime, maker: FeedMaker, ids: np.ndarray, length: int, phase: Phase, random: np.random.Generator
+    runtime: Runtime,
+    maker: FeedMaker,
+    ids: np.ndarray,
+    length: int,
+    phase: Phase,
+    pick: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Samples at temperature 1."""
     decoder = Decoder(maker)
     while ids.shape[1] < length:
         try:
@@ -134,13 +141,15 @@ def _sampled(
             if ids.shape[1] <= length // 8:
                 raise
             break  # a model with a short context
-        pick = functools.partial(_picked, logits, random.random(len(ids), np.float32))
-        ids = np.hstack([ids, np.concatenate(in_blocks(pick, *logits.shape))[:, None]])
+        ids = np.hstack([ids, pick(logits)[:, None]])
         phase.advance(len(ids))
     return ids
 
 
 @np.errstate(all="ignore")
-def _picked(logits: np.ndarray, draws: np.ndarray, rows: slice) -> np.ndarray:
-    cumulated = np.exp(logits[rows] - logits[rows].max(axis=1, keepdims=True)).cumsum(axis=1)
-    return (cumulated < draws[rows, None] * cumulated[:, -1:]).sum(axis=1)
+def _picked(workspace: Workspace, random: np.random.Generator, logits: np.ndarray) -> np.ndarray:
+    """Samples a token for each row, at temperature 1."""
+    scores = workspace.upload(logits).astype(np.float32)
+    draws = workspace.upload(random.random((len(scores), 1), np.float32))
+    cumulated = np.exp(scores - scores.max(axis=1, keepdims=True)).cumsum(axis=1)
+    return to_host((cumulated < draws * cumulated[:, -1:]).sum(axis=1))

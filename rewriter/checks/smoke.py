@@ -189,7 +189,8 @@ def plain_logits(
     try:
         embedded = _embedded(runtime, config.models.get("embedding"), provider, steps)
         runtime.open(Path(loaded.path or ""), provider, entries=offloading)
-        return [decoder.step(runtime, ids, given, logits)[0] for ids, given in zip(steps, embedded, strict=True)]
+        results = (decoder.step(runtime, ids, given, logits) for ids, given in zip(steps, embedded, strict=True))
+        return [result[0].astype(np.float32) for result in results]
     except CannotMakeInput as error:
         raise RuntimeFailure(str(error)) from None
     finally:

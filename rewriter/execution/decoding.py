@@ -30,7 +30,7 @@ class Decoder:
     ) -> np.ndarray:
         """Runs the open model on the next tokens, and returns the [B, vocabulary] logits of the last."""
         outputs = runtime.run(self.feeds(ids, given), self._maker.in_place, [logits], self._maker.carry)
-        return outputs[logits][:, -1].astype(np.float32)
+        return outputs[logits][:, -1]
 
 
 def two_steps(model: ir.Model, maker: FeedMaker, ids: np.ndarray, logits: ir.Value) -> tuple[Run, Run]:
