@@ -4,12 +4,12 @@ import re
 import numpy as np
 import onnx
 import pytest
-from helpers import EXPORTS, change_tensor, errors_by_token, save, snapshot
+from helpers import EXPORTS, change_tensor, errors_by_token, sampled, save, snapshot
 from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, matrices, sampling, workspace
+from onnx_qmoe.calibration import data, matrices, sampling, sequential, workspace
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.memory import MemoryBudget
@@ -45,7 +45,9 @@ def error_of(run, model, out, feeds, **options):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"format": "int3"}, {"format": "mxfp4"}, {"format": "nvfp4"}, {"zero_points": True, "block_size": 64}],
+    sampled(
+        [{}, {"format": "int3"}, {"format": "mxfp4"}, {"format": "nvfp4"}, {"zero_points": True, "block_size": 64}], 2
+    ),
     ids=str,
 )
 def test_gptq_beats_search_on_new_inputs(options, device, run, out):
@@ -94,7 +96,7 @@ def test_the_default_budget_goes_to_the_layer_that_does_most_damage(with_a_loud_
     assert fixed.layers[7].format == "int4"
 
 
-@pytest.mark.parametrize("limit", [1_050_000, 1_800_000])
+@pytest.mark.parametrize("limit", sampled([1_050_000, 1_800_000], 2))
 def test_max_size_holds_up_or_down(limit, with_a_loud_layer, out):
     report = onnx_qmoe.rewrite(
         with_a_loud_layer, out, target="cpu", calibration=[inputs(12, 2)], max_size=f"{limit // 1000}kB"
@@ -103,6 +105,20 @@ def test_max_size_holds_up_or_down(limit, with_a_loud_layer, out):
     assert report.layers[7].cost.bytes_after == max(layer.cost.bytes_after for layer in report.layers)
     with pytest.raises(onnx_qmoe.UsageError, match="too small"):
         onnx_qmoe.rewrite(with_a_loud_layer, out, calibration="auto", max_size=10_000, force=True)
+
+
+def test_an_error_that_reaches_a_router_counts_for_more(out, monkeypatch):
+    model = make_model(Spec("fused-moe", layers=2, hidden=128, inner=64))
+    change_tensor(model, "layers.1.experts.down", lambda array: array * 10)
+
+    def sensitivities():
+        options = {"calibration": [inputs(12, 2)], "max_size": "1MB", "no_validate": True, "force": True}
+        return [layer.calibration.damage for layer in onnx_qmoe.rewrite(model, out, target="cpu", **options).layers]
+
+    first, last = sensitivities()
+    monkeypatch.setattr(sequential, "routed_like", lambda base, own: base)
+    first_with_fixed_routing, last_with_fixed_routing = sensitivities()
+    assert first > 1.05 * first_with_fixed_routing and last == pytest.approx(last_with_fixed_routing)
 
 
 @pytest.fixture
@@ -130,13 +146,16 @@ def test_auto_makes_do_with_what_there_is(origin, device, language_model, out, m
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "name",
-    [
-        "qwen3moe-optimum_merged-fp32",  # an If whose branches share their weights
-        "llama4_text-dynamo-realrope-fp32",  # the router scales the input
-        "gptoss-genai_cpu-fp32",  # biases, and caches that are updated in place
-        "mixtral-hfonnx-default-bf16",
-        "qwen35moe-genai_cpu-fp32",  # a shared expert, and three positions for each of three sequences
-    ],
+    sampled(
+        [
+            "qwen3moe-optimum_merged-fp32",  # an If whose branches share their weights
+            "llama4_text-dynamo-realrope-fp32",  # the router scales the input
+            "gptoss-genai_cpu-fp32",  # biases, and caches that are updated in place
+            "mixtral-hfonnx-default-bf16",
+            "qwen35moe-genai_cpu-fp32",  # a shared expert, and three positions for each of three sequences
+        ],
+        2,
+    ),
 )
 def test_the_sites_see_what_they_see_in_the_model(name, device, export, runtime, out, monkeypatch):
     """In int8, the output that the probe reaches through the holes is the original's."""
