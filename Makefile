@@ -16,18 +16,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-integration test-heavy test-webgpu test-windows test-arm lint kernels wheel benchmarks
 
-# The layer below builds with this setuptools, even in isolation.
 .venv/ready: pyproject.toml $(SOURCE_FOLDERS)
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet --no-compile "setuptools>=77" --editable ".[dev$(CUDA)]"
+	$(RUN) -m pip install --quiet --no-compile --editable ".[dev$(CUDA)]"
 	touch $@
 
-# A layer over .venv, which shows that the core needs none of this.
+# A layer over .venv, which shows that the core needs none of this. It finds the project there, and adds its extras.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-heavy/ready: .venv/ready tests/heavy-requirements.txt
 	$(PYTHON) -m venv --without-pip .venv-heavy
 	echo "import site; site.addsitedir(r'$$($(RUN) $(SITE))')" > "$$($(HEAVY) $(SITE))/base.pth"
-	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt --editable ".[genai,olive,webgpu]"
+	$(HEAVY) -m pip install --quiet --no-compile --requirement tests/heavy-requirements.txt "onnx-qmoe[genai,olive,webgpu]"
 	touch $@
 
 .venv-mesa:

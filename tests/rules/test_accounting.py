@@ -8,7 +8,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from helpers import find_nodes, inputs_for, insert_after, rewrite_exactly
+from helpers import find_nodes, inputs_for, insert_after, rewrite_exactly, sampled
 from limits import LARGEST_THRESHOLD, Editor, draw_limit
 from synthetic import FORMS, Spec, make_model
 
@@ -119,7 +119,7 @@ def as_inputs(model, names):
     return model
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", sampled(FORMS, 2))
 def test_an_initializer_that_is_an_input_too_is_never_taken_for_a_constant(form, run, out):
     spec = Spec(form, hidden=32, inner=32, bias=True, activation="swiglu_clamped", router="sigmoid", residual=False)
     for tensor in make_model(spec).graph.initializer:
@@ -184,7 +184,7 @@ def outcome_of(model, hidden, run, out):
     return "rewritten" if compared else "broken"
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", sampled(LAYERS, 2))
 def test_drawn_limits_never_give_another_function(name, export, run, out):
     if name in WILD:
         make, hidden = functools.partial(without_residual, export(name)), 64

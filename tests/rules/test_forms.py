@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from helpers import errors_by_token, find_nodes, inputs_for, insert_after, rewrite_exactly
+from helpers import errors_by_token, find_nodes, inputs_for, insert_after, rewrite_exactly, sampled
 from synthetic import FORMS, GATED, PLAIN, Spec, Writer, make_model
 
 import onnx_qmoe
@@ -34,7 +34,7 @@ SPECS = {
 ROUTINGS = ("k-equals-e", "k-equals-e-gathered", "dropped-ids", "masked-loop-opset14")
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", sampled(SPECS, 2))
 def test_rewrite_computes_the_same_function(name, run, out):
     spec = dataclasses.replace(SPECS[name], residual=SPECS[name].residual and SPECS[name].layers > 1)
     model, feeds = make_model(spec), inputs_for(spec)

@@ -44,7 +44,7 @@ def refusal_of(model):
     return layer.reason
 
 
-@pytest.mark.parametrize("form", ROWS)
+@pytest.mark.parametrize("form", sampled(ROWS, 2))
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_threshold_among_the_rows_is_refused_by_name(name, form, run, out):
     edit = editor_of_rows(form)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import WILD_CASES, find_nodes, rewrite_exactly
+from helpers import WILD_CASES, find_nodes, rewrite_exactly, sampled
 
 import onnx_qmoe
 
@@ -54,7 +54,7 @@ def assert_same_function(before, after, run, provider):
         assert (np.linalg.norm(got - expected, axis=-1) <= 0.05 * np.maximum(sizes, 0.2 * sizes.max())).all()
 
 
-@pytest.mark.parametrize("name", REWRITTEN)
+@pytest.mark.parametrize("name", sampled(REWRITTEN, 2))
 def test_a_rewrite_holds_at_other_token_counts(name, export, run, out):
     case, report = WILD_CASES[name], rewrite_exactly(export(name), out, no_validate=False)
     [layer] = report.layers

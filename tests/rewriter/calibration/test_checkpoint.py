@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from helpers import change_tensor, save, snapshot
+from helpers import change_tensor, sampled, save, snapshot
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -64,7 +64,7 @@ def test_a_run_on_a_gpu_continues_to_the_same_bytes(tmp_path, out):
     assert snapshot(out.parent) == snapshot(tmp_path / "unbroken") and steps < all_steps
 
 
-@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("kept", sampled([True, False], 2))
 def test_a_full_disk_leaves_only_the_checkpoint(kept, unbroken, tmp_path, out, monkeypatch):
     write, options = Store._write, {"checkpoint": tmp_path / "kept"} if kept else {}
 

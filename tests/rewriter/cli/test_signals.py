@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND
+from helpers import COMMAND, sampled
 
 import onnx_qmoe
 from onnx_qmoe.io.scratch import scratch_folder
@@ -63,7 +63,9 @@ def paused(command, setup="", stderr=subprocess.PIPE):
     return process
 
 
-@pytest.mark.parametrize(("command", "name"), [("eval", "SIGHUP"), ("validate", "SIGQUIT"), ("eval", "SIGUSR1")])
+@pytest.mark.parametrize(
+    ("command", "name"), sampled([("eval", "SIGHUP"), ("validate", "SIGQUIT"), ("eval", "SIGUSR1")], 3)
+)
 def test_a_signal_to_the_whole_group_cleans_up_despite_a_second(command, name, temporary):
     process = paused(command, AGAIN_DURING_THE_CLEAN_UP)
     children = psutil.Process(process.pid).children()

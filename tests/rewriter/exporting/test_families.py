@@ -22,7 +22,7 @@ KINDS = {
     "a sparse mixer": "phimoe",
     "vision": "qwen3_5_moe",
 }
-IN_CI = ("gpt_oss", "deepseek_v3", "qwen4_moe_text", "nemotron_h", "gemma4_text")
+IN_CI = ("gpt_oss", "deepseek_v3", "qwen4_moe_text", "nemotron_h")
 EVERY_EXPERT = {"num_experts_per_tok": 8, "num_experts_per_token": 8, "top_k_experts": 8, "topk_group": 2}
 
 

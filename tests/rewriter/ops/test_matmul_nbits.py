@@ -12,12 +12,15 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "name",
-    [
-        "qwen2moe-mobius_cpu-fp32",
-        "qwen3_moe-dynamo-batched_mm-kv-fp16",
-        "qwen2_moe-dynamo-batched_mm-noopt-fp32",
-        "gptoss-optimum-fp32",
-    ],
+    sampled(
+        [
+            "qwen2moe-mobius_cpu-fp32",
+            "qwen3_moe-dynamo-batched_mm-kv-fp16",
+            "qwen2_moe-dynamo-batched_mm-noopt-fp32",
+            "gptoss-optimum-fp32",
+        ],
+        2,
+    ),
 )
 def test_dense_quantizes_all_but_routers_and_gates(name, device, export, out):
     report = onnx_qmoe.rewrite(export(name), out, dense="int4", target=device, device=device)

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from helpers import attributes_of, change_tensor, errors_by_token, feeds_of, find_nodes
+from helpers import attributes_of, change_tensor, errors_by_token, feeds_of, find_nodes, sampled
 
 import onnx_qmoe
 
@@ -16,11 +16,14 @@ def merged_nodes(model):
 
 @pytest.mark.parametrize(
     ("name", "groups"),
-    [
-        ("mixtral-mobius-fp32", [3]),
-        ("qwen2_moe-dynamo-batched_mm-noopt-fp32", [3, 2]),  # Gemms with biases, and a shared expert
-        ("qwen3moe-optimum_merged-fp32", [3, 3]),  # two branches
-    ],
+    sampled(
+        [
+            ("mixtral-mobius-fp32", [3]),
+            ("qwen2_moe-dynamo-batched_mm-noopt-fp32", [3, 2]),  # Gemms with biases, and a shared expert
+            ("qwen3moe-optimum_merged-fp32", [3, 3]),  # two branches
+        ],
+        3,
+    ),
 )
 def test_siblings_become_one_node(name, groups, export, run, out):
     report = onnx_qmoe.rewrite(export(name), out, format="int8", dense="int8", target="cpu")

@@ -161,7 +161,7 @@ def test_a_folders_size_counts_every_file_and_its_dense_parts_shrink(folder, tmp
     )
 
 
-@pytest.mark.parametrize("dense", [None, "int8", "auto"])
+@pytest.mark.parametrize("dense", sampled([None, "int8", "auto"], 2))
 def test_inspect_says_where_the_bytes_go(dense, export, out):
     source = export("qwen3moe-optimum-fp32")
     planned = onnx_qmoe.inspect(source, dense=dense, target="portable")

@@ -1,6 +1,7 @@
 """The stream gives the same bytes however it is cut, and on any device."""
 
 import pytest
+from helpers import sampled
 from synthetic import Spec, make_model, write_model
 
 import onnx_qmoe
@@ -25,7 +26,7 @@ def test_chunking_and_the_device_do_not_change_the_bytes(form, device, tmp_path,
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("target", ["cuda", "cpu"])
+@pytest.mark.parametrize("target", sampled(["cuda", "cpu"], 2))
 def test_every_format_can_be_cut_into_chunks(target, device, tmp_path, monkeypatch):
     source = write_model(Spec("fused-moe", experts=3, hidden=256, inner=320, dtype="fp16"), tmp_path / "model.onnx")
     cases = [

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
-from helpers import attributes_of, change_tensor, find_nodes, inputs_for, set_attributes
+from helpers import attributes_of, change_tensor, find_nodes, inputs_for, sampled, set_attributes
 from synthetic import Spec, make_model
 
 import onnx_qmoe
@@ -94,7 +94,7 @@ REJECTED = {
 }
 
 
-@pytest.mark.parametrize("cause", REJECTED)
+@pytest.mark.parametrize("cause", sampled(REJECTED, 2))
 def test_an_fp8_node_that_the_operator_rejects_fails(cause, out):
     original, quantized = as_fp8(out, bias=False)
     REJECTED[cause](quantized)

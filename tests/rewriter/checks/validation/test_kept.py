@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import onnxscript.optimizer
 import pytest
-from helpers import change_tensor, find_nodes, insert_after, nodes_of, set_attributes, tensor_named
+from helpers import change_tensor, find_nodes, insert_after, nodes_of, sampled, set_attributes, tensor_named
 from onnx_ir.passes import common
 from synthetic import Spec, make_model
 
@@ -156,7 +156,7 @@ HARMLESS = ir.passes.Sequential(
 
 
 @pytest.mark.parametrize(
-    ("later", "is_silent"), [(HARMLESS, True), (rename, True), (onnxscript.optimizer.optimize, False)]
+    ("later", "is_silent"), sampled([(HARMLESS, True), (rename, True), (onnxscript.optimizer.optimize, False)], 3)
 )
 def test_a_later_pass_is_no_damage_and_hides_none(later, is_silent, models):
     before, after = models("qwen3moe-optimum-fp32")

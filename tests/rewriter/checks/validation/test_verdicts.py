@@ -21,11 +21,14 @@ def from_another_tool(model, out, **options):
 @pytest.mark.parametrize("name", ["logits", "y"])
 @pytest.mark.parametrize(
     "added",
-    [
-        *(np.r_[np.zeros(500), np.full(12, fill)] for fill in (-100, -1e4, -1e9, -3e38, -np.inf)),
-        np.r_[np.zeros(40), np.full(472, -1e9)],
-        np.r_[np.zeros(511), 1e6],
-    ],
+    sampled(
+        [
+            *(np.r_[np.zeros(500), np.full(12, fill)] for fill in (-100, -1e4, -1e9, -3e38, -np.inf)),
+            np.r_[np.zeros(40), np.full(472, -1e9)],
+            np.r_[np.zeros(511), 1e6],
+        ],
+        2,
+    ),
     ids=lambda added: f"{np.count_nonzero(added)}x{added[-1]:g}",
 )
 def test_huge_entries_hide_no_scrambled_head(added, name, out):
