@@ -36,7 +36,7 @@ from onnx_qmoe.io.load import load, serialize
 from onnx_qmoe.machine import thread_count
 from onnx_qmoe.ops.last_token import restore_every_token
 
-LENGTH, WARMING, PROMPT, DECODED, SPEED_ROUNDS = 384, 8, 256, 48, 3
+LENGTH, WARMING, PROMPT, DECODED, SPEED_ROUNDS = 384, 8, 256, 48, 2
 PYTHON_CHARACTERS = 16000  # of each kind: about 12,000 tokens in all
 BUILT_IN_SEQUENCES = 256, 48  # the length and the number of those that `convert` takes for Granite
 SIZES = ("IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
