@@ -24,7 +24,7 @@ _SHORTER_LENGTHS = (128, 32)  # for a model that fails on the longer
 _FEWEST_BATCHES = 2 * HELD_OUT_EVERY  # of several rows each
 _FEWEST_TOKENS = 16
 _PROBE_TOKENS = 8192  # over all measured sites, unless that leaves each too few
-PROBE_LENGTH, _FEWEST_PROBE_ROWS, _MOST_PROBE_ROWS = 64, 2, 4
+PROBE_LENGTH, _MOST_PROBE_ROWS = 64, 4
 
 
 class Limits(NamedTuple):
@@ -122,12 +122,12 @@ def _cut(
 
 
 def _probe_ids(batches: Sequence[np.ndarray], maker: FeedMaker, plan: Plan) -> np.ndarray:
-    """Takes the beginnings of several sequences, since its topic and its first token may decide much."""
+    """Takes the beginnings of several sequences, since a sequence's first token may decide much."""
     held_out = [ids for number, ids in enumerate(batches) if is_held_out(number, len(batches))]
     rows = np.concatenate(held_out or batches)
     tokens = _PROBE_TOKENS // max(1, most_measured_sites(plan))
-    count = min(len(rows), _MOST_PROBE_ROWS, max(_FEWEST_PROBE_ROWS, tokens // PROBE_LENGTH))
-    count, length = maker.batch_shape(count, min(PROBE_LENGTH, max(tokens, PROBE_LENGTH) // count))
+    count = min(len(rows), _MOST_PROBE_ROWS, max(1, tokens // PROBE_LENGTH))
+    count, length = maker.batch_shape(count, PROBE_LENGTH)
     return rows[np.linspace(0, len(rows) - 1, count).astype(int), :length]
 
 

@@ -1,7 +1,8 @@
 """Measures what quantizing each site does to the model's output, for all sites in one pass.
 
 A short probe goes through the quantized model. At each site it forks: the fork takes the float site's result, and goes
-on beside the probe.
+on beside the probe. Forks follow the probe's routing. A flipped route is a large effect with a chance that grows only
+as the error does, so it would drown the small sites, and sensitivities would no longer add up.
 """
 
 from __future__ import annotations
@@ -24,16 +25,6 @@ from onnx_qmoe.execution.spilled import Held, row_width, token_rows
 from onnx_qmoe.ops.site import Site
 
 _MOST_SENSITIVITY = 1e6
-_ROUTING_GAIN = 1.7  # with it, Granite's layers rank as they do by what fewer bits really cost
-
-
-def routed_like(base: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """Returns a fork's [T, E] mixing weights: the probe's experts, with the change in their weights magnified.
-
-    A flipped route is a large effect with a chance that grows only as the error does, so it would drown the small
-    sites, and sensitivities would no longer add up. The change in the weights is smooth, and stands for the flips too.
-    """
-    return np.where((base != 0) & (own != 0), base + np.float32(_ROUTING_GAIN) * (own - base), base)
 
 
 class Probes:

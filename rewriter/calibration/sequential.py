@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_qmoe.calibration.data import HELD_OUT_EVERY, Batches, is_held_out
 from onnx_qmoe.calibration.experts import PLAIN, Method, Outcome, SiteFitter, Tokens
-from onnx_qmoe.calibration.sensitivity import Probes, routed_like
+from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.calibration.store import Store
 from onnx_qmoe.calibration.workspace import Workspace
 from onnx_qmoe.cupy_kernels.arrays import Array, to_host
@@ -187,7 +187,7 @@ class _SequentialPass:
             elif visit.run is self.probes.base:
                 base_mixing, exact[rows] = mixings[number], site in self.measured
             elif mixings[number].shape == base_mixing.shape:
-                mixings[number] = routed_like(base_mixing, mixings[number])
+                mixings[number] = base_mixing
         mixing = np.concatenate(mixings).astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
             is_spoilt = ~np.isfinite(to_host(x.sum(axis=1)) + mixing.sum(axis=1))

@@ -9,7 +9,7 @@ from synthetic import Spec, make_model
 from tokenizer_file import write_tokenizer
 
 import onnx_qmoe
-from onnx_qmoe.calibration import data, matrices, sampling, sequential, workspace
+from onnx_qmoe.calibration import data, matrices, sampling, workspace
 from onnx_qmoe.calibration.sensitivity import Probes
 from onnx_qmoe.execution.feeds import FeedMaker
 from onnx_qmoe.execution.memory import MemoryBudget
@@ -105,20 +105,6 @@ def test_max_size_holds_up_or_down(limit, with_a_loud_layer, out):
     assert report.layers[7].cost.bytes_after == max(layer.cost.bytes_after for layer in report.layers)
     with pytest.raises(onnx_qmoe.UsageError, match="too small"):
         onnx_qmoe.rewrite(with_a_loud_layer, out, calibration="auto", max_size=10_000, force=True)
-
-
-def test_an_error_that_reaches_a_router_counts_for_more(out, monkeypatch):
-    model = make_model(Spec("fused-moe", layers=2, hidden=128, inner=64))
-    change_tensor(model, "layers.1.experts.down", lambda array: array * 10)
-
-    def sensitivities():
-        options = {"calibration": [inputs(12, 2)], "max_size": "1MB", "no_validate": True, "force": True}
-        return [layer.calibration.damage for layer in onnx_qmoe.rewrite(model, out, target="cpu", **options).layers]
-
-    first, last = sensitivities()
-    monkeypatch.setattr(sequential, "routed_like", lambda base, own: base)
-    first_with_fixed_routing, last_with_fixed_routing = sensitivities()
-    assert first > 1.05 * first_with_fixed_routing and last == pytest.approx(last_with_fixed_routing)
 
 
 @pytest.fixture
