@@ -123,7 +123,7 @@ class _Conversion:
         exporting.text.mend(stage.scratch)
         export = exporting.export(settings.target.exports[0])
         if not checkpoint.is_downloaded:
-            self._look_ahead(checkpoint, export, stage, device.result())
+            self._look_ahead(checkpoint, export, stage, device)
         exporting.check_tiny_model()
         if not checkpoint.is_downloaded:
             exporting.download()
@@ -133,7 +133,7 @@ class _Conversion:
         notes += notes_on(export.traced, checkpoint)
         return export
 
-    def _look_ahead(self, checkpoint: Checkpoint, blank: FloatExport, stage: Stage, device: Device) -> None:
+    def _look_ahead(self, checkpoint: Checkpoint, blank: FloatExport, stage: Stage, device: Future[Device]) -> None:
         """Raises for whatever the download would not mend."""
         plans = plan_models(self.command, self.settings, blank.models)
         _require_experts(checkpoint, plans)
@@ -146,7 +146,8 @@ class _Conversion:
         require_disks(checkpoint.label, wanted)
         if self.settings.calibration is not None:
             plans = [plan for plan in plans if plan.layers]
-            for sentence in Calibration(plans, {}, device, self.command.runtime, blank.models).announcements(plans):
+            calibration = Calibration(plans, {}, device.result(), self.command.runtime, blank.models)
+            for sentence in calibration.announcements(plans):
                 self.command.progress.notify(sentence)
 
     def _keep(self, export: FloatExport, stage: Stage, kept: Destination) -> None:

@@ -62,11 +62,19 @@ class _Model(NamedTuple):
     attempts: list[Batches]
     embedder: Embedder | None  # whose feeds the attempts are, if the model takes its output
     tokens: int  # that are wanted, which sampling may make up
-    sequels: int = 0  # of those, the tokens that the model is to add to our text
 
     @property
     def reader(self) -> FeedMaker:
         return self.embedder.maker if self.embedder else self.maker
+
+    @property
+    def given_tokens(self) -> int:
+        return sum(map(self.reader.token_count, self.attempts[0].feeds))
+
+    @property
+    def sequels(self) -> int:
+        """The tokens that the model is to add to our text."""
+        return self.tokens - self.given_tokens if self.attempts else 0
 
 
 def _is_measured(plan: Plan) -> bool:
@@ -122,11 +130,9 @@ class Calibration:
         model = _Model(len(self._models), maker, attempts, embedder, sampling.SAMPLED_TOKENS * _is_calibrated(plan))
         if not attempts:
             return model._replace(embedder=None)
-        tokens = sum(map(model.reader.token_count, attempts[0].feeds))
         if self._may_sample and not embedder:
-            wanted = data.enough_tokens(plan, most)
-            return model._replace(tokens=wanted, sequels=wanted - tokens)
-        return model._replace(tokens=tokens)
+            return model._replace(tokens=data.enough_tokens(plan, most))
+        return model._replace(tokens=model.given_tokens)
 
     @property
     def _may_sample(self) -> bool:
@@ -254,7 +260,7 @@ class Calibration:
     def _first_that_runs(
         self, plan: Plan, resources: Resources, work: Callable[[Setup], Result], needs_data: bool = False
     ) -> Success[Batches, Result]:
-        _, maker, attempts, embedder, tokens, _ = self._model(plan)
+        _, maker, attempts, embedder, tokens = self._model(plan)
         budget = resources.memory.budget(*self.estimate_memory(plan))
 
         def run(partitioned: PartitionedGraph, batches: Batches) -> Result:

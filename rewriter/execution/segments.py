@@ -391,7 +391,8 @@ class _Schedule:
                     raise RuntimeFailure(f"nothing gives it the input '{missing[0].name}'")
                 inputs[run] = arrays
             passing.append(run)
-        self._compute(index, inputs)
+        if inputs:
+            self._compute(index, inputs)
         for run in passing:
             self._leave(segment, run)
             if run.position == len(self.segments):
@@ -399,7 +400,7 @@ class _Schedule:
 
     def _compute(self, index: int, inputs: Mapping[Run, Mapping[ir.Value, Held]]) -> None:
         segment = self.segments[index]
-        if not segment.nodes or not inputs:
+        if not segment.nodes:
             for run, arrays in inputs.items():
                 run.values |= {new: arrays[old] for old, new in zip(segment.inputs, segment.outputs, strict=True)}
             return
@@ -408,9 +409,9 @@ class _Schedule:
         except (LoadFailure, RuntimeCrash):
             raise
         except RuntimeFailure as failure:
+            if not all(run.may_fail for run in inputs):
+                raise
             for run in inputs:
-                if not run.may_fail:
-                    raise
                 run.failure = failure
             return
         for run, outputs in zip(inputs, results, strict=True):

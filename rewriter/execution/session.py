@@ -112,10 +112,7 @@ class _Session:
         in_place: Mapping[str, str],
         folder: Path,
     ) -> list[dict[str, Held]]:
-        outputs, turn = (
-            dict.fromkeys(self._tensor_outputs(), _HOST),
-            threading.Lock(),
-        )
+        outputs, turn = dict.fromkeys(self._tensor_outputs(), _HOST), threading.Lock()
 
         def run(feeds: Mapping[str, Held]) -> dict[str, Held]:
             arrays = {name: borrowed(array).astype(types[name], copy=False) for name, array in feeds.items()}
